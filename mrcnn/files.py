@@ -1,0 +1,29 @@
+"""Atomic file writing."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextlib.contextmanager
+def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` if the block ends without an error.
+
+    Readers see the old file or the whole new one. The scratch file keeps the suffix, for writers that
+    choose a format by it, and is hidden, so that a scan for `mask_rcnn*` never meets one.
+    """
+    target = Path(os.path.realpath(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{target.suffix}")
+    try:
+        yield scratch
+        # Without this, a power cut can leave the new name pointing at data that never reached the disk.
+        with open(scratch, "r+b") as file:
+            os.fsync(file.fileno())
+        os.replace(scratch, target)
+    finally:
+        scratch.unlink(missing_ok=True)
