@@ -1,0 +1,89 @@
+"""Matterport's COCO weights and Keras's ImageNet ResNet-50, downloaded whole or not at all."""
+
+import hashlib
+import http.client
+import os
+import urllib.request
+from pathlib import Path
+
+import h5py
+from tqdm.auto import tqdm
+
+from mrcnn.files import atomic_path
+from mrcnn.weights.sniffing import sniff
+
+COCO_MODEL_URL = "https://github.com/matterport/Mask_RCNN/releases/download/v2.0/mask_rcnn_coco.h5"
+IMAGENET_FILE = "resnet50_weights_tf_dim_ordering_tf_kernels_notop.h5"
+IMAGENET_URL = f"https://github.com/fchollet/deep-learning-models/releases/download/v0.2/{IMAGENET_FILE}"
+IMAGENET_MD5 = "a268eb855778b3df3c7506639542a6af"
+# How long the server may stay silent; the whole download may take longer.
+TIMEOUT_SECONDS = 60.0
+
+_CHUNK_BYTES = 1 << 18
+
+
+def download_trained_weights(coco_model_path: str | os.PathLike[str], verbose: int = 1) -> None:
+    """Download matterport's COCO weights (ResNet-101, 81 classes) to a path. `verbose=0` hides the progress bar.
+
+    Raises:
+        OSError: The download failed. The path is as it was.
+    """
+    if os.path.isdir(coco_model_path):
+        raise IsADirectoryError(
+            f"Expected the path of the file to write, but {os.fspath(coco_model_path)} is a folder. "
+            "Add a name, such as mask_rcnn_coco.h5."
+        )
+    _download(COCO_MODEL_URL, Path(coco_model_path), md5=None, show_progress=verbose > 0)
+
+
+def imagenet_weights_path() -> str:
+    """Return the path of the ImageNet ResNet-50 weights in Keras's cache, downloading them if absent or damaged."""
+    path = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "models" / IMAGENET_FILE
+    if not path.is_file() or _md5(path) != IMAGENET_MD5:
+        _download(IMAGENET_URL, path, md5=IMAGENET_MD5, show_progress=True)
+    return str(path)
+
+
+def _download(url: str, path: Path, md5: str | None, show_progress: bool) -> None:
+    try:
+        with atomic_path(path) as scratch:
+            _receive(url, scratch, path.name, show_progress)
+            _verify(scratch, md5)
+    except (OSError, http.client.HTTPException) as error:
+        raise OSError(
+            f"Could not download {url} to {path}: {error}. Nothing was kept. Try again, or fetch the file "
+            "another way and put it at that path."
+        ) from error
+
+
+def _receive(url: str, scratch: Path, label: str, show_progress: bool) -> None:
+    with open(scratch, "wb") as file, urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+        length = response.headers.get("Content-Length", "")
+        announced = int(length) if length.isdigit() else None
+        with tqdm(desc=label, total=announced, unit="B", unit_scale=True, disable=not show_progress) as bar:
+            while chunk := response.read(_CHUNK_BYTES):
+                bar.update(file.write(chunk))
+        if announced is not None and file.tell() != announced:
+            raise OSError(f"it was cut off after {file.tell():,} of {announced:,} bytes")
+
+
+def _verify(path: Path, md5: str | None) -> None:
+    if sniff(path) != "hdf5":
+        with open(path, "rb") as file:
+            raise OSError(f"expected HDF5, but the answer starts with {file.read(40)!r}; a proxy may be in the way")
+    try:
+        # HDF5 records its own length, which shows a cut even when the server announced none.
+        with open(path, "rb") as file:
+            h5py.File(file, "r").close()
+    except OSError as error:
+        raise OSError(f"it is damaged or cut off ({error})") from error
+    if md5 is not None and (found := _md5(path)) != md5:
+        raise OSError(f"expected the MD5 checksum {md5}, got {found}")
+
+
+def _md5(path: Path) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,49 @@
+"""Telling what a file is from its first bytes, since names mislead."""
+
+import os
+
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+_DESCRIPTIONS = {
+    "safetensors": "a safetensors file. Pass it to load_weights, which reads timm ResNets.",
+    "empty": "empty, as a cut-off download or copy leaves it. Delete it and fetch it again.",
+    "page": "a web page, as a login, an error or a share link gives. Download the file itself.",
+    "lfs": "a Git LFS pointer. Run `git lfs pull` to get the file.",
+    "archive": "a zip archive or a pickle, such as a .keras or PyTorch file. Use an .h5 or .safetensors file.",
+    "unknown": "not HDF5: it is damaged or in another format. Check the path, or fetch the file again.",
+}
+
+
+def sniff(path: str | os.PathLike[str]) -> str:
+    """Return "hdf5", or a kind that `describe` knows. A folder or a missing file is an OSError."""
+    source = os.fspath(path)
+    if os.path.isdir(path):
+        raise IsADirectoryError(
+            f"Expected a weights file, but {source} is a folder. Name a file in it; model.find_last() gives the "
+            "newest checkpoint of a run."
+        )
+    if not os.path.exists(path):
+        raise FileNotFoundError(
+            f"There is no weights file {source} (looked for {os.path.abspath(path)}). Check the path."
+        )
+    with open(path, "rb") as file:
+        head = file.read(256)
+    if not head:
+        return "empty"
+    if _HDF5_SIGNATURE.startswith(head[:8]):
+        return "hdf5"
+    # The length of a JSON header, as eight little-endian bytes, then that header.
+    if head[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    if head.lstrip().startswith(b"<"):
+        return "page"
+    if head.startswith(b"version https://git-lfs"):
+        return "lfs"
+    if head.startswith((b"PK\x03\x04", b"\x80")):
+        return "archive"
+    return "unknown"
+
+
+def describe(kind: str) -> str:
+    """Finish the sentence "The file is ...", and add the fix."""
+    return _DESCRIPTIONS[kind]
