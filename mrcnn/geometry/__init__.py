@@ -1,0 +1,1 @@
+"""Boxes, anchors, masks, resizing and image metadata, in NumPy and OpenCV."""

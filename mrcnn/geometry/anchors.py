@@ -1,0 +1,100 @@
+"""The anchor boxes of the region proposal network. All are (y1, x1, y2, x2) in pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from mrcnn.config import Config
+
+
+def _positive(values: ArrayLike, name: str) -> np.ndarray:
+    array = np.asarray(values, np.float64).ravel()
+    if not (array.size and (array > 0).all()):
+        raise ValueError(
+            f"Anchor {name}: expected one or more positive numbers, received {values!r}. "
+            f"Check RPN_ANCHOR_{name.upper()}."
+        )
+    return array
+
+
+def generate_anchors(
+    scales: ArrayLike, ratios: ArrayLike, shape: Sequence[int] | np.ndarray, feature_stride: float, anchor_stride: int
+) -> np.ndarray:
+    """Return the pixel anchors of one feature map, float64 [A, 4], ordered by row, column, ratio and then scale.
+
+    Args:
+        scales: square roots of the anchors' areas, in pixels.
+        ratios: widths over heights.
+        shape: (rows, columns) of the feature map.
+        feature_stride: image pixels per cell of the map.
+        anchor_stride: cells from one anchor position to the next.
+    """
+    if anchor_stride < 1:
+        raise ValueError(f"anchor_stride: expected 1 or more, received {anchor_stride}. Check RPN_ANCHOR_STRIDE.")
+    sides, stretch = _positive(scales, "scales"), np.sqrt(_positive(ratios, "ratios"))[:, None]
+    half_heights, half_widths = (sides / stretch).ravel() / 2, (sides * stretch).ravel() / 2
+    ys = np.arange(0, shape[0], anchor_stride)[:, None, None] * feature_stride
+    xs = np.arange(0, shape[1], anchor_stride)[None, :, None] * feature_stride
+    edges = np.broadcast_arrays(ys - half_heights, xs - half_widths, ys + half_heights, xs + half_widths)
+    return np.stack(edges, axis=-1).reshape(-1, 4)
+
+
+def generate_pyramid_anchors(
+    scales: Sequence[Any] | np.ndarray,
+    ratios: ArrayLike,
+    feature_shapes: Sequence[Any] | np.ndarray,
+    feature_strides: Sequence[float] | np.ndarray,
+    anchor_stride: int,
+) -> np.ndarray:
+    """Return the pixel anchors of a feature pyramid, float64 [A, 4], level by level.
+
+    Level i uses scales[i], feature_shapes[i], feature_strides[i] and every ratio. Levels past the last scale get none.
+    """
+    levels = min(len(feature_shapes), len(feature_strides))
+    if not 1 <= len(scales) <= levels:
+        raise ValueError(
+            f"Anchor scales: expected 1 to {levels}, one per pyramid level, received {len(scales)}. "
+            "Give RPN_ANCHOR_SCALES at most as many entries as BACKBONE_STRIDES."
+        )
+    return np.vstack(
+        [
+            generate_anchors(scale, ratios, shape, stride, anchor_stride)
+            for scale, shape, stride in zip(scales, feature_shapes, feature_strides, strict=False)
+        ]
+    )
+
+
+def compute_backbone_shapes(config: Config, image_shape: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Return [levels, (rows, columns)]: the size of each feature map for an image of (height, width, ...) pixels."""
+    custom: Any = config.COMPUTE_BACKBONE_SHAPE
+    if callable(config.BACKBONE) and custom is not None:
+        return np.asarray(custom(image_shape))
+    return np.ceil(np.divide(image_shape[:2], np.reshape(config.BACKBONE_STRIDES, (-1, 1)))).astype(int)
+
+
+def image_anchors(config: Config, image_shape: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Return the pixel anchors, float64 [A, 4], of a moulded image of (height, width, ...) pixels.
+
+    The array is shared between callers, so it is read-only.
+    """
+    return _cached_anchors(
+        tuple(tuple(np.ravel(scale).tolist()) for scale in config.RPN_ANCHOR_SCALES),
+        tuple(np.ravel(config.RPN_ANCHOR_RATIOS).tolist()),
+        tuple(map(tuple, compute_backbone_shapes(config, image_shape).tolist())),
+        tuple(config.BACKBONE_STRIDES),
+        config.RPN_ANCHOR_STRIDE,
+    )
+
+
+# Bounded because "pad64" meets many image sizes, and the anchors of one 1024 x 1024 image take 8 MB.
+@lru_cache(maxsize=8)
+def _cached_anchors(scales: tuple, ratios: tuple, shapes: tuple, strides: tuple, anchor_stride: int) -> np.ndarray:
+    anchors = generate_pyramid_anchors(scales, ratios, shapes, strides, anchor_stride)
+    anchors.flags.writeable = False
+    return anchors

@@ -1,0 +1,159 @@
+"""Resizing, padding and cropping of images."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mrcnn.geometry.interpolation import bilinear, with_scikit_image
+
+Rectangle = tuple[int, int, int, int]
+Padding = list[tuple[int, int]]
+
+_MODES = ("none", "square", "pad64", "crop")
+_EDGE_MODES = ("constant", "edge", "symmetric", "reflect", "wrap")
+
+
+def resize(
+    image: ArrayLike,
+    output_shape: Sequence[int] | np.ndarray,
+    order: int = 1,
+    mode: str = "constant",
+    cval: float = 0,
+    clip: bool = True,
+    preserve_range: bool = False,
+    anti_aliasing: bool = False,
+    anti_aliasing_sigma: Any = None,
+) -> np.ndarray:
+    """Resize `image` [H, W, ...] to `output_shape` (height, width), with the options and values of scikit-image 0.16.
+
+    The result is float32 for a float32 image and float64 otherwise. Bool becomes 0 and 1 and is interpolated.
+
+    Args:
+        order: 0 for nearest, 1 for bilinear, 3 for bicubic, up to 5.
+        mode: what lies past the edge, named as in `np.pad`; "constant" puts `cval` there.
+        clip: keep the result within the input's range, even where it blends with `cval`.
+        preserve_range: keep integer values, instead of mapping their type's range to [0, 1], or [-1, 1] if signed.
+        anti_aliasing: blur before shrinking, by `anti_aliasing_sigma` pixels if that is given.
+    """
+    values = np.asarray(image)
+    shape = tuple(round(float(side)) for side in output_shape)
+    if not values.size:
+        raise ValueError(f"image: expected some pixels, received shape {values.shape}. Skip empty crops.")
+    if not shape or min(shape) < 0:
+        raise ValueError(f"output_shape: expected sizes of 0 or more, received {shape}. Pass (height, width).")
+    if mode not in _EDGE_MODES:
+        raise ValueError(f"mode: expected one of {_EDGE_MODES}, received {mode!r}. Use np.pad's name for it.")
+    shape += values.shape[len(shape) :]
+    values = _to_float(values, preserve_range).reshape(values.shape + (1,) * (len(shape) - values.ndim))
+    if 0 in shape:
+        return np.zeros(shape, values.dtype)
+    planar = values.ndim in (2, 3) and values.shape[2:] == shape[2:]
+    if planar and order == 1 and mode == "constant" and cval == 0 and not anti_aliasing:
+        return bilinear(values, shape[0], shape[1], values.dtype, clip)
+    return with_scikit_image(values, shape, order, mode, cval, clip, anti_aliasing, anti_aliasing_sigma)
+
+
+def _to_float(image: np.ndarray, preserve_range: bool) -> np.ndarray:
+    if image.dtype == np.float32:
+        return image
+    values = image.astype(np.float64, copy=False)
+    if preserve_range or image.dtype.kind not in "iu":
+        return values
+    limits = np.iinfo(image.dtype)
+    return values / limits.max if limits.min == 0 else (values + 0.5) / (limits.max + 0.5)
+
+
+def scaled_length(length: int, scale: float) -> int:
+    """Return the number of pixels that `length` pixels become at `scale`; a thin strip keeps at least one."""
+    return max(round(float(length * scale)), min(length, 1))
+
+
+def resize_image(
+    image: ArrayLike,
+    min_dim: int | None = None,
+    max_dim: int | None = None,
+    min_scale: float | None = None,
+    mode: str = "square",
+    *,
+    rng: np.random.Generator | None = None,
+) -> tuple[np.ndarray, Rectangle, float, Padding, Rectangle | None]:
+    """Scale `image` [H, W] or [H, W, C] without distorting it, then pad it with zeros or crop it.
+
+    Args:
+        min_dim: enlarge until the short side has this many pixels.
+        max_dim: in "square" mode, the limit of the long side, which overrides `min_dim` and `min_scale`.
+        min_scale: scale by this factor at least.
+        mode: "square" pads to `max_dim` x `max_dim`; "pad64" pads each side to a multiple of 64; "crop" cuts out
+            `min_dim` x `min_dim` at random; "none" returns the image as it is.
+        rng: places the crop. Without it, Python's `random` module does.
+
+    Returns:
+        image: in the input's dtype.
+        window: (y1, x1, y2, x2), in pixels, of the part that is not padding.
+        scale: the factor applied.
+        padding: [(top, bottom), (left, right), (0, 0)], in pixels.
+        crop: (y, x, height, width) in pixels of the scaled image, or None.
+    """
+    pixels = np.asarray(image)
+    _check_request(pixels, min_dim, max_dim, mode)
+    height, width = pixels.shape[:2]
+    if mode == "none":
+        return pixels, (0, 0, height, width), 1, [(0, 0)] * 3, None
+
+    scale = max(1, (min_dim or 0) / min(height, width), min_scale or 0)
+    if mode == "square" and max_dim and scaled_length(max(height, width), scale) > max_dim:
+        scale = max_dim / max(height, width)
+    height, width = scaled_length(height, scale), scaled_length(width, scale)
+    scaled = _scale_pixels(pixels, height, width)
+
+    if mode == "crop" and min_dim:
+        side = int(min_dim)
+        top, left = (_random_offset(length - side, rng) for length in (height, width))
+        patch = scaled[top : top + side, left : left + side].astype(pixels.dtype, order="C")
+        return patch, (0, 0, side, side), scale, [(0, 0)] * 3, (top, left, side, side)
+
+    spare = [int(max_dim) - length if mode == "square" and max_dim else -length % 64 for length in (height, width)]
+    padding = [(amount // 2, amount - amount // 2) for amount in (*spare, 0)]
+    top, left = padding[0][0], padding[1][0]
+    canvas = np.zeros((height + spare[0], width + spare[1], *pixels.shape[2:]), pixels.dtype)
+    canvas[top : top + height, left : left + width] = scaled
+    return canvas, (top, left, top + height, left + width), scale, padding, None
+
+
+def _check_request(image: np.ndarray, min_dim: int | None, max_dim: int | None, mode: str) -> None:
+    if mode not in _MODES:
+        raise ValueError(f"mode: expected one of {_MODES}, received {mode!r}. Check IMAGE_RESIZE_MODE.")
+    if image.ndim not in (2, 3) or not image.size:
+        raise ValueError(
+            f"image: expected a non-empty [height, width] or [height, width, channels] array, received shape "
+            f"{image.shape}. Pass one decoded image at a time."
+        )
+    if mode == "square" and (max_dim or 0) < 1:
+        raise ValueError(f'max_dim: expected a size in pixels for "square", received {max_dim}. Set IMAGE_MAX_DIM.')
+    if mode == "crop" and (min_dim or 0) < 1:
+        raise ValueError(f'min_dim: expected a size in pixels for "crop", received {min_dim}. Set IMAGE_MIN_DIM.')
+    if mode == "pad64" and min_dim and min_dim % 64:
+        raise ValueError(
+            f'min_dim: expected a multiple of 64 for "pad64", received {min_dim}. '
+            f"Set IMAGE_MIN_DIM to {min_dim + -min_dim % 64}."
+        )
+
+
+def _scale_pixels(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Return the resampled image, ready to be cast to its own dtype. As in matterport, that cast truncates."""
+    if image.shape[:2] == (height, width):
+        return image
+    narrow = image.dtype.itemsize == 1 or image.dtype in (np.float16, np.float32)
+    scaled = bilinear(image, height, width, np.float32 if narrow else np.float64)
+    if image.dtype.kind in "iu":
+        # Or rounding error would speckle a flat area of 200 with 199.
+        nudge = 1e-3 if narrow else 1e-2
+        scaled += nudge if image.dtype.kind == "u" else np.copysign(nudge, scaled)
+    return scaled
+
+
+def _random_offset(largest: int, rng: np.random.Generator | None) -> int:
+    return random.randint(0, largest) if rng is None else int(rng.integers(largest + 1))
