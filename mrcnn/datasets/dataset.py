@@ -72,7 +72,7 @@ class Dataset:
     def image_ids(self) -> np.ndarray:
         """The internal image ids, int [num_images]."""
         never_set = isinstance(self._image_ids, list) and not self._image_ids
-        if never_set and self.image_info:
+        if never_set and self.image_info and not hasattr(self, "num_images"):
             raise AttributeError(f"{type(self).__name__} has no image_ids yet: it is not prepared. {_PREPARE_FIRST}")
         return self._image_ids
 
