@@ -1,0 +1,1 @@
+"""Pictures, plots and tables of instances, proposals and weights. Needs no TensorFlow."""

@@ -1,0 +1,75 @@
+"""Finding a font for each character, and rendering text to pixels."""
+
+import functools
+import itertools
+import math
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib import font_manager
+from matplotlib.ft2font import FT2Font
+from PIL import Image, ImageDraw, ImageFont
+
+# Ships with matplotlib, and covers Latin, Greek, Cyrillic, Armenian, Georgian, Hebrew and Arabic.
+_BUNDLED = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+
+
+def _has_glyph(path: str, character: str) -> bool:
+    try:
+        font = FT2Font(path)
+    except (OSError, RuntimeError):  # matplotlib's font list outlives uninstalled fonts
+        return False
+    return bool(font.scalable and font.get_char_index(ord(character)))
+
+
+@functools.cache
+def _fallback(character: str) -> font_manager.FontEntry | None:
+    """Return an installed font for a character that the bundled one lacks, such as Chinese or Thai."""
+    if character.isascii() or _has_glyph(_BUNDLED, character):
+        return None
+    # "Last Resort" claims every character and draws a placeholder for each.
+    fonts = [
+        font for font in font_manager.fontManager.ttflist if "lastresort" not in font.name.lower().replace(" ", "")
+    ]
+    fonts.sort(key=lambda font: (font.style != "normal", font.weight not in (400, "normal"), font.name, font.fname))
+    return next((font for font in fonts if _has_glyph(font.fname, character)), None)
+
+
+def fallback_families(text: str) -> list[str]:
+    """Return the installed font families that `text` needs besides the bundled one."""
+    return list(dict.fromkeys(font.name for font in map(_fallback, text) if font))
+
+
+@functools.lru_cache(maxsize=64)
+def _load(path: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path, size)
+
+
+def _font_path(character: str) -> str:
+    font = _fallback(character)
+    return font.fname if font else _BUNDLED
+
+
+@functools.lru_cache(maxsize=512)
+def render_text(text: str, size: int) -> np.ndarray:
+    """Return the ink of `text` as read-only uint8 [h, w], 255 where solid, with a margin. `size` is in pixels."""
+    ascent, descent = _load(_BUNDLED, size).getmetrics()
+    margin = max(1, size // 4)
+    lines = text.splitlines() or [""]
+    runs = []
+    width = 0.0
+    for row, line in enumerate(lines):
+        x = float(margin)
+        for path, characters in itertools.groupby(line, _font_path):
+            run, font = "".join(characters), _load(path, size)
+            runs.append(((x, row * (ascent + descent) + ascent), run, font))
+            x += font.getlength(run)
+        width = max(width, x)
+    canvas = Image.new("L", (math.ceil(width) + margin, len(lines) * (ascent + descent)))
+    pen = ImageDraw.Draw(canvas)
+    for origin, run, font in runs:
+        pen.text(origin, run, fill=255, font=font, anchor="ls")
+    ink = np.array(canvas)
+    ink.flags.writeable = False
+    return ink

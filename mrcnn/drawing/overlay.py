@@ -1,0 +1,106 @@
+"""Drawing instances straight into pixels, for files and video."""
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mrcnn.drawing.colors import luma
+from mrcnn.drawing.fonts import render_text
+from mrcnn.drawing.images import to_rgb8
+from mrcnn.drawing.inputs import Captions, ClassNames, Colors, as_boxes, as_masks, collect_instances, foreground
+
+# Lines and text grow with the picture, so they look the same once it is fitted to a screen.
+_LINE_SHARE = 1 / 450
+_TEXT_SHARE = 1 / 50
+_SMALLEST_TEXT = 9
+
+
+def draw_instances(
+    image: ArrayLike,
+    boxes: ArrayLike,
+    masks: ArrayLike | None,
+    class_ids: ArrayLike,
+    class_names: ClassNames,
+    scores: ArrayLike | None = None,
+    *,
+    show_mask: bool = True,
+    show_bbox: bool = True,
+    colors: Colors | None = None,
+    captions: Captions | None = None,
+) -> np.ndarray:
+    """Return a uint8 RGB [H, W, 3] copy of `image` with instances drawn on it. Opens no figure.
+
+    image: [H, W] or [H, W, C]; grey, RGB or RGBA; 8-bit, 16-bit or float.
+    boxes: [N, (y1, x1, y2, x2)] in pixels. An instance whose box is all zeros is skipped.
+    masks: [H, W, N], or None for boxes alone.
+    class_ids: [N] indices into `class_names`.
+    scores: [N], shown after the names.
+    show_mask: fill the masks. Their outlines are drawn either way, as in `display_instances`.
+    colors: one per instance. By default each class has its own, the same from frame to frame.
+    captions: one per instance, in place of name and score; "" draws none.
+    """
+    canvas = to_rgb8(image)
+    boxes = as_boxes(boxes)
+    instances = collect_instances(boxes, class_ids, class_names, scores, colors, captions)
+    if not instances:
+        return canvas
+    height, width = canvas.shape[:2]
+    scale = (height * width) ** 0.5
+    line = max(1, round(scale * _LINE_SHARE))
+    text_size = max(_SMALLEST_TEXT, round(scale * _TEXT_SHARE))
+
+    # The first instance is the most confident, so it goes on top.
+    layers = [
+        (instance, np.rint(np.multiply(instance.color[:3], 255)).astype(np.uint8)) for instance in instances[::-1]
+    ]
+    if masks is not None:
+        masks = as_masks(masks, canvas.shape, len(boxes))
+        # One pass in memory order finds every mask's columns; reading [:, :, i] whole would cost a pass each.
+        columns = foreground(np.fmax.reduce(masks, axis=0))
+        for instance, color in layers:
+            used = np.flatnonzero(columns[:, instance.index])
+            if used.size:
+                strip = np.s_[:, used[0] : used[-1] + 1]
+                _draw_mask(canvas[strip], foreground(masks[:, :, instance.index][strip]), color, line, show_mask)
+
+    labels = []
+    for instance, color in layers:
+        top, left, bottom, right = instance.box.clip(0, [height, width, height, width]).round().astype(int)
+        y1, x1, y2, x2 = instance.box
+        if y1 >= height or x1 >= width or y2 <= 0 or x2 <= 0:
+            continue
+        if show_bbox:
+            region = canvas[top:bottom, left:right]
+            region[:line] = region[-line:] = region[:, :line] = region[:, -line:] = color
+        if instance.caption.strip():
+            labels.append((render_text(instance.caption, text_size), top, left, color))
+    # Last, so that no line crosses the text.
+    for ink, top, left, color in labels:
+        _draw_label(canvas, ink, top, left, color)
+    return canvas
+
+
+def _draw_mask(pixels: np.ndarray, mask: np.ndarray, color: np.ndarray, line: int, fill: bool) -> None:
+    """Outline a non-empty bool mask [h, w] on `pixels` [h, w, 3], from the inside, and optionally tint it."""
+    mask = np.ascontiguousarray(mask)
+    rows = np.flatnonzero(mask.any(axis=1))
+    pixels = pixels[rows[0] : rows[-1] + 1]
+    inside = mask[rows[0] : rows[-1] + 1].astype(np.uint8)
+    solid = np.tile(color, (1, inside.shape[1], 1)).repeat(inside.shape[0], axis=0)
+    drawn = pixels.copy()
+    if fill:
+        cv2.copyTo(cv2.addWeighted(drawn, 0.5, solid, 0.5, 0), inside, drawn)
+    kernel = cv2.getStructuringElement(cv2.MORPH_CROSS, (2 * line + 1, 2 * line + 1))
+    core = cv2.erode(inside, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=(0,))
+    cv2.copyTo(solid, inside - core, drawn)
+    pixels[:] = drawn
+
+
+def _draw_label(canvas: np.ndarray, ink: np.ndarray, top: int, left: int, color: np.ndarray) -> None:
+    """Put text on a coloured plate above the corner (top, left), or as near as the picture's edges allow."""
+    ink = ink[: canvas.shape[0], : canvas.shape[1]]
+    height, width = ink.shape
+    y = top - height if top >= height else min(top, canvas.shape[0] - height)
+    x = min(left, canvas.shape[1] - width)
+    shades = np.linspace(color, [0, 0, 0] if luma(color) > 128 else [255, 255, 255], 256).round().astype(np.uint8)
+    canvas[y : y + height, x : x + width] = shades.take(ink, axis=0)
