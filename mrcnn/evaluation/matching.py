@@ -136,7 +136,7 @@ def compute_ap_range(
     iou_thresholds: ArrayLike | None = None,
     verbose: int = 1,
 ) -> float:
-    """Return the mean of `compute_ap` over `iou_thresholds`, by default 0.50, 0.55, ..., 0.95. `verbose` prints each."""
+    """Average `compute_ap` over `iou_thresholds`, by default 0.50 to 0.95 by 0.05. `verbose` prints each."""
     if iou_thresholds is None or not np.size(iou_thresholds):
         iou_thresholds = np.arange(0.5, 1.0, 0.05)
     thresholds = np.ravel(iou_thresholds)

@@ -21,7 +21,7 @@ def extract_bboxes(mask: ArrayLike) -> np.ndarray:
     masks = as_masks(mask, "mask")
     boxes = np.zeros((masks.shape[2], 4), np.int32)
     # Reducing over rows is fast in every memory layout. The slow direction then sees only the occupied columns.
-    for index, occupied in enumerate(masks.any(axis=0).T):
+    for index, occupied in enumerate(np.transpose(masks.any(axis=0))):
         columns = np.flatnonzero(occupied)
         if columns.size:
             left, right = columns[0], columns[-1] + 1
