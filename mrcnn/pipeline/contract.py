@@ -1,0 +1,146 @@
+"""What a Dataset must give, checked where it enters the pipeline."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import numpy as np
+
+from mrcnn.config import Config
+from mrcnn.datasets.dataset import describe_image
+
+_MASK_CONTRACT = "load_mask must return masks [height, width, N] and N class ids, one of each for every instance."
+_LUMA = np.array([0.299, 0.587, 0.114])
+_IMAGES_SEARCHED = 50
+
+
+class DatasetError(ValueError):
+    """A dataset breaks the contract, or holds nothing to train on."""
+
+
+class UnreadableImageError(OSError):
+    """An image or its masks could not be read."""
+
+
+def check_dataset(dataset: Any, config: Config, role: str) -> None:
+    """Refuse what can be refused before any image is loaded. `role` is "training" or "validation"."""
+    if not hasattr(dataset, "load_mask"):
+        raise DatasetError(f"Expected a utils.Dataset as the {role} set, received {type(dataset).__name__}.")
+    if not hasattr(dataset, "num_classes"):
+        raise DatasetError(f"The {role} set is not prepared. Call dataset.prepare() after adding classes and images.")
+    if len(dataset.image_ids) == 0:
+        raise DatasetError(f"The {role} set has no images. Check its path, and call add_image() before prepare().")
+    if dataset.num_classes > config.NUM_CLASSES:
+        # An image that uses the class makes a clearer message than the counts alone.
+        for image_id in dataset.image_ids[:_IMAGES_SEARCHED]:
+            with contextlib.suppress(OSError):
+                _check_class_ids(np.ravel(dataset.load_mask(image_id)[1]), dataset, config, image_id)
+        raise DatasetError(
+            f"The {role} set has {dataset.num_classes} classes with the background, but NUM_CLASSES is "
+            f"{config.NUM_CLASSES}. Set NUM_CLASSES = {dataset.num_classes}."
+        )
+
+
+def conform_image(image: Any, config: Config, name: str) -> np.ndarray:
+    """Return `image` as [H, W, IMAGE_CHANNEL_COUNT], converting among grey, RGB and RGBA and keeping its depth."""
+    pixels, wanted = np.asarray(image), config.IMAGE_CHANNEL_COUNT
+    if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "buif" or not pixels.size:
+        raise DatasetError(
+            f"Expected {name} as an array [height, width, channels], received {type(image).__name__} of shape "
+            f"{pixels.shape}. Read the file first, and check that the read succeeded."
+        )
+    pixels = np.atleast_3d(pixels * np.uint8(255) if pixels.dtype == bool else pixels)
+    channels = pixels.shape[2]
+    if channels == 4 and wanted in (1, 3):
+        pixels, channels = pixels[..., :3], 3
+    if (channels, wanted) == (1, 3):
+        pixels = pixels.repeat(3, 2)
+    elif (channels, wanted) == (3, 1):
+        grey = pixels @ _LUMA
+        pixels = (grey if pixels.dtype.kind == "f" else grey.round()).astype(pixels.dtype)[..., None]
+    elif channels != wanted:
+        raise DatasetError(
+            f"Expected {name} to have IMAGE_CHANNEL_COUNT = {wanted} channels on its last axis, received shape "
+            f"{pixels.shape}. Change the setting, or load the image (Dataset.load_image) with that many."
+        )
+    if pixels.dtype.itemsize > 1 and np.max(config.MEAN_PIXEL) <= 255 and pixels.max() > 1000:
+        warnings.warn(
+            "An image has values far above 255, as 16-bit images do, while MEAN_PIXEL is for 8 bits. They are used "
+            "as they are. Scale the images to 0-255, as pretrained weights expect, or set MEAN_PIXEL to their mean.",
+            stacklevel=2,
+        )
+    return pixels
+
+
+def read_image(dataset: Any, config: Config, image_id: int) -> np.ndarray:
+    name = describe_image(dataset, image_id)
+    try:
+        image = dataset.load_image(image_id)
+    except Exception as error:  # image libraries report a bad file with every kind of exception
+        raise UnreadableImageError(f"Cannot read {name}: {type(error).__name__}: {error}") from error
+    if image is None:
+        raise UnreadableImageError(f"Cannot read {name}: load_image returned None. Check the path.")
+    return conform_image(image, config, name)
+
+
+def read_instances(
+    dataset: Any, config: Config, image_id: int, image_shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return masks bool [H, W, N] and class ids int32 [N] for an image of `image_shape`."""
+    name = describe_image(dataset, image_id)
+    try:
+        result = dataset.load_mask(image_id)
+    except OSError as error:
+        raise UnreadableImageError(f"Cannot read the masks of {name}: {type(error).__name__}: {error}") from error
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise DatasetError(f"load_mask returned {type(result).__name__} for {name}, not a pair. {_MASK_CONTRACT}")
+    masks, class_ids = np.asarray(result[0]), np.asarray(result[1])
+    if not masks.size and not class_ids.size:
+        return np.zeros((*image_shape[:2], 0), bool), np.zeros(0, np.int32)
+    if masks.ndim != 3 or class_ids.shape != masks.shape[2:]:
+        raise DatasetError(
+            f"For {name}, load_mask returned masks of shape {masks.shape} and class ids of shape {class_ids.shape}. "
+            + _MASK_CONTRACT
+        )
+    if masks.shape[:2] != image_shape[:2]:
+        fix = "Make the masks at the image's size."
+        if masks.shape[:2] == image_shape[1::-1]:
+            fix = (
+                "Height and width are swapped, as EXIF rotation does: Dataset.load_image turns a photo upright, "
+                "so make the masks for the upright photo, or override load_image to read it as it was labelled."
+            )
+        raise DatasetError(f"The masks of {name} have shape {masks.shape}, but the image has {image_shape}. {fix}")
+    _check_class_ids(class_ids, dataset, config, image_id)
+    if any(masks[:, :, index].any() for index in np.flatnonzero(class_ids == 0)):
+        raise DatasetError(
+            f"For {name}, load_mask returned an instance with class id 0, which is the background. "
+            "Number the classes from 1, and leave the background out."
+        )
+    return masks.astype(bool, copy=False), class_ids.astype(np.int32)
+
+
+def _check_class_ids(class_ids: np.ndarray, dataset: Any, config: Config, image_id: int) -> None:
+    name = describe_image(dataset, image_id)
+    if class_ids.dtype.kind not in "buif" or not np.all(class_ids == class_ids.astype(np.int64)):
+        raise DatasetError(f"For {name}, load_mask returned the class ids {class_ids}. They must be whole numbers.")
+    largest = int(np.abs(class_ids.astype(np.int64)).max(initial=0))
+    if largest >= config.NUM_CLASSES:
+        fix = (
+            f"NUM_CLASSES counts the background too: set it to {dataset.num_classes}."
+            if largest < dataset.num_classes
+            else "Return ids from dataset.map_source_class_id(), and count the background in NUM_CLASSES."
+        )
+        raise DatasetError(f"{name} has class id {largest}, but NUM_CLASSES is {config.NUM_CLASSES}. {fix}")
+
+
+def active_classes(dataset: Any, config: Config, image_id: int) -> np.ndarray:
+    """int32 [classes]: 1 for each class that the image's source labels."""
+    source = dataset.image_info[image_id]["source"]
+    if source not in dataset.source_class_ids:
+        raise DatasetError(
+            f"{describe_image(dataset, image_id)} has the source {source!r}, but the classes' sources are "
+            f"{[name for name in dataset.source_class_ids if name]}. Give add_image() and add_class() the same source."
+        )
+    active = np.zeros(max(dataset.num_classes, config.NUM_CLASSES), np.int32)
+    active[dataset.source_class_ids[source]] = 1
+    return active

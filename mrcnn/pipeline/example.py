@@ -1,0 +1,181 @@
+"""One training example."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mrcnn.config import Config
+from mrcnn.geometry.anchors import image_anchors
+from mrcnn.geometry.boxes import extract_bboxes
+from mrcnn.geometry.image_meta import compose_image_meta
+from mrcnn.geometry.masks import minimize_mask, resize_mask
+from mrcnn.geometry.resizing import resize_image
+from mrcnn.pipeline import augmentation as augmenting
+from mrcnn.pipeline.contract import active_classes, read_image, read_instances
+from mrcnn.pipeline.roi_targets import generate_random_rois
+from mrcnn.pipeline.rpn_targets import sample_anchors
+
+GroundTruth = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+@dataclass
+class Example:
+    """G objects, and K = RPN_TRAIN_ANCHORS_PER_IMAGE anchor slots as `sample_anchors` gives them."""
+
+    image_id: int
+    image: np.ndarray  # [H, W, C], resized, the mean not yet subtracted
+    meta: np.ndarray
+    gt_class_ids: np.ndarray  # [G]
+    gt_boxes: np.ndarray  # [G, 4]
+    gt_masks: np.ndarray  # bool [G, height, width]
+    anchor_ids: np.ndarray  # [K]
+    anchor_labels: np.ndarray  # [K]
+    anchor_deltas: np.ndarray  # [K, 4]
+    rois: np.ndarray  # [random_rois, 4]
+    seed: np.ndarray  # int32 [2], for the network's own sampling
+
+
+@dataclass
+class NoObjects:
+    """An image that gives no example: it is unlabelled, or cropping or resizing left none of its objects."""
+
+    unlabelled: bool
+
+
+def resize_for(config: Config, image: np.ndarray) -> tuple[Any, ...]:
+    """`resize_image` with the configured sizes."""
+    return resize_image(
+        image, config.IMAGE_MIN_DIM, config.IMAGE_MAX_DIM, config.IMAGE_MIN_SCALE, config.IMAGE_RESIZE_MODE
+    )
+
+
+def _read(dataset: Any, config: Config, image_id: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    image = read_image(dataset, config, image_id)
+    return image, *read_instances(dataset, config, image_id, image.shape)
+
+
+def _prepare(
+    dataset: Any, config: Config, image_id: int, raw: Sequence[np.ndarray], augmentation: Any, use_mini_mask: bool
+) -> GroundTruth:
+    original, masks, class_ids = raw
+    image, window, scale, padding, crop = resize_for(config, original)
+    masks = resize_mask(masks, scale, padding, crop)
+    if augmentation is not None:
+        # Without resizing this is still the dataset's own array, which an augmentation may write into.
+        image, masks = augmenting.augment(augmentation, image.copy() if image is original else image, masks)
+    boxes = extract_bboxes(masks)
+    visible = boxes.any(1)
+    if not visible.all():
+        masks, boxes, class_ids = masks[:, :, visible], boxes[visible], class_ids[visible]
+    if use_mini_mask:
+        masks = minimize_mask(boxes, masks, config.MINI_MASK_SHAPE)
+    active = active_classes(dataset, config, image_id)
+    meta = compose_image_meta(image_id, original.shape, image.shape, window, scale, active)
+    return image, meta, class_ids, boxes, masks
+
+
+def with_deprecated_flip(augment: bool, augmentation: Any) -> Any:
+    """Fold matterport's `augment` flag, a random mirror, into `augmentation`."""
+    if not augment:
+        return augmentation
+    warnings.warn("augment=True is deprecated: pass augmentation=mrcnn.model.Flip().", FutureWarning, stacklevel=3)
+    return [augmenting.Flip()] + ([] if augmentation is None else [augmentation])
+
+
+def load_image_gt(
+    dataset: Any,
+    config: Config,
+    image_id: int,
+    augment: bool = False,
+    augmentation: Any = None,
+    use_mini_mask: bool = False,
+) -> GroundTruth:
+    """Load an image and its N visible objects, resized and augmented as for training.
+
+    Returns image [H, W, C], meta, class ids int32 [N], boxes int32 [N, 4] in pixels, and masks bool [H, W, N],
+    or [*MINI_MASK_SHAPE, N] with `use_mini_mask`.
+    """
+    augmentation = with_deprecated_flip(augment, augmentation) or None
+    return _prepare(dataset, config, image_id, _read(dataset, config, image_id), augmentation, use_mini_mask)
+
+
+@contextlib.contextmanager
+def _seeded(entropy: Sequence[int]) -> Iterator[None]:
+    """Seed the global generators, which users' datasets and augmentations draw from too."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    words = np.random.SeedSequence(entropy).generate_state(6)
+    random.seed(words[:2].tobytes())
+    np.random.seed(words[2:])
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+class ExampleSource:
+    """An endless, numbered series of draws from a dataset, in which each pass holds every image once.
+
+    A draw depends on `seed` and its number alone, so any process can make any of them.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        config: Config,
+        seed: int,
+        *,
+        role: str = "training",
+        shuffle: bool = True,
+        augmentation: Any = None,
+        no_augmentation_sources: Sequence[str] | None = None,
+        random_rois: int = 0,
+    ) -> None:
+        self.dataset, self.config, self.role = dataset, config, role
+        self.image_ids = np.array(dataset.image_ids)
+        self.shuffle, self.random_rois = shuffle, random_rois
+        self.augmentation = augmentation or None
+        self.no_augmentation_sources = no_augmentation_sources or ()
+        self._entropy = [seed, role != "training"]
+        self._pass, self._order = -1, self.image_ids
+
+    def image_id(self, draw: int) -> int:
+        number, position = divmod(draw, len(self.image_ids))
+        if self.shuffle and number != self._pass:
+            self._pass = number
+            self._order = np.random.default_rng([*self._entropy, 1, number]).permutation(self.image_ids)
+        return int(self._order[position])
+
+    def example(self, draw: int) -> Example | NoObjects:
+        with _seeded([*self._entropy, 2, draw]):
+            return self._make(self.image_id(draw))
+
+    def _make(self, image_id: int) -> Example | NoObjects:
+        config, dataset = self.config, self.dataset
+        raw = _read(dataset, config, image_id)
+        if not (raw[2] > 0).any() and not config.TRAIN_ON_EMPTY_IMAGES:
+            return NoObjects(unlabelled=True)
+        plain = dataset.image_info[image_id]["source"] in self.no_augmentation_sources
+        image, meta, class_ids, boxes, masks = _prepare(
+            dataset, config, image_id, raw, None if plain else self.augmentation, config.USE_MINI_MASK
+        )
+        if not (class_ids > 0).any() and not config.TRAIN_ON_EMPTY_IMAGES:
+            return NoObjects(unlabelled=False)
+        anchor_targets = sample_anchors(image_anchors(config, image.shape), class_ids, boxes, config)
+        rois = np.zeros((0, 4), np.int32)
+        if self.random_rois:
+            rois = generate_random_rois(image.shape, self.random_rois, class_ids, boxes)
+        kept = np.sort(np.random.permutation(len(class_ids))[: config.MAX_GT_INSTANCES])
+        image = np.ascontiguousarray(image, np.uint8 if image.dtype == np.uint8 else np.float32)
+        truth = class_ids[kept], boxes[kept], masks.transpose(2, 0, 1)[kept]
+        return Example(image_id, image, meta, *truth, *anchor_targets, rois, np.random.randint(0, 2**31, 2, np.int32))
+
+
+def seed_for(config: Config) -> int:
+    """Config.SEED, or a draw from NumPy's global generator, so that np.random.seed() fixes the data too."""
+    return int(np.random.randint(2**31) if config.SEED is None else config.SEED)

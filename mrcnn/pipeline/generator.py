@@ -1,0 +1,117 @@
+"""Batches in matterport's dense form, for the training `keras_model` and for inspection. `train` does not use them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mrcnn.config import Config
+from mrcnn.geometry.anchors import image_anchors
+from mrcnn.geometry.image_meta import mold_image
+from mrcnn.pipeline.batches import stack_padded
+from mrcnn.pipeline.contract import check_dataset
+from mrcnn.pipeline.example import Example, ExampleSource, seed_for, with_deprecated_flip
+from mrcnn.pipeline.loader import Loader
+from mrcnn.pipeline.roi_targets import build_detection_targets
+from mrcnn.pipeline.rpn_targets import label_all_anchors
+from mrcnn.pipeline.workers import WorkerPool
+
+DenseBatch = tuple[list[np.ndarray], list[np.ndarray]]
+
+
+def _dense_batch(examples: Sequence[Example], config: Config, detection_targets: bool) -> DenseBatch:
+    anchor_count, most = len(image_anchors(config, examples[0].image.shape)), config.MAX_GT_INSTANCES
+    inputs = [
+        mold_image([each.image for each in examples], config),
+        np.stack([each.meta for each in examples]),
+        np.stack([label_all_anchors(each.anchor_ids, each.anchor_labels, anchor_count) for each in examples])[
+            ..., None
+        ],
+        np.stack([each.anchor_deltas for each in examples]),
+        stack_padded([each.gt_class_ids for each in examples], most, np.int32),
+        stack_padded([each.gt_boxes for each in examples], most, np.int32),
+        stack_padded([each.gt_masks for each in examples], most, bool).transpose(0, 2, 3, 1),
+    ]
+    if not len(examples[0].rois):
+        return inputs, []
+    inputs.append(np.stack([each.rois for each in examples]))
+    if not detection_targets:
+        return inputs, []
+    targets = [
+        build_detection_targets(each.rois, each.gt_class_ids, each.gt_boxes, each.gt_masks.transpose(1, 2, 0), config)
+        for each in examples
+    ]
+    rois, class_ids, deltas, masks = (np.stack(parts) for parts in zip(*targets, strict=True))
+    return [*inputs, rois], [class_ids[..., None], deltas, masks]
+
+
+def _loader(dataset: Any, config: Config, batch_size: int, **options: Any) -> Loader:
+    check_dataset(dataset, config, "training")
+    source = ExampleSource(dataset, config, seed_for(config), **options)
+    return Loader(source, WorkerPool([source], 0, config), batch_size)
+
+
+def data_generator(
+    dataset: Any,
+    config: Config,
+    shuffle: bool = True,
+    augment: bool = False,
+    augmentation: Any = None,
+    random_rois: int = 0,
+    batch_size: int = 1,
+    detection_targets: bool = False,
+    no_augmentation_sources: Sequence[str] | None = None,
+) -> Iterator[DenseBatch]:
+    """Yield (inputs, outputs) for ever, each array with a batch axis and its boxes in pixels.
+
+    inputs: molded images, metas, anchor labels [A, 1], anchor deltas [RPN_TRAIN_ANCHORS_PER_IMAGE, 4], and class
+    ids [G], boxes [G, 4] and masks [height, width, G] padded to G = MAX_GT_INSTANCES. `random_rois` adds that many
+    ROIs [random_rois, 4]. With `detection_targets` too, the sampled ROIs follow, and outputs, otherwise empty,
+    holds their class ids [T, 1], deltas and masks, as `build_detection_targets` gives them.
+    """
+    loader = _loader(
+        dataset,
+        config,
+        batch_size,
+        shuffle=shuffle,
+        augmentation=with_deprecated_flip(augment, augmentation),
+        no_augmentation_sources=no_augmentation_sources,
+        random_rois=random_rois,
+    )
+    while True:
+        yield _dense_batch(loader.next_batch(), config, detection_targets)
+
+
+class DataGenerator:
+    """`data_generator`'s batches of BATCH_SIZE by index, as the TensorFlow 2 forks offer them."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        config: Config,
+        shuffle: bool = True,
+        augmentation: Any = None,
+        random_rois: int = 0,
+        detection_targets: bool = False,
+    ) -> None:
+        self.dataset, self.config, self.detection_targets = dataset, config, detection_targets
+        self.batch_size = config.BATCH_SIZE
+        options = {"shuffle": shuffle, "augmentation": augmentation, "random_rois": random_rois}
+        self._loader = _loader(dataset, config, self.batch_size, **options)
+        self._first_draw = 0
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset.image_ids) / self.batch_size)
+
+    def __getitem__(self, index: int) -> DenseBatch:
+        """The batch that starts at image `index * BATCH_SIZE` of this pass; past the end, the next pass begins."""
+        self._loader.seek(self._first_draw + (index if index >= 0 else index % len(self)) * self.batch_size)
+        return _dense_batch(self._loader.next_batch(), self.config, self.detection_targets)
+
+    def __iter__(self) -> Iterator[DenseBatch]:
+        return (self[index] for index in range(len(self)))
+
+    def on_epoch_end(self) -> None:
+        """Move on to a new order and new augmentation."""
+        self._first_draw += len(self.dataset.image_ids)
