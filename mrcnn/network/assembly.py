@@ -1,0 +1,231 @@
+"""The network's parts, and the three ways through them: Keras's graph, the training losses, and detection."""
+
+import contextlib
+import copy
+import math
+import random
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mrcnn.config import LOSS_NAMES, Config
+from mrcnn.network import losses
+from mrcnn.network.anchors import AnchorsLayer
+from mrcnn.network.backbones import build_backbone
+from mrcnn.network.boxes import norm_boxes_graph
+from mrcnn.network.detections import DetectionLayer
+from mrcnn.network.fpn import build_pyramid
+from mrcnn.network.heads import BoxHead, MaskHead
+from mrcnn.network.proposals import ProposalLayer
+from mrcnn.network.rpn import build_rpn_model, rpn_at_anchors
+from mrcnn.network.targets import (
+    SAMPLE_DTYPES,
+    DetectionTargetLayer,
+    Sample,
+    box_targets,
+    mask_targets,
+    positive_slots,
+    sample_rois,
+)
+from mrcnn.network.tensors import pack_slots, parse_image_meta_graph, per_image
+
+
+@contextlib.contextmanager
+def _building(config: Config) -> Iterator[None]:
+    """Give new layers the configured precision and seed, and leave the user's own settings as they were."""
+    mixed_precision = tf.keras.mixed_precision
+    policy, python_state, numpy_state = mixed_precision.global_policy(), random.getstate(), np.random.get_state()
+    mixed_precision.set_global_policy(config.PRECISION)
+    if config.SEED is not None:
+        tf.keras.utils.set_random_seed(int(config.SEED) % 2**31)
+    try:
+        yield
+    finally:
+        mixed_precision.set_global_policy(policy)
+        if config.SEED is not None:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _function_layer(function: Any, name: str) -> Any:
+    return keras.layers.Lambda(function, dtype="float32", name=name)
+
+
+class Network:
+    """Every layer of one model. `inputs` and `outputs` are those of matterport's Keras model for `mode`.
+
+    `compute_losses` and `detect` go through the same layers, but skip the work that their results do not need.
+    """
+
+    def __init__(self, mode: str, config: Config) -> None:
+        # Layers read settings when they are traced, which may be long after the user has reused the object.
+        self.config = config = copy.copy(config)
+        training = mode == "training"
+        with _building(config):
+            image = keras.Input((None, None, int(config.IMAGE_SHAPE[2])), name="input_image")
+            metas = keras.Input((config.IMAGE_META_SIZE,), name="input_image_meta")
+            levels = build_pyramid(build_backbone(image, config), config.TOP_DOWN_PYRAMID_SIZE)
+            self.pyramid = keras.Model(image, levels, name="pyramid")
+            self.rpn = build_rpn_model(
+                config.RPN_ANCHOR_STRIDE, len(config.RPN_ANCHOR_RATIOS), config.TOP_DOWN_PYRAMID_SIZE
+            )
+            self.rpn_joins = [
+                keras.layers.Concatenate(1, dtype="float32", name=name)
+                for name in ("rpn_class_logits", "rpn_class", "rpn_bbox")
+            ]
+            count = config.POST_NMS_ROIS_TRAINING if training else config.POST_NMS_ROIS_INFERENCE
+            self.proposals = ProposalLayer(count, config.RPN_NMS_THRESHOLD, config, name="ROI")
+            classes, train_bn = config.NUM_CLASSES, config.TRAIN_BN
+            self.box_head = BoxHead(config.POOL_SIZE, classes, train_bn, config.FPN_CLASSIF_FC_LAYERS_SIZE)
+            doublings = round(math.log2(config.MASK_SHAPE[0] / config.MASK_POOL_SIZE))
+            self.mask_head = MaskHead(config.MASK_POOL_SIZE, classes, train_bn, doublings)
+            self.detections = DetectionLayer(config, name="mrcnn_detection")
+            wire = self._wire_training if training else self._wire_inference
+            self.inputs, self.outputs = wire(image, metas, levels)
+
+    def _with_anchors(self, levels: list[Any]) -> list[Any]:
+        return levels[: len(self.config.RPN_ANCHOR_SCALES)]
+
+    def _dense_rpn(self, levels: list[Any]) -> list[Any]:
+        """Logits, probabilities and deltas of every anchor."""
+        by_level = [self.rpn(level) for level in self._with_anchors(levels)]
+        return [join(list(parts)) for join, parts in zip(self.rpn_joins, zip(*by_level, strict=True), strict=True)]
+
+    def _find_objects(self, metas: Any, anchors: Any, levels: list[Any], **head_arguments: Any) -> list[Any]:
+        _, rpn_probs, rpn_deltas = self._dense_rpn(levels)
+        rois = self.proposals([rpn_probs, rpn_deltas, anchors])
+        _, probs, deltas = self.box_head(rois, metas, levels, **head_arguments)
+        return [self.detections([rois, probs, deltas, metas]), probs, deltas, rois, rpn_probs, rpn_deltas]
+
+    def _wire_inference(self, image: Any, metas: Any, levels: list[Any]) -> tuple[list[Any], list[Any]]:
+        anchors = keras.Input((None, 4), name="input_anchors")
+        outputs = self._find_objects(metas, anchors, levels)
+        boxes = _function_layer(lambda rows: rows[..., :4], "detection_boxes")(outputs[0])
+        outputs.insert(3, self.mask_head(boxes, metas, levels))
+        return [image, metas, anchors], outputs
+
+    def _wire_training(self, image: Any, metas: Any, levels: list[Any]) -> tuple[list[Any], list[Any]]:
+        config = self.config
+        mask_size = config.MINI_MASK_SHAPE if config.USE_MINI_MASK else (None, None)
+        inputs = [
+            image,
+            metas,
+            anchor_labels := keras.Input((None, 1), dtype="int32", name="input_rpn_match"),
+            anchor_targets := keras.Input((None, 4), name="input_rpn_bbox"),
+            gt_class_ids := keras.Input((None,), dtype="int32", name="input_gt_class_ids"),
+            gt_boxes := keras.Input((None, 4), name="input_gt_boxes"),
+            gt_masks := keras.Input((*mask_size, None), dtype="bool", name="input_gt_masks"),
+        ]
+
+        def normalised(boxes: Any, name: str) -> Any:
+            return _function_layer(lambda x: norm_boxes_graph(x[0], tf.shape(x[1])[1:3]), name)([boxes, image])
+
+        rpn_logits, rpn_probs, rpn_deltas = rpn_outputs = self._dense_rpn(levels)
+        candidates = proposals = self.proposals([rpn_probs, rpn_deltas, AnchorsLayer(config, name="anchors")(image)])
+        if not config.USE_RPN_ROIS:
+            inputs.append(keras.Input((config.POST_NMS_ROIS_TRAINING, 4), dtype="int32", name="input_roi"))
+            candidates = normalised(inputs[-1], "normalised_rois")
+        rois, class_ids, target_deltas, target_masks = DetectionTargetLayer(config, name="proposal_targets")(
+            [candidates, gt_class_ids, normalised(gt_boxes, "normalised_gt_boxes"), gt_masks]
+        )
+        logits, _, deltas = box_outputs = self.box_head(rois, metas, levels)
+        masks = self.mask_head(rois, metas, levels)
+        active = _function_layer(lambda x: parse_image_meta_graph(x)["active_class_ids"], "active_classes")(metas)
+        terms: list[tuple[Any, list[Any]]] = [
+            (losses.rpn_class_loss_graph, [anchor_labels, rpn_logits]),
+            (partial(losses.rpn_bbox_loss_graph, config), [anchor_targets, anchor_labels, rpn_deltas]),
+            (losses.mrcnn_class_loss_graph, [class_ids, logits, active]),
+            (losses.mrcnn_bbox_loss_graph, [target_deltas, class_ids, deltas]),
+            (losses.mrcnn_mask_loss_graph, [target_masks, class_ids, masks]),
+        ]
+        means = [losses.LossLayer(loss, name=name)(x) for name, (loss, x) in zip(LOSS_NAMES, terms, strict=True)]
+        output_rois = keras.layers.Activation("linear", dtype="float32", name="output_rois")(rois)
+        return inputs, [*rpn_outputs, *box_outputs, masks, proposals, output_rois, *means]
+
+    def detect(self, images: tf.Tensor, metas: tf.Tensor, anchors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Detections [batch, DETECTION_MAX_INSTANCES, 6] and the mask of each one's class [..., *MASK_SHAPE].
+
+        `images` is molded, and `anchors` is [A, 4].
+        """
+        levels = self.pyramid(images, training=False)
+        anchors = tf.broadcast_to(anchors, [tf.shape(images)[0], tf.shape(anchors)[0], 4])
+        detections = self._find_objects(metas, anchors, levels, training=False)[0]
+        places, real = pack_slots(detections[..., 4] > 0)
+        rows = tf.gather_nd(detections, places)
+        class_ids = tf.cast(rows[:, 4], tf.int32)
+        logits = self.mask_head.own_class_logits(rows[:, :4], places[:, 0], class_ids, real, metas, levels, False)
+        masks = tf.where(real[:, None, None], tf.sigmoid(logits), 0.0)
+        return detections, tf.scatter_nd(places, masks, [tf.shape(images)[0], detections.shape[1], *masks.shape[1:]])
+
+    def compute_losses(self, batch: Mapping[str, tf.Tensor], training: bool) -> list[losses.Loss]:
+        """The losses of one replica's `batch` (see pipeline.batches.collate), in the order of LOSS_NAMES."""
+        config, metas = self.config, batch["metas"]
+        images = tf.cast(batch["images"], tf.float32) - np.asarray(config.MEAN_PIXEL, np.float32)
+        size = tf.shape(images)[1:3]
+        gt_boxes = norm_boxes_graph(batch["gt_boxes"], size)
+        levels = self.pyramid(images, training=training)
+
+        if config.USE_RPN_ROIS:
+            _, all_probs, all_deltas = map(tf.stop_gradient, self._dense_rpn(levels))
+            propose = partial(self.proposals.propose, anchors=batch["anchors"])
+            proposals, origins = per_image(propose, [all_probs, all_deltas], (tf.float32, tf.int32))
+        else:
+            proposals = norm_boxes_graph(batch["rois"], size)
+            origins = tf.broadcast_to(tf.range(tf.shape(proposals)[1]), tf.shape(proposals)[:2])
+        sample = self._sample(proposals, origins, gt_boxes, batch)
+
+        slots, labels = positive_slots(config), batch["anchor_labels"]
+        class_ids, instance_ids, rois = (x[:, :slots] for x in (sample.class_ids, sample.instance_ids, sample.rois))
+        anchor_ids = batch["anchor_ids"]
+        if config.USE_RPN_ROIS:
+            parents = tf.gather(origins, sample.proposal_ids[:, :slots], batch_dims=1)
+            anchor_ids = tf.concat([anchor_ids, parents], 1)
+        rpn_logits, rpn_deltas = rpn_at_anchors(self.rpn, self._with_anchors(levels), anchor_ids)
+        labelled = labels.shape[1]
+        if config.USE_RPN_ROIS:
+            # As in matterport's graph, the box loss reaches the RPN through its targets, which depend on the ROIs.
+            again = self.proposals.refine(tf.gather(batch["anchors"], parents), rpn_deltas[:, labelled:])[1]
+            rois += again - tf.stop_gradient(again)
+
+        logits, _, deltas = self.box_head(sample.rois, metas, levels, training=training)
+        targets = box_targets(rois, tf.gather(gt_boxes, instance_ids, batch_dims=1), class_ids > 0, config)
+        return [
+            losses.rpn_class_loss(labels, rpn_logits[:, :labelled]),
+            losses.rpn_bbox_loss(labels, batch["anchor_deltas"], rpn_deltas[:, :labelled]),
+            losses.class_loss(sample.class_ids, logits, parse_image_meta_graph(metas)["active_class_ids"]),
+            losses.bbox_loss(class_ids, targets, deltas[:, :slots]),
+            self._mask_loss(sample, gt_boxes, batch, levels, training),
+        ]
+
+    def _sample(
+        self, proposals: tf.Tensor, origins: tf.Tensor, gt_boxes: tf.Tensor, batch: Mapping[str, tf.Tensor]
+    ) -> Sample:
+        draws = tf.maximum(tf.shape(batch["anchors"])[0], tf.shape(proposals)[1])
+
+        def sample(boxes: tf.Tensor, origin: tf.Tensor, seed: tf.Tensor, class_ids: tf.Tensor, truth: Any) -> Sample:
+            # A draw for each anchor, not each rank: rounding can swap two ranks from one device count to another.
+            priorities = tf.gather(tf.random.stateless_uniform([draws], seed), origin)
+            return sample_rois(boxes, priorities, class_ids, truth, self.config)
+
+        return per_image(sample, [proposals, origins, batch["seeds"], batch["gt_class_ids"], gt_boxes], SAMPLE_DTYPES)
+
+    def _mask_loss(
+        self, sample: Sample, gt_boxes: tf.Tensor, batch: Mapping[str, tf.Tensor], levels: list[Any], training: bool
+    ) -> losses.Loss:
+        places, real = pack_slots(sample.class_ids > 0)
+        rois, class_ids, _, instance_ids = (tf.gather_nd(field, places) for field in sample)
+        images, masks = places[:, 0], batch["gt_masks"]
+        _, per_image_count, height, width = tf.unstack(tf.shape(masks))
+        targets = mask_targets(
+            rois,
+            images * per_image_count + instance_ids,
+            tf.reshape(gt_boxes, [-1, 4]),
+            tf.reshape(masks, [-1, height, width]),
+            self.config,
+        )
+        logits = self.mask_head.own_class_logits(rois, images, class_ids, real, batch["metas"], levels, training)
+        return losses.mask_loss(real, targets, logits)

@@ -1,0 +1,77 @@
+"""matterport's ResNets: biased convolutions, with the stride in each block's first 1x1."""
+
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from mrcnn.network.batch_norm import BatchNorm
+
+RESNET_BLOCKS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
+
+
+def _bottleneck(
+    source: Any,
+    kernel_size: int,
+    filters: Sequence[int],
+    label: str,
+    shortcut_strides: Any,
+    use_bias: bool,
+    train_bn: bool | None,
+) -> Any:
+    """One residual block; without `shortcut_strides` its input is added as it is."""
+
+    def branch(x: Any, name: str, width: int, size: int, strides: Any = 1) -> Any:
+        conv = keras.layers.Conv2D(width, size, strides, "same", use_bias=use_bias, name=f"res{label}_branch{name}")
+        return BatchNorm(name=f"bn{label}_branch{name}")(conv(x), training=train_bn)
+
+    x = keras.layers.Activation("relu")(branch(source, "2a", filters[0], 1, shortcut_strides or 1))
+    x = keras.layers.Activation("relu")(branch(x, "2b", filters[1], kernel_size))
+    x = branch(x, "2c", filters[2], 1)
+    shortcut = branch(source, "1", filters[2], 1, shortcut_strides) if shortcut_strides else source
+    return keras.layers.Activation("relu", name=f"res{label}_out")(keras.layers.Add()([x, shortcut]))
+
+
+def identity_block(
+    input_tensor: Any,
+    kernel_size: int,
+    filters: Sequence[int],
+    stage: int,
+    block: str,
+    use_bias: bool = True,
+    train_bn: bool | None = True,
+) -> Any:
+    """A bottleneck that keeps its input's shape. `stage` and `block` name its layers, as in res4b_branch2a."""
+    return _bottleneck(input_tensor, kernel_size, filters, f"{stage}{block}", None, use_bias, train_bn)
+
+
+def conv_block(
+    input_tensor: Any,
+    kernel_size: int,
+    filters: Sequence[int],
+    stage: int,
+    block: str,
+    strides: tuple[int, int] = (2, 2),
+    use_bias: bool = True,
+    train_bn: bool | None = True,
+) -> Any:
+    """A bottleneck with a convolution on its shortcut, which opens a stage."""
+    return _bottleneck(input_tensor, kernel_size, filters, f"{stage}{block}", strides, use_bias, train_bn)
+
+
+def resnet_graph(input_image: Any, architecture: str, stage5: bool = False, train_bn: bool | None = True) -> list[Any]:
+    """Stages C1 to C5 of "resnet50" or "resnet101". C1 is taken after pooling; C5 is None without `stage5`."""
+    if architecture not in RESNET_BLOCKS:
+        raise ValueError(f"Expected the architecture 'resnet50' or 'resnet101', received {architecture!r}.")
+    x = keras.layers.Conv2D(64, 7, 2, name="conv1")(keras.layers.ZeroPadding2D(3)(input_image))
+    x = keras.layers.Activation("relu")(BatchNorm(name="bn_conv1")(x, training=train_bn))
+    stages = [keras.layers.MaxPooling2D(3, 2, "same")(x)]
+    for stage, blocks in enumerate(RESNET_BLOCKS[architecture][: 4 if stage5 else 3], 2):
+        width = 16 * 2**stage
+        filters = (width, width, 4 * width)
+        x = conv_block(stages[-1], 3, filters, stage, "a", (1, 1) if stage == 2 else (2, 2), train_bn=train_bn)
+        for letter in string.ascii_lowercase[1:blocks]:
+            x = identity_block(x, 3, filters, stage, letter, train_bn=train_bn)
+        stages.append(x)
+    return stages if stage5 else [*stages, None]

@@ -1,0 +1,74 @@
+"""Box arithmetic on tensors. Boxes are [..., (y1, x1, y2, x2)] and deltas [..., (dy, dx, log(dh), log(dw))]."""
+
+from typing import Any
+
+import tensorflow as tf
+
+# A box may grow e**20 times: far past any image, and still far from float32's overflow.
+MAX_LOG_GROWTH = 20.0
+
+
+def _centre_and_size(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    size = boxes[..., 2:] - boxes[..., :2]
+    return boxes[..., :2] + 0.5 * size, size
+
+
+def area(boxes: tf.Tensor) -> tf.Tensor:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def apply_box_deltas_graph(boxes: tf.Tensor, deltas: tf.Tensor) -> tf.Tensor:
+    """Move and stretch `boxes` by `deltas`."""
+    centre, size = _centre_and_size(boxes)
+    new_size = size * tf.exp(tf.minimum(deltas[..., 2:], MAX_LOG_GROWTH))
+    corner = centre + deltas[..., :2] * size - 0.5 * new_size
+    return tf.concat([corner, corner + new_size], -1)
+
+
+def box_refinement_graph(box: tf.Tensor, gt_box: tf.Tensor) -> tf.Tensor:
+    """The deltas that turn `box` into `gt_box`."""
+    centre, size = _centre_and_size(tf.cast(box, tf.float32))
+    gt_centre, gt_size = _centre_and_size(tf.cast(gt_box, tf.float32))
+    return tf.concat([(gt_centre - centre) / size, tf.math.log(gt_size / size)], -1)
+
+
+def clip_boxes_graph(boxes: tf.Tensor, window: Any) -> tf.Tensor:
+    """Cut `boxes` to `window`, a [4] box in the same units."""
+    window = tf.cast(window, tf.float32)
+    return tf.maximum(tf.minimum(boxes, tf.tile(window[2:], [2])), tf.tile(window[:2], [2]))
+
+
+def overlaps_graph(boxes1: tf.Tensor, boxes2: tf.Tensor) -> tf.Tensor:
+    """IoU [N, M] of boxes [N, 4] with boxes [M, 4]; 0 where both are empty."""
+    rows, columns = boxes1[:, None], boxes2[None]
+    sides = tf.nn.relu(tf.minimum(rows[..., 2:], columns[..., 2:]) - tf.maximum(rows[..., :2], columns[..., :2]))
+    shared = sides[..., 0] * sides[..., 1]
+    return tf.math.divide_no_nan(shared, area(rows) + area(columns) - shared)
+
+
+def _scale_and_shift(shape: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    # In pixels (y2, x2) lies just outside the box; normalised, it is the last point inside.
+    return tf.tile(tf.cast(shape, tf.float32) - 1, [2]), tf.constant([0.0, 0.0, 1.0, 1.0])
+
+
+def norm_boxes_graph(boxes: tf.Tensor, shape: Any) -> tf.Tensor:
+    """Pixel boxes to normalised ones, in an image of `shape` (height, width)."""
+    scale, shift = _scale_and_shift(shape)
+    return (tf.cast(boxes, tf.float32) - shift) / scale
+
+
+def denorm_boxes_graph(boxes: tf.Tensor, shape: Any) -> tf.Tensor:
+    """Normalised boxes to int32 pixel ones, in an image of `shape` (height, width)."""
+    scale, shift = _scale_and_shift(shape)
+    return tf.cast(tf.round(boxes * scale + shift), tf.int32)
+
+
+def is_filled(boxes: tf.Tensor) -> tf.Tensor:
+    """False for the all-zero rows that pad a list of boxes."""
+    return tf.reduce_any(tf.not_equal(boxes, 0), -1)
+
+
+def trim_zeros_graph(boxes: tf.Tensor, name: str = "trim_zeros") -> tuple[tf.Tensor, tf.Tensor]:
+    """The rows of boxes [N, 4] that are not padding, and the bool [N] that marks them."""
+    filled = is_filled(boxes)
+    return tf.boolean_mask(boxes, filled, name=name), filled

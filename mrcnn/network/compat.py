@@ -1,0 +1,68 @@
+"""The only module that knows how Keras 2 and Keras 3 differ."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+KERAS_3 = int(keras.__version__.split(".")[0]) >= 3
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether `value` is a placeholder of a functional model under construction."""
+    if KERAS_3:
+        return isinstance(value, keras.KerasTensor)
+    try:
+        return tf.keras.backend.is_keras_tensor(value)
+    except ValueError:  # Keras 2's answer for what is no tensor at all
+        return False
+
+
+def tf_variable(weight: Any) -> tf.Variable:
+    """The TensorFlow variable behind a layer's weight."""
+    return weight.value if KERAS_3 else weight
+
+
+def weight_role(layer: Any, weight: Any) -> str:
+    """A weight's name within its layer, such as "kernel", as Keras 2 files spell it."""
+    role = weight.name.split("/")[-1].split(":")[0]
+    if isinstance(layer, keras.layers.DepthwiseConv2D) and role == "kernel":
+        return "depthwise_kernel"
+    return role
+
+
+def synchronise(batch_norm: Any) -> None:
+    """Make one of Keras's own BatchNormalization layers take its statistics over all replicas."""
+    if not hasattr(batch_norm, "synchronized"):
+        warnings.warn(
+            f"Keras {keras.__version__} cannot synchronise the layer {batch_norm.name}, so each replica normalises "
+            "on its own. Build the backbone with mrcnn.model.BatchNorm instead.",
+            stacklevel=2,
+        )
+        return
+    batch_norm.synchronized = True
+    if not KERAS_3:
+        batch_norm.fused = False
+
+
+def sgd(learning_rate: float, momentum: float) -> Any:
+    """A Keras optimiser, for callbacks to read and change the learning rate."""
+    return tf.keras.optimizers.SGD(learning_rate=float(learning_rate), momentum=float(momentum))
+
+
+@contextlib.contextmanager
+def updating_statistics_once(model: Any, replicas: int) -> Iterator[None]:
+    """Where replicas share one variable, Keras 2's batch norm moves its average once for each: make each move less."""
+    shared = not KERAS_3 and model.distribute_strategy.num_replicas_in_sync == 1
+    layers = [x for x in model.submodules if type(x) is keras.layers.BatchNormalization] if shared else []
+    momenta = [layer.momentum for layer in layers]
+    for layer in layers:
+        layer.momentum **= 1 / replicas
+    try:
+        yield
+    finally:
+        for layer, momentum in zip(layers, momenta, strict=True):
+            layer.momentum = momentum

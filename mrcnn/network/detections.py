@@ -1,0 +1,55 @@
+"""From classified ROIs to final detections."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mrcnn.config import Config
+from mrcnn.network.boxes import apply_box_deltas_graph, area, clip_boxes_graph, norm_boxes_graph
+from mrcnn.network.tensors import Float32Layer, pad_rows, parse_image_meta_graph, per_image
+
+
+def refine_detections_graph(
+    rois: tf.Tensor, probs: tf.Tensor, deltas: tf.Tensor, window: tf.Tensor, config: Config
+) -> tf.Tensor:
+    """One image's [DETECTION_MAX_INSTANCES, (y1, x1, y2, x2, class id, score)], best first, padded with zeros.
+
+    Takes rois [N, 4], probs [N, classes], deltas [N, classes, 4], and the normalised part of the image that is
+    not padding.
+    """
+    class_ids, scores = tf.argmax(probs, 1, tf.int32), tf.reduce_max(probs, 1)
+    own_deltas = tf.gather(deltas, class_ids, batch_dims=1) * tf.constant(config.BBOX_STD_DEV, tf.float32)
+    boxes = clip_boxes_graph(apply_box_deltas_graph(rois, own_deltas), window)
+    # A box found in the padding has no area left by now, and must not use up a slot.
+    eligible = (class_ids > 0) & (scores >= (config.DETECTION_MIN_CONFIDENCE or 0)) & (area(boxes) > 0)
+    rows = tf.boolean_mask(tf.concat([boxes, tf.cast(class_ids, tf.float32)[:, None], scores[:, None]], 1), eligible)
+
+    # Each class gets its own tile of a square grid, so that one suppression serves all of them.
+    side = math.isqrt(config.NUM_CLASSES) + 1
+    tile_row = tf.floor((rows[:, 4] + 0.5) / side)
+    tiles = tf.stack([tile_row, rows[:, 4] - tile_row * side] * 2, 1)
+    limit = config.DETECTION_MAX_INSTANCES
+    kept = tf.image.non_max_suppression(rows[:, :4] + tiles, rows[:, 5], limit, config.DETECTION_NMS_THRESHOLD)
+    return pad_rows(tf.gather(rows, kept), limit)
+
+
+class DetectionLayer(Float32Layer):
+    """`refine_detections_graph` for a batch. Takes [rois, probs, deltas, image metas]."""
+
+    def __init__(self, config: Config | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.config = config or Config()
+
+    def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        meta = parse_image_meta_graph(inputs[3])
+        windows = norm_boxes_graph(meta["window"], meta["image_shape"][0, :2])
+
+        def refine(rois: tf.Tensor, probs: tf.Tensor, deltas: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
+            return refine_detections_graph(rois, probs, deltas, window, self.config)
+
+        return per_image(refine, [*inputs[:3], windows], tf.float32)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return input_shape[0][0], self.config.DETECTION_MAX_INSTANCES, 6

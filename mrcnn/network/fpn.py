@@ -1,0 +1,34 @@
+"""The feature pyramid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+class Upsample(keras.layers.Layer):
+    """Doubles height and width by repeating. Keras 3's UpSampling2D is slow where the size is not static."""
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        doubled = tf.image.resize(tf.cast(features, tf.float32), 2 * tf.shape(features)[1:3], "nearest")
+        doubled.set_shape(self.compute_output_shape(features.shape))
+        return tf.cast(doubled, features.dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        batch, height, width, channels = input_shape
+        return batch, height and 2 * height, width and 2 * width, channels
+
+
+def build_pyramid(stages: Sequence[Any], depth: int) -> list[Any]:
+    """From the backbone's C2 to C5, make P2 to P6: [batch, H / stride, W / stride, depth] at strides 4 to 64."""
+    levels: list[Any] = []
+    merged = None
+    for level in (5, 4, 3, 2):
+        lateral = keras.layers.Conv2D(depth, 1, name=f"fpn_c{level}p{level}")(stages[level - 2])
+        if merged is not None:
+            above = Upsample(name=f"fpn_p{level + 1}upsampled")(merged)
+            lateral = keras.layers.Add(name=f"fpn_p{level}add")([above, lateral])
+        merged = lateral
+        levels.insert(0, keras.layers.Conv2D(depth, 3, padding="same", name=f"fpn_p{level}")(merged))
+    return [*levels, keras.layers.MaxPooling2D(1, 2, name="fpn_p6")(levels[-1])]

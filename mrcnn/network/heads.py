@@ -1,0 +1,121 @@
+"""The box head and the mask head. Each holds its layers, and works on symbolic and on real tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mrcnn.network.batch_norm import BatchNorm
+from mrcnn.network.roi_align import PyramidROIAlign
+from mrcnn.network.roi_layers import RoiConv, RoiDeconv, RoiDense
+
+MASK_WIDTH = 256
+
+
+class BoxHead:
+    """Classifies each ROI and refines its box."""
+
+    def __init__(self, pool_size: int, num_classes: int, train_bn: bool | None, width: int) -> None:
+        self.align = PyramidROIAlign((pool_size, pool_size), name="roi_align_classifier")
+        self.blocks = [
+            (
+                RoiDense(width, name=f"mrcnn_class_conv{number}"),
+                BatchNorm(forced_training=train_bn, name=f"mrcnn_class_bn{number}"),
+                keras.layers.Activation("relu"),
+            )
+            for number in (1, 2)
+        ]
+        self.squeeze = keras.layers.Reshape((-1, width), name="pool_squeeze")
+        self.classify = keras.layers.Dense(num_classes, dtype="float32", name="mrcnn_class_logits")
+        self.softmax = keras.layers.Activation("softmax", dtype="float32", name="mrcnn_class")
+        self.refine = keras.layers.Dense(4 * num_classes, dtype="float32", name="mrcnn_bbox_fc")
+        self.by_class = keras.layers.Reshape((-1, num_classes, 4), dtype="float32", name="mrcnn_bbox")
+
+    def __call__(self, rois: Any, metas: Any, levels: Sequence[Any], training: bool | None = None) -> tuple[Any, ...]:
+        """For rois [batch, N, 4]: logits and probabilities [batch, N, classes], deltas [batch, N, classes, 4]."""
+        x = self.align([rois, metas, *levels[:4]])
+        for dense, norm, relu in self.blocks:
+            x = relu(norm(dense(x), training=training))
+        x = self.squeeze(x)
+        logits = self.classify(x)
+        return logits, self.softmax(logits), self.by_class(self.refine(x))
+
+
+class MaskHead:
+    """Predicts a mask of side `pool_size * 2 ** doublings` inside each ROI."""
+
+    def __init__(self, pool_size: int, num_classes: int, train_bn: bool | None, doublings: int = 1) -> None:
+        self.align = PyramidROIAlign((pool_size, pool_size), name="roi_align_mask")
+        self.blocks = [
+            (
+                RoiConv(MASK_WIDTH, 3, name=f"mrcnn_mask_conv{number}"),
+                BatchNorm(forced_training=train_bn, name=f"mrcnn_mask_bn{number}"),
+                keras.layers.Activation("relu"),
+            )
+            for number in (1, 2, 3, 4)
+        ]
+        # Further doublings start as plain enlargement, so weights trained without them still give their masks.
+        self.deconvs = [RoiDeconv(MASK_WIDTH, "relu", name="mrcnn_mask_deconv")] + [
+            RoiDeconv(MASK_WIDTH, "relu", start_as_repeat=True, name=f"mrcnn_mask_deconv{number}")
+            for number in range(2, doublings + 1)
+        ]
+        self.output = RoiConv(num_classes, 1, "sigmoid", dtype="float32", name="mrcnn_mask")
+
+    def _features(self, x: Any, **norm_arguments: Any) -> Any:
+        for conv, norm, relu in self.blocks:
+            x = relu(norm(conv(x), **norm_arguments))
+        for deconv in self.deconvs:
+            x = deconv(x)
+        return x
+
+    def __call__(self, rois: Any, metas: Any, levels: Sequence[Any]) -> Any:
+        """For rois [batch, N, 4]: every class's probabilities [batch, N, side, side, classes]."""
+        return self.output(self._features(self.align([rois, metas, *levels[:4]])))
+
+    def own_class_logits(
+        self,
+        rois: tf.Tensor,
+        images: tf.Tensor,
+        class_ids: tf.Tensor,
+        real: tf.Tensor,
+        metas: tf.Tensor,
+        levels: Sequence[tf.Tensor],
+        training: bool,
+    ) -> tf.Tensor:
+        """Logits [N, side, side] of one class for each of `rois` [N, 4].
+
+        `images` [N] places each ROI in the batch; `real` [N] is False on padding, which batch norm ignores.
+        """
+        crops = self.align.crop(rois, images, metas, levels)
+        features = tf.cast(self._features(crops[None], training=training, counted=real[None])[0], tf.float32)
+        kernels = tf.gather(tf.transpose(tf.convert_to_tensor(self.output.kernel)[0, 0]), class_ids)
+        biases = tf.gather(tf.convert_to_tensor(self.output.bias), class_ids)
+        side = features.shape[1]
+        logits = tf.matmul(tf.reshape(features, [-1, side * side, MASK_WIDTH]), kernels[..., None])
+        return tf.reshape(logits, [-1, side, side]) + biases[:, None, None]
+
+
+def fpn_classifier_graph(
+    rois: Any,
+    feature_maps: Sequence[Any],
+    image_meta: Any,
+    pool_size: int,
+    num_classes: int,
+    train_bn: bool | None = True,
+    fc_layers_size: int = 1024,
+) -> tuple[Any, ...]:
+    """Make a BoxHead and apply it."""
+    return BoxHead(pool_size, num_classes, train_bn, fc_layers_size)(rois, image_meta, feature_maps)
+
+
+def build_fpn_mask_graph(
+    rois: Any,
+    feature_maps: Sequence[Any],
+    image_meta: Any,
+    pool_size: int,
+    num_classes: int,
+    train_bn: bool | None = True,
+) -> Any:
+    """Make a MaskHead and apply it."""
+    return MaskHead(pool_size, num_classes, train_bn)(rois, image_meta, feature_maps)

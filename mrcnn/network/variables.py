@@ -1,0 +1,67 @@
+"""A Keras model's weights by name."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mrcnn.network.compat import synchronise, tf_variable, weight_role
+
+
+def leaf_layers(layer: Any) -> Iterator[Any]:
+    """`layer` itself or, for a model, the layers inside it at any depth."""
+    if isinstance(layer, keras.Model):
+        for inner in layer.layers:
+            yield from leaf_layers(inner)
+    else:
+        yield layer
+
+
+def _own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
+    """Yield ("layer/role", weight). A role that a compound layer repeats gets a number."""
+    seen: dict[str, int] = {}
+    for weight in layer.weights:
+        role = weight_role(layer, weight)
+        seen[role] = seen.get(role, 0) + 1
+        yield f"{layer.name}/{role}" + (f"_{seen[role]}" if seen[role] > 1 else ""), weight
+
+
+def named_variables(model: Any, trainable: bool | None = None) -> dict[str, dict[str, tf.Variable]]:
+    """Top-level layer name -> "layer/role" -> variable; only those trained, or only the others, if asked."""
+    trained = {id(weight) for weight in model.trainable_weights}
+    groups = {
+        group.name: {
+            key: tf_variable(weight)
+            for layer in leaf_layers(group)
+            for key, weight in _own_weights(layer)
+            if trainable is None or trainable == (id(weight) in trained)
+        }
+        for group in model.layers
+    }
+    return {name: variables for name, variables in groups.items() if variables}
+
+
+def flat_variables(model: Any, trainable: bool | None = None) -> dict[str, tf.Variable]:
+    """`named_variables` without the grouping."""
+    flat: dict[str, tf.Variable] = {}
+    for variables in named_variables(model, trainable).values():
+        for key, variable in variables.items():
+            if flat.setdefault(key, variable) is not variable:
+                raise ValueError(
+                    f"Two layers are named {key.split('/')[0]!r}, and weights are stored by name. Rename one of them."
+                )
+    return flat
+
+
+def read_variable(variable: tf.Variable) -> np.ndarray:
+    """The value on this machine's first replica. Reading a distributed variable itself may wait for other machines."""
+    return getattr(variable, "values", [variable])[0].numpy()
+
+
+def synchronise_batch_norm(model: Any) -> None:
+    """Make Keras's own batch norm layers in `model` take their statistics over all replicas, as BatchNorm does."""
+    for layer in leaf_layers(model):
+        if type(layer) is keras.layers.BatchNormalization:
+            synchronise(layer)
