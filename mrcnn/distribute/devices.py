@@ -1,0 +1,66 @@
+"""Which of this machine's devices a model runs on."""
+
+import contextlib
+
+import tensorflow as tf
+
+# Devices are fixed once TensorFlow starts, and a later model may want more replicas than the first.
+SPARE_CPU_DEVICES = 8
+
+
+class DeviceError(RuntimeError):
+    """The devices that the settings ask for are not there."""
+
+
+def claim_cpus(count: int) -> None:
+    """Split the CPU into logical devices, if TensorFlow has not started.
+
+    If it has, it places the replicas on the CPU devices that it does have: the same cores either way.
+    """
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    if len(tf.config.get_logical_device_configuration(cpu) or ()) < count:
+        with contextlib.suppress(RuntimeError):
+            logical = [tf.config.LogicalDeviceConfiguration() for _ in range(max(count, SPARE_CPU_DEVICES))]
+            tf.config.set_logical_device_configuration(cpu, logical)
+
+
+def claim_gpus(count: int) -> int:
+    """Keep TensorFlow to the first `count` GPUs, with memory that grows on demand. Returns how many are usable.
+
+    Whatever the user has set up already, or TensorFlow has fixed by starting, stays.
+    """
+    gpus = tf.config.get_visible_devices("GPU")
+    splits = [tf.config.get_logical_device_configuration(gpu) for gpu in gpus]
+    if any(splits):
+        return sum(len(split or [None]) for split in splits)
+    if len(gpus) >= count:
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_visible_devices(gpus[:count], "GPU")
+            for gpu in gpus[:count]:
+                tf.config.experimental.set_memory_growth(gpu, True)
+    return len(gpus)
+
+
+def device_kind(count: int, device: str) -> str:
+    """ "GPU" or "CPU" for GPU_COUNT = `count` and DEVICE = `device`. Starts nothing, so a cluster can still form."""
+    if device not in ("auto", "cpu"):
+        raise ValueError(f"Expected the device 'auto' or 'cpu', received {device!r}.")
+    if device == "cpu" or count == 0:
+        return "CPU"
+    usable = claim_gpus(count)
+    if usable >= count:
+        return "GPU"
+    if count == 1:
+        return "CPU"
+    # MirroredStrategy itself would put the missing GPUs' replicas on the CPU without a word.
+    found = tf.config.list_physical_devices()
+    message = (
+        f"GPU_COUNT is {count}, but TensorFlow can use {usable} GPU(s). Devices found: "
+        f"{', '.join(each.name.split(':', 1)[1] for each in found)}. "
+    )
+    if sum(each.device_type == "GPU" for each in found) >= count:
+        raise DeviceError(message + "A process keeps the GPUs of its first model: build the one with the most first.")
+    raise DeviceError(
+        message + "Lower GPU_COUNT, check the driver and CUDA_VISIBLE_DEVICES, or run the replicas on the CPU with "
+        "DEVICE = 'cpu' (or MRCNN_DEVICE=cpu)."
+    )
