@@ -1,0 +1,63 @@
+"""Train a small model on generated shapes, with no download, and score it on unseen ones."""
+
+import argparse
+import time
+
+from mrcnn.cli.options import add_training_options, apply_training_options, positive_int
+from mrcnn.cli.results import write_results
+from mrcnn.config import Config
+
+_BATCH_SIZE, _EPOCHS, _VALIDATION_IMAGES = 4, 4, 100
+
+
+class DemoConfig(Config):
+    """A network small enough to learn `datasets.Shapes` from scratch on a CPU."""
+
+    NAME = "demo"
+    NUM_CLASSES = 4
+    BACKBONE = "tiny"
+    TRAIN_BN = None
+    IMAGE_MIN_DIM = IMAGE_MAX_DIM = 128
+    TOP_DOWN_PYRAMID_SIZE = 32
+    FPN_CLASSIF_FC_LAYERS_SIZE = 128
+    RPN_ANCHOR_SCALES = (20, 32, 48, 64, 128)
+    RPN_TRAIN_ANCHORS_PER_IMAGE = 64
+    PRE_NMS_LIMIT = 600
+    POST_NMS_ROIS_TRAINING = 150
+    POST_NMS_ROIS_INFERENCE = 100
+    TRAIN_ROIS_PER_IMAGE = 16
+    MASK_POOL_SIZE = 7
+    MASK_SHAPE = [14, 14]
+    DETECTION_MAX_INSTANCES = 20
+    LEARNING_RATE = 0.02
+    VALIDATION_STEPS = 5
+    KEEP_CHECKPOINTS = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_training_options(parser, "runs/demo")
+    parser.add_argument("--steps", type=positive_int, default=400, metavar="N", help="training steps (default: 400)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from mrcnn.datasets import Shapes
+    from mrcnn.distribute.devices import claim_gpus
+    from mrcnn.engine.mask_rcnn import MaskRCNN
+
+    config = DemoConfig()
+    apply_training_options(config, arguments, _BATCH_SIZE)
+    if arguments.device is None and config.DEVICE == "auto" and claim_gpus(config.GPU_COUNT) < config.GPU_COUNT:
+        print(f"Fewer than {config.GPU_COUNT} GPU(s) found, so the demo runs on the CPU.")
+        config.DEVICE = "cpu"
+    epochs = min(_EPOCHS, arguments.steps)
+    config.STEPS_PER_EPOCH = -(-arguments.steps // epochs)
+    config.LR_WARMUP_STEPS, config.LR_DECAY_STEPS = arguments.steps // 20, [arguments.steps * 4 // 5]
+
+    validation = Shapes(range(_VALIDATION_IMAGES))
+    training = Shapes(range(_VALIDATION_IMAGES, _VALIDATION_IMAGES + arguments.steps * config.BATCH_SIZE))
+    model = MaskRCNN("training", config, arguments.out)
+    started = time.perf_counter()
+    model.train(training, validation, config.LEARNING_RATE, epochs, "all")
+    print(f"Trained in {time.perf_counter() - started:.0f} s.")
+    write_results(model, validation, arguments.out)
+    return 0

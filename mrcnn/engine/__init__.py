@@ -1,0 +1,1 @@
+"""Training, checkpoints, detection, and the MaskRCNN class."""

@@ -1,0 +1,370 @@
+"""MaskRCNN: matterport's class, over the engine's parts."""
+
+import os
+import re
+import threading
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from mrcnn.config import Config, validate
+from mrcnn.distribute.cluster import training_replicas
+from mrcnn.distribute.parallel_model import ParallelModel
+from mrcnn.distribute.replicas import local_replicas
+from mrcnn.engine import inspection, predictor, runs
+from mrcnn.engine.inspection import log
+from mrcnn.engine.keras_model import FilePath, KerasModel, build_keras_model
+from mrcnn.engine.loop import TrainingRun
+from mrcnn.engine.state import TrainingState
+from mrcnn.engine.stored_config import config_from_json
+from mrcnn.geometry.anchors import image_anchors
+from mrcnn.network.anchors import normalised_anchors
+from mrcnn.network.compat import sgd
+from mrcnn.network.variables import leaf_layers
+from mrcnn.pipeline.contract import check_dataset
+from mrcnn.pipeline.example import ExampleSource, seed_for
+from mrcnn.weights.downloads import imagenet_weights_path
+from mrcnn.weights.h5 import read_training_state
+from mrcnn.weights.report import LoadReport, abbreviate
+from mrcnn.weights.sources import open_weights
+from mrcnn.weights.stored import StoredWeights
+
+Detections = dict[str, np.ndarray]
+
+_HEADS = "(mrcnn|rpn|fpn)_.*"
+LAYER_GROUPS = {"heads": _HEADS, **{f"{n}+": f"(res|bn)[{n}-5].*|{_HEADS}" for n in (3, 4, 5)}, "all": ".*"}
+
+
+class MaskRCNN:
+    """A Mask R-CNN for one purpose.
+
+    Args:
+        mode: "training" or "inference".
+        config: an instance of a Config subclass.
+        model_dir: where run folders, with checkpoints and TensorBoard logs, are made and looked for.
+
+    Attributes:
+        class_names: those of the training set or of the loaded checkpoint, the background first, if known.
+    """
+
+    class_names: list[str] | None = None
+
+    def __init__(self, mode: str, config: Config, model_dir: FilePath | None) -> None:
+        self.mode = mode
+        self.config = config
+        self.model_dir = os.fspath(model_dir) if model_dir is not None else "logs"
+        self._predictor: predictor.Predictor | None = None
+        self._predictor_lock = threading.Lock()
+        self._warned_of_molding = False
+        self.set_log_dir()
+        self.keras_model = self.build(mode=mode, config=config)
+
+    @classmethod
+    def from_checkpoint(
+        cls, path: FilePath, mode: str = "inference", model_dir: FilePath | None = None, **settings: Any
+    ) -> "MaskRCNN":
+        """Rebuild a model from the config in a checkpoint, changed by `settings` such as GPU_COUNT=2, and load it.
+
+        `model_dir` defaults to the one that holds the checkpoint's run folder, or else to the file's own folder.
+        """
+        stored = open_weights(path)
+        if stored.config is None:
+            raise ValueError(
+                f"{stored.source} holds weights but no config, as files from matterport's code do. "
+                "Build MaskRCNN(mode, config, model_dir) with the config that it was trained with, and load_weights."
+            )
+        if model_dir is None:
+            model_dir = os.path.dirname(os.path.abspath(path))
+            model_dir = os.path.dirname(model_dir) if runs.parse_checkpoint_path(os.path.abspath(path)) else model_dir
+        defaults = {"IMAGES_PER_GPU": 1, "PRECISION": "float32"} if mode == "inference" else {}
+        model = cls(mode, config_from_json(stored.config, {**defaults, **settings}, stored.source), model_dir)
+        model._load(stored, path, None)
+        return model
+
+    @property
+    def inner_model(self) -> KerasModel:
+        """`keras_model`, without the ParallelModel around it where there are several replicas."""
+        return getattr(self.keras_model, "inner_model", self.keras_model)
+
+    def build(self, mode: str, config: Config) -> Any:
+        """Return a new Keras model for `mode`, inside a ParallelModel if there are several replicas."""
+        if mode not in ("training", "inference"):
+            raise ValueError(f"Expected the mode 'training' or 'inference', received {mode!r}.")
+        validate(config)
+        replicas = training_replicas(config) if mode == "training" else local_replicas(config.GPU_COUNT, config.DEVICE)
+        model = build_keras_model(mode, config, replicas)
+        return model if replicas.count == 1 else ParallelModel(model, len(replicas.devices), replicas=replicas)
+
+    # Weights and runs
+
+    def find_last(self) -> str:
+        """The path of the latest checkpoint of the latest run with this NAME. Raises FileNotFoundError if none."""
+        return runs.last_checkpoint(self.model_dir, runs.run_name(self.config))
+
+    def load_weights(
+        self, filepath: FilePath, by_name: bool = False, exclude: Sequence[str] | None = None
+    ) -> LoadReport:
+        """Load a .h5 file, or a pretrained backbone such as "timm/resnet18.a1_in1k", and print and return a report.
+
+        Weights are always matched by name, whatever `by_name` says. `exclude` names layers to leave as they are.
+        A checkpoint in a run folder makes `train` continue that run.
+        """
+        return self._load(open_weights(filepath), filepath, exclude)
+
+    def _load(self, stored: StoredWeights, filepath: FilePath, exclude: Sequence[str] | None) -> LoadReport:
+        path = os.path.abspath(filepath) if os.path.exists(filepath) else os.fspath(filepath)
+        own_run = runs.parse_checkpoint_path(path) and (stored.config or {}).get("NAME", ...) == self.config.NAME
+        saved = read_training_state(path) if own_run and self.mode == "training" else None
+        report = self.inner_model.assign(stored, exclude)
+        self.class_names = self.inner_model.parts.class_names or self.class_names
+        self.set_log_dir(path)
+        self.last_good_checkpoint: str | None = os.fspath(filepath)
+        if saved and not report.left_random:
+            self._state: TrainingState | None = TrainingState.from_stored(*saved)
+            self.epoch = self._state.epoch
+        return report
+
+    def get_imagenet_weights(self) -> str:
+        """Download Keras's ImageNet ResNet-50 if it is not cached, and return its path."""
+        return imagenet_weights_path()
+
+    def set_log_dir(self, model_path: FilePath | None = None) -> None:
+        """Start a new run, or take the folder and epoch of the checkpoint `model_path` if it lies in a run folder."""
+        name = runs.run_name(self.config)
+        continued = runs.parse_checkpoint_path(os.fspath(model_path)) if model_path else None
+        stamp, self.epoch = continued or (runs.new_stamp(self.model_dir, name), 0)
+        self.log_dir = os.path.join(self.model_dir, name + stamp)
+        self.checkpoint_path = os.path.join(self.log_dir, f"mask_rcnn_{name}_{{epoch:04d}}.h5")
+        self.last_good_checkpoint = self._state = None
+
+    def checkpoint_for(self, epoch: int) -> str:
+        """`checkpoint_path` with the epoch filled in. Other braces in it are part of a folder's name."""
+        return re.sub(r"\{epoch(:[^}]*)?\}", lambda field: field[0].format(epoch=epoch), self.checkpoint_path)
+
+    # Training
+
+    def compile(self, learning_rate: float, momentum: float) -> None:
+        """Set `keras_model.optimizer`, whose learning rate and momentum each step reads."""
+        self.keras_model.optimizer = self.inner_model.optimizer = sgd(learning_rate, momentum)
+
+    def set_trainable(self, layer_regex: str, keras_model: Any = None, indent: int = 0, verbose: int = 1) -> None:
+        """Train the layers whose whole name matches `layer_regex`, and freeze the others."""
+        model = self.inner_model if keras_model is None else getattr(keras_model, "inner_model", keras_model)
+        # A frozen model hides its layers' weights, whatever they say.
+        model.trainable = True
+        layers = [layer for layer in leaf_layers(model) if layer.weights]
+        for layer in layers:
+            layer.trainable = bool(re.fullmatch(layer_regex, layer.name))
+        if verbose:
+            names = [layer.name for layer in layers if layer.trainable]
+            log(f"{' ' * indent}Training {len(names)} of {len(layers)} layers: {abbreviate(names)}")
+
+    def train(
+        self,
+        train_dataset: Any,
+        val_dataset: Any,
+        learning_rate: float,
+        epochs: int,
+        layers: str,
+        augmentation: Any = None,
+        custom_callbacks: Sequence[Any] | None = None,
+        no_augmentation_sources: Sequence[str] | None = None,
+    ) -> None:
+        """Train until `epochs` epochs are complete, those of earlier calls and of a resumed run included.
+
+        Args:
+            train_dataset, val_dataset: prepared Datasets. With None for the second, nothing is validated.
+            layers: "heads", "3+", "4+", "5+", "all", or a regular expression for whole layer names.
+            augmentation: see docs/training.md.
+            custom_callbacks: Keras callbacks. An epoch's checkpoint is on disk before their `on_epoch_end`.
+            no_augmentation_sources: the sources whose images are not augmented.
+        """
+        self._require_mode("training", "train")
+        config = self.config
+        datasets = {"training": train_dataset}
+        if val_dataset is not None and config.VALIDATION_STEPS:
+            datasets["validation"] = val_dataset
+        self._check_training(datasets)
+        if epochs <= self.epoch:
+            warnings.warn(
+                f"Nothing to train: epochs={epochs} counts from the start, and the run has completed {self.epoch}. "
+                f"For {epochs} more, pass epochs={self.epoch + epochs}.",
+                stacklevel=2,
+            )
+            return
+        self.set_trainable(LAYER_GROUPS.get(layers, layers))
+        if not self.inner_model.trainable_weights:
+            raise ValueError(
+                f"layers={layers!r} matches no layer. Use {', '.join(LAYER_GROUPS)} or a regular expression."
+            )
+        self.compile(learning_rate, config.LEARNING_MOMENTUM)
+        self.class_names = self.inner_model.parts.class_names = [str(name) for name in train_dataset.class_names]
+        state = self._state = self._state_to_continue()
+        log(f"Starting at epoch {self.epoch}, learning rate {learning_rate}. Checkpoints: {self.checkpoint_path}")
+
+        rois = 0 if config.USE_RPN_ROIS else config.POST_NMS_ROIS_TRAINING
+        sources = [
+            ExampleSource(
+                dataset,
+                config,
+                state.seed,
+                role=role,
+                augmentation=augmentation if role == "training" else None,
+                no_augmentation_sources=no_augmentation_sources,
+                random_rois=rois,
+            )
+            for role, dataset in datasets.items()
+        ]
+        TrainingRun(self, state, learning_rate).run(sources, epochs, custom_callbacks or ())
+        self.epoch = max(self.epoch, epochs)
+
+    def _check_training(self, datasets: dict[str, Any]) -> None:
+        config, devices = self.config, len(self.inner_model.parts.replicas.devices)
+        if not config.STEPS_PER_EPOCH > 0:
+            raise ValueError(f"Config.STEPS_PER_EPOCH is {config.STEPS_PER_EPOCH}. Set it to 1 or more.")
+        if config.BATCH_SIZE < 1 or config.BATCH_SIZE % devices:
+            raise ValueError(
+                f"Config.BATCH_SIZE is {config.BATCH_SIZE}, which {devices} replica(s) cannot share. "
+                "Set IMAGES_PER_GPU instead, and BATCH_SIZE follows."
+            )
+        for role, dataset in datasets.items():
+            check_dataset(dataset, config, role)
+
+    def _state_to_continue(self) -> TrainingState:
+        config, state, replicas = self.config, self._state, self.inner_model.parts.replicas
+        if state is None:
+            seed = int(replicas.sum_over_machines([seed_for(config) % 2**53 * replicas.is_chief])[0])
+            step = int(self.epoch * config.STEPS_PER_EPOCH)
+            return TrainingState(seed, self.epoch, step, cursor=step * config.BATCH_SIZE * replicas.machines)
+        if state.epoch != self.epoch:  # set by hand, or moved on by an early stop
+            state.epoch, state.epoch_step, state.epoch_losses = self.epoch, 0, []
+        if config.SEED is not None:
+            state.seed = seed_for(config) % 2**53
+        return state
+
+    def _require_mode(self, mode: str, method: str) -> None:
+        if self.mode != mode:
+            raise ModeError(f"{method}() needs a model built with mode={mode!r}, and this one is for {self.mode}.")
+
+    # Detection
+
+    def mold_inputs(self, images: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Resize `images` and subtract the mean. Returns images [N, H, W, C], metas, and pixel windows [N, 4]."""
+        return predictor.mold_inputs(images, self.config)
+
+    def unmold_detections(
+        self, detections: np.ndarray, mrcnn_mask: np.ndarray, original_image_shape: Any, image_shape: Any, window: Any
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """From one image's network outputs to pixel boxes [N, 4], class ids [N], scores [N] and masks [H, W, N]."""
+        return predictor.unmold_detections(detections, mrcnn_mask, original_image_shape, image_shape, window)
+
+    def detect(self, images: Sequence[np.ndarray], verbose: int = 0) -> list[Detections]:
+        """Find the objects in any number of images, of any sizes, with values from 0 to 255.
+
+        Returns a dict for each image, best first: "rois" int32 [N, (y1, x1, y2, x2)] in pixels, "class_ids" [N],
+        "scores" [N] and "masks" bool [H, W, N].
+        """
+        self._require_mode("inference", "detect")
+        if isinstance(images, str) or (isinstance(images, np.ndarray) and predictor.is_one_image(images)):
+            raise ValueError("Expected a list of images, received one image or a path. Call detect([image]).")
+        if self.config.IMAGE_RESIZE_MODE == "crop":
+            raise ValueError("IMAGE_RESIZE_MODE 'crop' looks at a random part of the image. Detect with 'pad64'.")
+        results, size = [], max(self.config.BATCH_SIZE, 1)
+        for start in range(0, len(images), size):
+            chunk = images[start : start + size]
+            molded, metas, windows = (
+                [part[0] for part in x] for x in zip(*(self.mold_inputs([x]) for x in chunk), strict=True)
+            )
+            for image in chunk:
+                self._warn_if_molded(np.asarray(image))
+            results += self._detect(molded, metas, [np.shape(image) for image in chunk], windows, verbose)
+        return results
+
+    def _warn_if_molded(self, image: np.ndarray) -> None:
+        if not self._warned_of_molding and image.dtype.kind == "f" and image.min() < -1:
+            self._warned_of_molding = True
+            warnings.warn(
+                "An image has negative values, as mold_image leaves them. detect() subtracts the mean itself: "
+                "pass the image as it was loaded, or use detect_molded().",
+                stacklevel=3,
+            )
+
+    def detect_molded(
+        self, molded_images: Sequence[np.ndarray], image_metas: Any, verbose: int = 0
+    ) -> list[Detections]:
+        """`detect` for images that are resized and have the mean subtracted already. Results keep that size."""
+        self._require_mode("inference", "detect_molded")
+        if len(molded_images) != len(image_metas):
+            raise ValueError(f"Expected a meta for each of {len(molded_images)} images, received {len(image_metas)}.")
+        shapes = [image.shape for image in molded_images]
+        return self._detect(molded_images, image_metas, shapes, [(0, 0, *shape[:2]) for shape in shapes], verbose)
+
+    def _detect(
+        self, molded: Any, metas: Any, shapes: Sequence[Any], windows: Sequence[Any], verbose: int
+    ) -> list[Detections]:
+        parts = self.inner_model.parts
+        with self._predictor_lock:
+            if self._predictor is None or self._predictor.network is not parts.network:
+                self._predictor = predictor.Predictor(parts.network, parts.replicas)
+            predict = self._predictor
+        by_size, results = defaultdict(list), {}
+        for index, image in enumerate(molded):
+            by_size[image.shape].append(index)
+            if verbose:
+                log("molded_image", image)
+                log("image_meta", metas[index])
+        size = max(self.config.BATCH_SIZE, 1)
+        for batch in (group[i : i + size] for group in by_size.values() for i in range(0, len(group), size)):
+            outputs = predict([molded[i] for i in batch], [metas[i] for i in batch])
+            for i, detections, masks in zip(batch, *outputs, strict=True):
+                # Only each detection's own class was computed; a view offers it as every class.
+                by_class = np.broadcast_to(masks[..., None], (*masks.shape, self.config.NUM_CLASSES))
+                found = self.unmold_detections(detections, by_class, shapes[i], molded[i].shape, windows[i])
+                results[i] = dict(zip(("rois", "class_ids", "scores", "masks"), found, strict=True))
+        return [results[index] for index in range(len(molded))]
+
+    # Inspection
+
+    def get_anchors(self, image_shape: Sequence[int]) -> np.ndarray:
+        """Normalised anchors [A, 4] for a molded image of this shape. `self.anchors` gets them in pixels."""
+        self.anchors = image_anchors(self.config, image_shape)
+        return normalised_anchors(self.config, image_shape)
+
+    def ancestor(self, tensor: Any, name: Any, checked: Any = None) -> Any:
+        """A tensor that `tensor` is computed from, for `run_graph`, or None.
+
+        `name` is a regular expression for a layer's name, or for "ROI/pre_nms_anchors:0", "ROI/refined_anchors:0",
+        "ROI/refined_anchors_clipped:0" or "ROI/rpn_non_max_suppression:0".
+        """
+        return inspection.find_ancestor(self.inner_model, tensor, name)
+
+    def find_trainable_layer(self, layer: Any) -> Any:
+        """The layer that holds the weights: the one inside a TimeDistributed wrapper, or else `layer` itself."""
+        return self.find_trainable_layer(layer.layer) if isinstance(layer, keras.layers.TimeDistributed) else layer
+
+    def get_trainable_layers(self) -> list[Any]:
+        """The layers that have weights, frozen or not."""
+        return [layer for layer in map(self.find_trainable_layer, self.inner_model.layers) if layer.weights]
+
+    def run_graph(self, images: Sequence[np.ndarray], outputs: Any, image_metas: Any = None) -> dict[str, np.ndarray]:
+        """Evaluate `outputs`, (name, tensor of `keras_model`) pairs. With `image_metas`, `images` are molded."""
+        self._require_mode("inference", "run_graph")
+        tensors = OrderedDict(outputs)
+        if missing := [name for name, tensor in tensors.items() if tensor is None]:
+            raise ValueError(f"The outputs {missing} are None. ancestor() returns that for a name it does not find.")
+        if image_metas is None:
+            images, image_metas, _ = self.mold_inputs(images)
+        anchors = np.stack([self.get_anchors(images[0].shape)] * len(images))
+        inputs = [np.asarray(images), image_metas, anchors]
+        values = inspection.evaluate_tensors(self.inner_model, list(tensors.values()), inputs)
+        for name, value in zip(tensors, values, strict=True):
+            log(name, value)
+        return OrderedDict(zip(tensors, values, strict=True))
+
+
+class ModeError(AssertionError, ValueError):
+    """A method was called on a model built for the other mode. matterport's code raised AssertionError."""

@@ -1,0 +1,65 @@
+"""Run folders: <model_dir>/<name><YYYYMMDD>T<HHMM>/mask_rcnn_<name>_<epoch>.h5."""
+
+import contextlib
+import datetime
+import errno
+import re
+from pathlib import Path
+
+from mrcnn.config import Config
+from mrcnn.files import PARTIAL_PREFIX
+
+_STAMP = r"\d{8}T\d{4}"
+_CHECKPOINT = re.compile(rf"(?:^|[/\\])[^/\\]*({_STAMP})[/\\]mask_rcnn_[^/\\]*?_?(\d{{4,}})\.h5$")
+
+
+def run_name(config: Config) -> str:
+    return (config.NAME or "model").lower()
+
+
+def parse_checkpoint_path(path: str) -> tuple[str, int] | None:
+    """(time stamp, epoch) of a checkpoint in a run folder; None for any other path."""
+    match = _CHECKPOINT.search(path)
+    return (match[1], int(match[2])) if match else None
+
+
+def new_stamp(model_dir: str, name: str) -> str:
+    """The time now, or the first later minute whose folder holds no other run's checkpoints."""
+    moment = datetime.datetime.now()
+    while any(Path(model_dir, f"{name}{moment:%Y%m%dT%H%M}").glob("mask_rcnn*")):
+        moment += datetime.timedelta(minutes=1)
+    return f"{moment:%Y%m%dT%H%M}"
+
+
+def _numbered(folder: Path, name: str) -> list[tuple[int, Path]]:
+    """(epoch, path) of the run's checkpoints in `folder`, oldest first."""
+    pattern = re.compile(rf"mask_rcnn_{re.escape(name)}_(\d+)\.h5")
+    return sorted((int(match[1]), path) for path in folder.iterdir() if (match := pattern.fullmatch(path.name)))
+
+
+def last_checkpoint(model_dir: str, name: str) -> str:
+    """The highest epoch of the newest run called `name` that has a checkpoint."""
+    folders = [path for path in Path(model_dir).glob("*") if path.is_dir() and path.name.startswith(name)]
+    stamped = [folder for folder in folders if re.fullmatch(_STAMP, folder.name[len(name) :])]
+    # A renamed folder comes last, and counts only if its files name this run.
+    for folder in sorted(folders, key=lambda path: (path in stamped, path.name), reverse=True):
+        found = [path for _, path in _numbered(folder, name)]
+        if found := found or (sorted(folder.glob("mask_rcnn*.h5")) if folder in stamped else []):
+            return str(found[-1])
+    raise FileNotFoundError(
+        errno.ENOENT,
+        f"No checkpoint of a run named {name!r} under {model_dir}. Check model_dir and Config.NAME, or train first.",
+    )
+
+
+def prune(folder: str, name: str, epoch: int, keep: int) -> None:
+    """Of the checkpoints up to `epoch`, delete all but the last `keep`."""
+    for path in [path for number, path in _numbered(Path(folder), name) if number <= epoch][:-keep]:
+        path.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: str) -> None:
+    """Delete what a killed run was in the middle of writing."""
+    for path in Path(folder).glob(PARTIAL_PREFIX + "*"):
+        with contextlib.suppress(OSError):
+            path.unlink()

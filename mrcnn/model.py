@@ -1,0 +1,94 @@
+"""matterport's import path for the model, its layers and its data pipeline."""
+
+from mrcnn.distribute.cluster import ClusterError
+from mrcnn.distribute.devices import DeviceError
+from mrcnn.engine.inspection import log
+from mrcnn.engine.loop import DivergenceError
+from mrcnn.engine.mask_rcnn import MaskRCNN
+from mrcnn.geometry.anchors import compute_backbone_shapes
+from mrcnn.geometry.image_meta import compose_image_meta, mold_image, parse_image_meta, unmold_image
+from mrcnn.network.backbones.resnet import conv_block, identity_block, resnet_graph
+from mrcnn.network.batch_norm import BatchNorm
+from mrcnn.network.boxes import (
+    apply_box_deltas_graph,
+    clip_boxes_graph,
+    denorm_boxes_graph,
+    norm_boxes_graph,
+    overlaps_graph,
+    trim_zeros_graph,
+)
+from mrcnn.network.detections import DetectionLayer, refine_detections_graph
+from mrcnn.network.heads import build_fpn_mask_graph, fpn_classifier_graph
+from mrcnn.network.losses import (
+    mrcnn_bbox_loss_graph,
+    mrcnn_class_loss_graph,
+    mrcnn_mask_loss_graph,
+    rpn_bbox_loss_graph,
+    rpn_class_loss_graph,
+    smooth_l1_loss,
+)
+from mrcnn.network.proposals import ProposalLayer
+from mrcnn.network.roi_align import PyramidROIAlign
+from mrcnn.network.rpn import build_rpn_model, rpn_graph
+from mrcnn.network.targets import DetectionTargetLayer, detection_targets_graph
+from mrcnn.network.tensors import batch_pack_graph, log2_graph, parse_image_meta_graph
+from mrcnn.pipeline.augmentation import Flip, ScaleJitter
+from mrcnn.pipeline.contract import DatasetError, UnreadableImageError
+from mrcnn.pipeline.example import load_image_gt
+from mrcnn.pipeline.generator import DataGenerator, data_generator
+from mrcnn.pipeline.roi_targets import build_detection_targets, generate_random_rois
+from mrcnn.pipeline.rpn_targets import build_rpn_targets
+from mrcnn.pipeline.workers import LoaderError
+
+__all__ = [
+    "BatchNorm",
+    "ClusterError",
+    "DataGenerator",
+    "DatasetError",
+    "DetectionLayer",
+    "DetectionTargetLayer",
+    "DeviceError",
+    "DivergenceError",
+    "Flip",
+    "LoaderError",
+    "MaskRCNN",
+    "ProposalLayer",
+    "PyramidROIAlign",
+    "ScaleJitter",
+    "UnreadableImageError",
+    "apply_box_deltas_graph",
+    "batch_pack_graph",
+    "build_detection_targets",
+    "build_fpn_mask_graph",
+    "build_rpn_model",
+    "build_rpn_targets",
+    "clip_boxes_graph",
+    "compose_image_meta",
+    "compute_backbone_shapes",
+    "conv_block",
+    "data_generator",
+    "denorm_boxes_graph",
+    "detection_targets_graph",
+    "fpn_classifier_graph",
+    "generate_random_rois",
+    "identity_block",
+    "load_image_gt",
+    "log",
+    "log2_graph",
+    "mold_image",
+    "mrcnn_bbox_loss_graph",
+    "mrcnn_class_loss_graph",
+    "mrcnn_mask_loss_graph",
+    "norm_boxes_graph",
+    "overlaps_graph",
+    "parse_image_meta",
+    "parse_image_meta_graph",
+    "refine_detections_graph",
+    "resnet_graph",
+    "rpn_bbox_loss_graph",
+    "rpn_class_loss_graph",
+    "rpn_graph",
+    "smooth_l1_loss",
+    "trim_zeros_graph",
+    "unmold_image",
+]
