@@ -20,23 +20,22 @@ class DemoConfig(Config):
     IMAGE_MIN_DIM = IMAGE_MAX_DIM = 128
     TOP_DOWN_PYRAMID_SIZE = 32
     FPN_CLASSIF_FC_LAYERS_SIZE = 128
+    RPN_HEAD_WIDTH = MASK_HEAD_WIDTH = 64
     RPN_ANCHOR_SCALES = (20, 32, 48, 64, 128)
     RPN_TRAIN_ANCHORS_PER_IMAGE = 64
     PRE_NMS_LIMIT = 600
     POST_NMS_ROIS_TRAINING = 150
     POST_NMS_ROIS_INFERENCE = 100
-    TRAIN_ROIS_PER_IMAGE = 16
-    MASK_POOL_SIZE = 7
-    MASK_SHAPE = [14, 14]
+    TRAIN_ROIS_PER_IMAGE = 24
     DETECTION_MAX_INSTANCES = 20
-    LEARNING_RATE = 0.02
+    LEARNING_RATE = 0.01
     VALIDATION_STEPS = 5
     KEEP_CHECKPOINTS = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_training_options(parser, "runs/demo")
-    parser.add_argument("--steps", type=positive_int, default=400, metavar="N", help="training steps (default: 400)")
+    parser.add_argument("--steps", type=positive_int, default=600, metavar="N", help="training steps (default: 600)")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -19,7 +19,7 @@ _BY_CLASS = ["mrcnn_class_logits", "mrcnn_bbox_fc", "mrcnn_mask"]
 _ARCHITECTURE = (
     *("TOP_DOWN_PYRAMID_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE", "POOL_SIZE", "MASK_POOL_SIZE", "MASK_SHAPE"),
     *("RPN_ANCHOR_SCALES", "RPN_ANCHOR_RATIOS", "RPN_ANCHOR_STRIDE", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV"),
-    *("IMAGE_CHANNEL_COUNT", "MEAN_PIXEL"),
+    *("RPN_HEAD_WIDTH", "MASK_HEAD_WIDTH", "IMAGE_CHANNEL_COUNT", "MEAN_PIXEL"),
 )
 
 
@@ -64,6 +64,7 @@ def _model_settings(weights: "StoredWeights", size: int) -> Config:
         config.RPN_ANCHOR_SCALES = [smallest * 2**level for level in range(5)]
         if weights.backbone in ("torch_resnet18", "torch_resnet34"):
             config.TOP_DOWN_PYRAMID_SIZE, config.FPN_CLASSIF_FC_LAYERS_SIZE = 128, 512
+            config.RPN_HEAD_WIDTH = config.MASK_HEAD_WIDTH = 128
     return config
 
 
@@ -72,9 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
     from mrcnn.weights.sources import open_weights
 
     training, validation = load_via_splits(arguments.data, class_attribute=arguments.class_attribute)
-    print(
-        f"{training.num_images} training and {validation.num_images} validation images of {', '.join(training.class_names[1:])}"
-    )
+    classes = ", ".join(training.class_names[1:])
+    print(f"{training.num_images} training and {validation.num_images} validation images. Classes: {classes}")
     weights = open_weights(arguments.weights)
     config = _model_settings(weights, arguments.size)
     config.NAME, config.NUM_CLASSES = "train", training.num_classes

@@ -13,6 +13,7 @@ from mrcnn.datasets.dataset import Dataset
 _NAMES = ("square", "circle", "triangle")
 _SMALLEST_SIZE = 32
 _NOISE = 6  # grey levels either way
+_DARK = 90  # backgrounds stay below this level in every channel, and shapes above it
 _CONTRAST = 90  # least distance between any two RGB colours of a picture
 _MOST_HIDDEN = 0.15  # of a shape's area
 _TRIES = 24
@@ -25,7 +26,7 @@ class _Shape(NamedTuple):
 
 
 class Shapes(Dataset):
-    """One `size` x `size` picture per seed, each of 1 to 4 shapes on a plain, slightly noisy background.
+    """One `size` x `size` picture per seed, each of 1 to 4 bright shapes on a dark, slightly noisy background.
 
     A picture depends only on its seed and size. Shapes have radii from size / 10 to size / 4.5 and lie wholly in
     the picture. Up to 15% of a shape can be hidden by others; its mask is the visible part. Comes prepared.
@@ -102,9 +103,9 @@ def _stencil(name: str, side: int) -> np.ndarray:
 
 
 def _distinct_colours(rng: np.random.Generator, count: int) -> np.ndarray:
-    """Return uint8 [count, 3], leaving room above for the noise."""
+    """Return uint8 [count, 3]: a dark background, then bright colours, leaving room above for the noise."""
     while True:
-        colours = rng.integers(0, 256 - 2 * _NOISE, (count, 3))
+        colours = np.vstack([rng.integers(0, _DARK, 3), rng.integers(_DARK, 256 - 2 * _NOISE, (count - 1, 3))])
         too_close = np.square(colours[:, None] - colours).sum(2) < _CONTRAST**2
         if np.count_nonzero(too_close) == count:  # each colour is close to itself
             return colours.astype(np.uint8)

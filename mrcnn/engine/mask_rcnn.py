@@ -5,7 +5,7 @@ import re
 import threading
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras

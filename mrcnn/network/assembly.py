@@ -71,7 +71,10 @@ class Network:
             levels = build_pyramid(build_backbone(image, config), config.TOP_DOWN_PYRAMID_SIZE)
             self.pyramid = keras.Model(image, levels, name="pyramid")
             self.rpn = build_rpn_model(
-                config.RPN_ANCHOR_STRIDE, len(config.RPN_ANCHOR_RATIOS), config.TOP_DOWN_PYRAMID_SIZE
+                config.RPN_ANCHOR_STRIDE,
+                len(config.RPN_ANCHOR_RATIOS),
+                config.TOP_DOWN_PYRAMID_SIZE,
+                config.RPN_HEAD_WIDTH,
             )
             self.rpn_joins = [
                 keras.layers.Concatenate(1, dtype="float32", name=name)
@@ -82,7 +85,7 @@ class Network:
             classes, train_bn = config.NUM_CLASSES, config.TRAIN_BN
             self.box_head = BoxHead(config.POOL_SIZE, classes, train_bn, config.FPN_CLASSIF_FC_LAYERS_SIZE)
             doublings = round(math.log2(config.MASK_SHAPE[0] / config.MASK_POOL_SIZE))
-            self.mask_head = MaskHead(config.MASK_POOL_SIZE, classes, train_bn, doublings)
+            self.mask_head = MaskHead(config.MASK_POOL_SIZE, classes, train_bn, doublings, config.MASK_HEAD_WIDTH)
             self.detections = DetectionLayer(config, name="mrcnn_detection")
             wire = self._wire_training if training else self._wire_inference
             self.inputs, self.outputs = wire(image, metas, levels)

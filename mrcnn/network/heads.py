@@ -10,8 +10,6 @@ from mrcnn.network.batch_norm import BatchNorm
 from mrcnn.network.roi_align import PyramidROIAlign
 from mrcnn.network.roi_layers import RoiConv, RoiDeconv, RoiDense
 
-MASK_WIDTH = 256
-
 
 class BoxHead:
     """Classifies each ROI and refines its box."""
@@ -45,19 +43,21 @@ class BoxHead:
 class MaskHead:
     """Predicts a mask of side `pool_size * 2 ** doublings` inside each ROI."""
 
-    def __init__(self, pool_size: int, num_classes: int, train_bn: bool | None, doublings: int = 1) -> None:
+    def __init__(
+        self, pool_size: int, num_classes: int, train_bn: bool | None, doublings: int = 1, width: int = 256
+    ) -> None:
         self.align = PyramidROIAlign((pool_size, pool_size), name="roi_align_mask")
         self.blocks = [
             (
-                RoiConv(MASK_WIDTH, 3, name=f"mrcnn_mask_conv{number}"),
+                RoiConv(width, 3, name=f"mrcnn_mask_conv{number}"),
                 BatchNorm(forced_training=train_bn, name=f"mrcnn_mask_bn{number}"),
                 keras.layers.Activation("relu"),
             )
             for number in (1, 2, 3, 4)
         ]
         # Further doublings start as plain enlargement, so weights trained without them still give their masks.
-        self.deconvs = [RoiDeconv(MASK_WIDTH, "relu", name="mrcnn_mask_deconv")] + [
-            RoiDeconv(MASK_WIDTH, "relu", start_as_repeat=True, name=f"mrcnn_mask_deconv{number}")
+        self.deconvs = [RoiDeconv(width, "relu", name="mrcnn_mask_deconv")] + [
+            RoiDeconv(width, "relu", start_as_repeat=True, name=f"mrcnn_mask_deconv{number}")
             for number in range(2, doublings + 1)
         ]
         self.output = RoiConv(num_classes, 1, "sigmoid", dtype="float32", name="mrcnn_mask")
@@ -92,7 +92,7 @@ class MaskHead:
         kernels = tf.gather(tf.transpose(tf.convert_to_tensor(self.output.kernel)[0, 0]), class_ids)
         biases = tf.gather(tf.convert_to_tensor(self.output.bias), class_ids)
         side = features.shape[1]
-        logits = tf.matmul(tf.reshape(features, [-1, side * side, MASK_WIDTH]), kernels[..., None])
+        logits = tf.matmul(tf.reshape(features, [-1, side * side, features.shape[-1]]), kernels[..., None])
         return tf.reshape(logits, [-1, side, side]) + biases[:, None, None]
 
 

@@ -8,8 +8,6 @@ import tensorflow as tf
 
 from mrcnn.network.tensors import Float32Layer
 
-WIDTH = 512
-
 
 class _RowPerAnchor(Float32Layer):
     """[batch, H, W, anchors * columns] to [batch, H * W * anchors, columns]."""
@@ -28,9 +26,9 @@ class _RowPerAnchor(Float32Layer):
         return {**super().get_config(), "columns": self.columns}
 
 
-def rpn_graph(feature_map: Any, anchors_per_location: int, anchor_stride: int) -> list[Any]:
+def rpn_graph(feature_map: Any, anchors_per_location: int, anchor_stride: int, width: int = 512) -> list[Any]:
     """Logits [batch, anchors, (background, object)], their softmax, and deltas [batch, anchors, 4] for one level."""
-    hidden = keras.layers.Conv2D(WIDTH, 3, anchor_stride, "same", activation="relu", name="rpn_conv_shared")(
+    hidden = keras.layers.Conv2D(width, 3, anchor_stride, "same", activation="relu", name="rpn_conv_shared")(
         feature_map
     )
     logits = _RowPerAnchor(2)(keras.layers.Conv2D(2 * anchors_per_location, 1, name="rpn_class_raw")(hidden))
@@ -38,10 +36,10 @@ def rpn_graph(feature_map: Any, anchors_per_location: int, anchor_stride: int) -
     return [logits, keras.layers.Activation("softmax", dtype="float32", name="rpn_class_xxx")(logits), deltas]
 
 
-def build_rpn_model(anchor_stride: int, anchors_per_location: int, depth: int) -> Any:
+def build_rpn_model(anchor_stride: int, anchors_per_location: int, depth: int, width: int = 512) -> Any:
     """`rpn_graph` as a model, so that all pyramid levels share its weights."""
     level = keras.Input((None, None, depth), name="input_rpn_feature_map")
-    return keras.Model(level, rpn_graph(level, anchors_per_location, anchor_stride), name="rpn_model")
+    return keras.Model(level, rpn_graph(level, anchors_per_location, anchor_stride, width), name="rpn_model")
 
 
 def rpn_at_anchors(rpn: Any, levels: Sequence[tf.Tensor], anchor_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -54,7 +52,7 @@ def rpn_at_anchors(rpn: Any, levels: Sequence[tf.Tensor], anchor_ids: tf.Tensor)
     per_cell = scorer.filters // 2
     patches = _patches(levels, anchor_ids // per_cell, shared.strides[0])
     kernel, bias = (tf.cast(tf.convert_to_tensor(weight), patches.dtype) for weight in (shared.kernel, shared.bias))
-    kernel = tf.reshape(kernel, [-1, WIDTH])
+    kernel = tf.reshape(kernel, [-1, shared.filters])
     hidden = tf.nn.relu(tf.matmul(tf.reshape(patches, [-1, kernel.shape[0]]), kernel) + bias)
 
     def own_row(layer: Any, columns: int) -> tf.Tensor:
