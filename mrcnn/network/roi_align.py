@@ -12,6 +12,45 @@ from mrcnn.network.tensors import Float32Layer, log2_graph, parse_image_meta_gra
 CANONICAL_SIDE = 224.0
 
 
+def _neighbours(start: tf.Tensor, end: tf.Tensor, length: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Along one axis, the pixels [N, count, 2] that crop_and_resize blends into each sample, and their weights."""
+    last = tf.cast(length - 1, tf.float32)[:, None]
+    if count == 1:
+        points = 0.5 * (start + end)[:, None] * last
+    else:
+        # Divided in float64, or the optimiser's multiplying by the reciprocal would round unlike the kernel.
+        stride = tf.cast(tf.cast((end - start)[:, None] * last, tf.float64) / (count - 1), tf.float32)
+        points = start[:, None] * last + tf.range(count, dtype=tf.float32) * stride
+    inside = (points >= 0) & (points <= last)
+    points = tf.where(inside, points, 0.0)
+    beyond = points - tf.floor(points)
+    pixels = tf.cast(tf.stack([tf.floor(points), tf.math.ceil(points)], -1), tf.int32)
+    return pixels, tf.stack([1 - beyond, beyond], -1) * tf.cast(inside, tf.float32)[..., None]
+
+
+def _spread(
+    upstream: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, chosen: tf.Tensor, maps: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """The gradient of each of `maps`, from that of the crops [N, height, width, depth] taken at the levels `chosen`.
+
+    TensorFlow's own CPU kernel loses terms at random: its threads add into the same pixels without a lock.
+    """
+    upstream = tf.convert_to_tensor(upstream)
+    shapes = tf.stack([tf.shape(level) for level in maps])
+    counts = shapes[:, 0] * shapes[:, 1] * shapes[:, 2]
+    height, width = tf.gather(shapes[:, 1], chosen), tf.gather(shapes[:, 2], chosen)
+    first = tf.gather(tf.cumsum(counts, exclusive=True), chosen) + images * height * width
+    rows, row_weights = _neighbours(boxes[:, 0], boxes[:, 2], height, upstream.shape[1])
+    columns, column_weights = _neighbours(boxes[:, 1], boxes[:, 3], width, upstream.shape[2])
+    # The axes are ROI, sample row, sample column, upper or lower, left or right.
+    pixels = (first[:, None, None] + rows * width[:, None, None])[:, :, None, :, None] + columns[:, None, :, None]
+    weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None]
+    depth = upstream.shape[-1]
+    shares = tf.matmul(tf.reshape(weights, [-1, 4, 1]), tf.reshape(upstream, [-1, 1, depth]))
+    sums = tf.math.unsorted_segment_sum(shares, tf.reshape(pixels, [-1, 4]), tf.reduce_sum(counts))
+    return [tf.reshape(part, tf.shape(x)) for part, x in zip(tf.split(sums, counts, num=len(maps)), maps, strict=True)]
+
+
 class PyramidROIAlign(Float32Layer):
     """Takes [boxes [batch, N, 4], image metas, P2, P3, P4, P5]; gives crops [batch, N, *pool_shape, depth]."""
 
@@ -26,14 +65,18 @@ class PyramidROIAlign(Float32Layer):
         relative_side = tf.sqrt(tf.nn.relu(area(boxes))) / (CANONICAL_SIDE / tf.sqrt(shape[0] * shape[1]))
         # An empty box has a logarithm of minus infinity, so clip before the cast.
         chosen = tf.cast(tf.clip_by_value(2 + tf.round(log2_graph(relative_side)), 0, 3), tf.int32)
-        members = [tf.where(tf.equal(chosen, index))[:, 0] for index in range(4)]
-        crops = [
-            tf.image.crop_and_resize(
-                tf.cast(level, tf.float32), tf.gather(boxes, rows), tf.gather(images, rows), self.pool_shape
-            )
-            for level, rows in zip(levels[:4], members, strict=True)
-        ]
-        return tf.gather(tf.concat(crops, 0), tf.math.invert_permutation(tf.cast(tf.concat(members, 0), tf.int32)))
+
+        @tf.custom_gradient
+        def cropped(*maps: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            members = [tf.where(tf.equal(chosen, index))[:, 0] for index in range(len(maps))]
+            crops = [
+                tf.image.crop_and_resize(level, tf.gather(boxes, rows), tf.gather(images, rows), self.pool_shape)
+                for level, rows in zip(maps, members, strict=True)
+            ]
+            in_order = tf.gather(tf.concat(crops, 0), tf.argsort(tf.concat(members, 0)))
+            return in_order, lambda upstream: _spread(upstream, boxes, images, chosen, maps)
+
+        return cropped(*(tf.cast(level, tf.float32) for level in levels[:4]))
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         boxes, metas, *levels = inputs
