@@ -100,6 +100,8 @@ class Config:
     MASK_SHAPE: Sequence[int] = [28, 28]
     TRAIN_ROIS_PER_IMAGE = 200
     ROI_POSITIVE_RATIO = 0.33
+    USE_GT_ROIS = False
+    HEAD_INIT = "glorot"
 
     # Detections
     DETECTION_MIN_CONFIDENCE = 0.7
@@ -160,12 +162,25 @@ class Config:
 
 SETTING_NAMES = tuple(name for name in vars(Config) if name.isupper())
 DERIVED_NAMES = tuple(_DERIVED)
+# These shape a model's layers.
+LAYOUT_NAMES = (
+    *("BACKBONE", "NUM_CLASSES", "IMAGE_CHANNEL_COUNT", "TOP_DOWN_PYRAMID_SIZE", "RPN_ANCHOR_STRIDE", "RPN_HEAD_WIDTH"),
+    *("POOL_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE", "MASK_POOL_SIZE", "MASK_HEAD_WIDTH", "MASK_SHAPE"),
+)
+# A change to one of these reaches no model that is built already.
+BUILT_IN_NAMES = (*LAYOUT_NAMES, "TRAIN_BN", "PRECISION")
+# What trained weights mean depends on these.
+ARCHITECTURE_NAMES = (
+    *LAYOUT_NAMES,
+    *("RPN_ANCHOR_SCALES", "RPN_ANCHOR_RATIOS", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV", "MEAN_PIXEL"),
+)
 
 _CHOICES = {
     "DEVICE": ("auto", "cpu"),
     "PRECISION": ("float32", "mixed_float16", "mixed_bfloat16"),
     "IMAGE_RESIZE_MODE": ("square", "pad64", "crop", "none"),
     "DATA_START_METHOD": (None, "fork", "spawn"),
+    "HEAD_INIT": ("glorot", "fine_tuning"),
     "TRAIN_BN": (None, False, True),
 }
 _AT_LEAST_ONE = (

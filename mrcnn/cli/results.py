@@ -25,7 +25,7 @@ def write_results(trained: "MaskRCNN", dataset: Any, out: Path) -> None:
         return
     checkpoint = trained.checkpoint_for(trained.epoch)
     model = trained.from_checkpoint(checkpoint, DEVICE=trained.config.DEVICE, DETECTION_MIN_CONFIDENCE=SCORED_FROM)
-    tiles = []
+    tiles: list[Image.Image] = []
 
     def detect(image: np.ndarray) -> dict[str, np.ndarray]:
         found = model.detect([image])[0]

@@ -8,19 +8,15 @@ from typing import TYPE_CHECKING
 
 from mrcnn.cli.options import add_training_options, apply_training_options, positive_int
 from mrcnn.cli.results import write_results
-from mrcnn.config import SIZE_MULTIPLE, Config
+from mrcnn.config import ARCHITECTURE_NAMES, LOSS_NAMES, SIZE_MULTIPLE, Config
 
 if TYPE_CHECKING:
     from mrcnn.weights.stored import StoredWeights
 
 _BATCH_SIZE = 2
+# The box losses see deltas scaled up five to ten times, and at equal weights they crowd the others out of a short run.
+_LOSS_WEIGHTS = dict(zip(LOSS_NAMES, (2.0, 0.3, 2.0, 0.7, 2.0), strict=True))
 _BY_CLASS = ["mrcnn_class_logits", "mrcnn_bbox_fc", "mrcnn_mask"]
-# What a checkpoint's layers depend on, as opposed to how they were trained.
-_ARCHITECTURE = (
-    *("TOP_DOWN_PYRAMID_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE", "POOL_SIZE", "MASK_POOL_SIZE", "MASK_SHAPE"),
-    *("RPN_ANCHOR_SCALES", "RPN_ANCHOR_RATIOS", "RPN_ANCHOR_STRIDE", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV"),
-    *("RPN_HEAD_WIDTH", "MASK_HEAD_WIDTH", "IMAGE_CHANNEL_COUNT", "MEAN_PIXEL"),
-)
 
 
 def _size(text: str) -> int:
@@ -57,11 +53,11 @@ def _model_settings(weights: "StoredWeights", size: int) -> Config:
     config.BACKBONE = weights.backbone
     config.IMAGE_MIN_DIM = config.IMAGE_MAX_DIM = size
     if weights.config:
-        for name in _ARCHITECTURE:
+        for name in ARCHITECTURE_NAMES:
             setattr(config, name, weights.config[name])
     elif "rpn_model" not in weights.groups:
-        smallest = 32 if size > 640 else 16
-        config.RPN_ANCHOR_SCALES = [smallest * 2**level for level in range(5)]
+        # matterport's 32 to 512 at 1024 pixels, and in proportion below.
+        config.RPN_ANCHOR_SCALES = [min(size, 1024) // 32 * 2**level for level in range(5)]
         if weights.backbone in ("torch_resnet18", "torch_resnet34"):
             config.TOP_DOWN_PYRAMID_SIZE, config.FPN_CLASSIF_FC_LAYERS_SIZE = 128, 512
             config.RPN_HEAD_WIDTH = config.MASK_HEAD_WIDTH = 128
@@ -79,8 +75,10 @@ def run(arguments: argparse.Namespace) -> int:
     config = _model_settings(weights, arguments.size)
     config.NAME, config.NUM_CLASSES = "train", training.num_classes
     apply_training_options(config, arguments, _BATCH_SIZE)
-    config.TRAIN_ON_EMPTY_IMAGES = True
-    config.TRAIN_ROIS_PER_IMAGE, config.ROI_POSITIVE_RATIO = 96, 0.25
+    config.TRAIN_ON_EMPTY_IMAGES = config.USE_GT_ROIS = True
+    config.HEAD_INIT = "fine_tuning"
+    config.TRAIN_ROIS_PER_IMAGE, config.ROI_POSITIVE_RATIO = 128, 0.125
+    config.LOSS_WEIGHTS = _LOSS_WEIGHTS
     config.PRE_NMS_LIMIT, config.POST_NMS_ROIS_TRAINING, config.POST_NMS_ROIS_INFERENCE = 3000, 1000, 500
     config.DETECTION_NMS_THRESHOLD = 0.5
 

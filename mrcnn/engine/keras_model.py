@@ -9,10 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from mrcnn.config import Config
+from mrcnn.config import BUILT_IN_NAMES, Config
 from mrcnn.distribute.replicas import Replicas
 from mrcnn.engine.stored_config import config_to_json
 from mrcnn.network.assembly import Network
+from mrcnn.network.initial_weights import start_for_fine_tuning
 from mrcnn.network.variables import flat_variables, named_variables, read_variable, synchronise_batch_norm
 from mrcnn.weights.h5 import write_h5
 from mrcnn.weights.matching import match_weights
@@ -41,7 +42,9 @@ class KerasModel(keras.Model):
             group: {key: read_variable(variable) for key, variable in variables.items()}
             for group, variables in named_variables(self).items()
         }
-        config = config_to_json(self.parts.config)
+        # Settings may have changed since the model was built, and those of its layers then had no effect.
+        built = config_to_json(self.parts.network.config)
+        config = config_to_json(self.parts.config) | {name: built[name] for name in BUILT_IN_NAMES}
         stored = StoredWeights(os.fspath(filepath), groups, config, self.parts.class_names, self._backbone_name())
         write_h5(filepath, stored, training_state)
 
@@ -100,7 +103,9 @@ def build_keras_model(mode: str, config: Config, replicas: Replicas) -> KerasMod
     with replicas.scope():
         network = Network(mode, config)
         model = KerasModel(inputs=network.inputs, outputs=network.outputs, name="mask_rcnn")
+    if config.HEAD_INIT == "fine_tuning":
+        start_for_fine_tuning(flat_variables(model), config.SEED or 0)
     if replicas.count > 1:
         synchronise_batch_norm(model)
-    vars(model.parts).update(mode=mode, config=network.config, network=network, replicas=replicas)
+    vars(model.parts).update(mode=mode, config=config, network=network, replicas=replicas)
     return model

@@ -165,7 +165,7 @@ class TrainingRun:
                 image_ids.extend(example.image_id for example in examples)
                 yield examples
 
-        scaling = self.model.parts.config.PRECISION == "mixed_float16"
+        scaling = self.step.network.config.PRECISION == "mixed_float16"
         scale = self.optimiser.loss_scale if scaling else 1.0
         rate = self._rate() * schedule_factor(config, state.step)
         result = self.step.train(batches(), rate, float(self.keras_optimizer.momentum), scale)

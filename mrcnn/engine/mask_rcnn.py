@@ -184,7 +184,9 @@ class MaskRCNN:
             no_augmentation_sources: the sources whose images are not augmented.
         """
         self._require_mode("training", "train")
-        config = self.config
+        config = self.inner_model.parts.config = self.config
+        validate(config)
+        self.inner_model.parts.network.follow(config)
         datasets = {"training": train_dataset}
         if val_dataset is not None and config.VALIDATION_STEPS:
             datasets["validation"] = val_dataset
@@ -356,10 +358,8 @@ class MaskRCNN:
         tensors = OrderedDict(outputs)
         if missing := [name for name, tensor in tensors.items() if tensor is None]:
             raise ValueError(f"The outputs {missing} are None. ancestor() returns that for a name it does not find.")
-        if image_metas is None:
-            images, image_metas, _ = self.mold_inputs(images)
-        anchors = np.stack([self.get_anchors(images[0].shape)] * len(images))
-        inputs = [np.asarray(images), image_metas, anchors]
+        molded, metas = self.mold_inputs(images)[:2] if image_metas is None else (np.asarray(images), image_metas)
+        inputs = [molded, metas, np.stack([self.get_anchors(molded[0].shape)] * len(molded))]
         values = inspection.evaluate_tensors(self.inner_model, list(tensors.values()), inputs)
         for name, value in zip(tensors, values, strict=True):
             log(name, value)

@@ -58,7 +58,7 @@ class TrainingState:
 
     @classmethod
     def from_stored(cls, values: dict[str, Any], velocity: np.ndarray) -> "TrainingState":
-        state = cls(**{**values, "optimiser": None})
+        state = cls(**{name: value for name, value in values.items() if name != "optimiser"})
         if stored := values["optimiser"]:
             optimiser = Optimiser(**{**stored, "weights": dict(stored["weights"])})
             state.optimiser = dataclasses.replace(optimiser, velocity=velocity if velocity.size else None)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import random
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.config import LOSS_NAMES, Config
+from mrcnn.config import BUILT_IN_NAMES, LOSS_NAMES, Config
 from mrcnn.network import losses
 from mrcnn.network.anchors import AnchorsLayer
 from mrcnn.network.backbones import build_backbone
@@ -28,6 +29,7 @@ from mrcnn.network.targets import (
     Sample,
     box_targets,
     mask_targets,
+    object_boxes,
     positive_slots,
     sample_rois,
 )
@@ -89,6 +91,19 @@ class Network:
             self.detections = DetectionLayer(config, name="mrcnn_detection")
             wire = self._wire_training if training else self._wire_inference
             self.inputs, self.outputs = wire(image, metas, levels)
+
+    def follow(self, config: Config) -> None:
+        """Take over the settings that have changed since the layers were built, and warn of those that cannot."""
+        built = {name: getattr(self.config, name) for name in BUILT_IN_NAMES}
+        for name in built:
+            # A BACKBONE method is bound to each copy of the config anew.
+            if not np.array_equal(*(getattr(x, "__func__", x) for x in (getattr(config, name), built[name]))):
+                warnings.warn(
+                    f"Config.{name} was {built[name]!r} when the model was built, and stays so. "
+                    "Change it before building the model.",
+                    stacklevel=3,
+                )
+        vars(self.config).update(config.to_dict() | built)
 
     def _with_anchors(self, levels: list[Any]) -> list[Any]:
         return levels[: len(self.config.RPN_ANCHOR_SCALES)]
@@ -168,31 +183,22 @@ class Network:
         """The losses of one replica's `batch` (see pipeline.batches.collate), in the order of LOSS_NAMES."""
         config, metas = self.config, batch["metas"]
         images = tf.cast(batch["images"], tf.float32) - np.asarray(config.MEAN_PIXEL, np.float32)
-        size = tf.shape(images)[1:3]
-        gt_boxes = norm_boxes_graph(batch["gt_boxes"], size)
+        gt_boxes = norm_boxes_graph(batch["gt_boxes"], tf.shape(images)[1:3])
         levels = self.pyramid(images, training=training)
 
-        if config.USE_RPN_ROIS:
-            _, all_probs, all_deltas = map(tf.stop_gradient, self._dense_rpn(levels))
-            propose = partial(self.proposals.propose, anchors=batch["anchors"])
-            proposals, origins = per_image(propose, [all_probs, all_deltas], (tf.float32, tf.int32))
-        else:
-            proposals = norm_boxes_graph(batch["rois"], size)
-            origins = tf.broadcast_to(tf.range(tf.shape(proposals)[1]), tf.shape(proposals)[:2])
+        proposals, origins = self._training_proposals(batch, levels, gt_boxes)
         sample = self._sample(proposals, origins, gt_boxes, batch)
 
         slots, labels = positive_slots(config), batch["anchor_labels"]
         class_ids, instance_ids, rois = (x[:, :slots] for x in (sample.class_ids, sample.instance_ids, sample.rois))
-        anchor_ids = batch["anchor_ids"]
-        if config.USE_RPN_ROIS:
-            parents = tf.gather(origins, sample.proposal_ids[:, :slots], batch_dims=1)
-            anchor_ids = tf.concat([anchor_ids, parents], 1)
+        parents = tf.gather(origins, sample.proposal_ids[:, :slots], batch_dims=1)
+        from_rpn = parents < tf.shape(batch["anchors"])[0]
+        parents = tf.where(from_rpn, parents, 0)
+        anchor_ids, labelled = tf.concat([batch["anchor_ids"], parents], 1), labels.shape[1]
         rpn_logits, rpn_deltas = rpn_at_anchors(self.rpn, self._with_anchors(levels), anchor_ids)
-        labelled = labels.shape[1]
-        if config.USE_RPN_ROIS:
-            # As in matterport's graph, the box loss reaches the RPN through its targets, which depend on the ROIs.
-            again = self.proposals.refine(tf.gather(batch["anchors"], parents), rpn_deltas[:, labelled:])[1]
-            rois += again - tf.stop_gradient(again)
+        # As in matterport's graph, the box loss reaches the RPN through its targets, which depend on the ROIs.
+        again = self.proposals.refine(tf.gather(batch["anchors"], parents), rpn_deltas[:, labelled:])[1]
+        rois += tf.where(from_rpn[..., None], again - tf.stop_gradient(again), 0.0)
 
         logits, _, deltas = self.box_head(sample.rois, metas, levels, training=training)
         targets = box_targets(rois, tf.gather(gt_boxes, instance_ids, batch_dims=1), class_ids > 0, config)
@@ -204,10 +210,31 @@ class Network:
             self._mask_loss(sample, gt_boxes, batch, levels, training),
         ]
 
+    def _training_proposals(
+        self, batch: Mapping[str, tf.Tensor], levels: list[Any], gt_boxes: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Boxes [batch, N, 4], and for each the id of its anchor, or a number of its own past the last anchor."""
+
+        def numbered(boxes: tf.Tensor, offset: int) -> tf.Tensor:
+            ids = tf.shape(batch["anchors"])[0] + offset + tf.range(tf.shape(boxes)[1])
+            return tf.stack([ids] * boxes.shape[0])
+
+        if self.config.USE_RPN_ROIS:
+            _, probs, deltas = map(tf.stop_gradient, self._dense_rpn(levels))
+            propose = partial(self.proposals.propose, anchors=batch["anchors"])
+            proposals, origins = per_image(propose, [probs, deltas], (tf.float32, tf.int32))
+        else:
+            proposals = norm_boxes_graph(batch["rois"], tf.shape(batch["images"])[1:3])
+            origins = numbered(proposals, 0)
+        if self.config.USE_GT_ROIS:
+            origins = tf.concat([origins, numbered(gt_boxes, proposals.shape[1])], 1)
+            proposals = tf.concat([proposals, object_boxes(batch["gt_class_ids"], gt_boxes)], 1)
+        return proposals, origins
+
     def _sample(
         self, proposals: tf.Tensor, origins: tf.Tensor, gt_boxes: tf.Tensor, batch: Mapping[str, tf.Tensor]
     ) -> Sample:
-        draws = tf.maximum(tf.shape(batch["anchors"])[0], tf.shape(proposals)[1])
+        draws = tf.shape(batch["anchors"])[0] + tf.shape(proposals)[1]
 
         def sample(boxes: tf.Tensor, origin: tf.Tensor, seed: tf.Tensor, class_ids: tf.Tensor, truth: Any) -> Sample:
             # A draw for each anchor, not each rank: rounding can swap two ranks from one device count to another.

@@ -29,6 +29,11 @@ def positive_slots(config: Config) -> int:
     return int(config.TRAIN_ROIS_PER_IMAGE * config.ROI_POSITIVE_RATIO)
 
 
+def object_boxes(gt_class_ids: tf.Tensor, gt_boxes: tf.Tensor) -> tf.Tensor:
+    """The boxes [..., G, 4] that USE_GT_ROIS adds to the proposals: zeros in place of crowds and padding."""
+    return tf.where(gt_class_ids[..., None] > 0, gt_boxes, 0.0)
+
+
 def sample_rois(
     proposals: tf.Tensor, priorities: tf.Tensor, gt_class_ids: tf.Tensor, gt_boxes: tf.Tensor, config: Config
 ) -> Sample:
@@ -86,6 +91,8 @@ def detection_targets_graph(
 
     `gt_masks` is [height, width, G]. The other arguments are `sample_rois`'s.
     """
+    if config.USE_GT_ROIS:
+        proposals = tf.concat([proposals, object_boxes(gt_class_ids, gt_boxes)], 0)
     priorities = tf.random.uniform(tf.shape(proposals)[:1])
     sample = sample_rois(proposals, priorities, tf.cast(gt_class_ids, tf.int32), gt_boxes, config)
     positive = sample.class_ids > 0
