@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "Agg")
+for name in ("MRCNN_DEVICE", "TF_CONFIG", "SLURM_STEP_NUM_TASKS"):
+    os.environ.pop(name, None)
+
+
+def pytest_collection_finish():
+    """Split the CPU before any test starts TensorFlow, if a collected test has imported it."""
+    import sys
+
+    if "tensorflow" in sys.modules:
+        from mrcnn.distribute.devices import claim_cpus
+
+        claim_cpus(8)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("MRCNN_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipped, which MRCNN_NO_SKIPS forbids: {report.longrepr}"
+    return report

@@ -1,0 +1,51 @@
+import pytest
+
+from mrcnn.engine import runs
+
+
+def lay_out(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).touch()
+
+
+def test_the_last_checkpoint_is_that_of_the_right_run(tmp_path):
+    right = "cell20200102T0900/mask_rcnn_cell_10000.h5"
+    lay_out(
+        tmp_path,
+        right,
+        "cell20200102T0900/mask_rcnn_cell_9999.h5",
+        "cell20200101T0900/mask_rcnn_cell_20000.h5",
+        "cell20200103T0900/events.out",
+        "cell220200104T0900/mask_rcnn_cell2_0001.h5",
+        "cell_old/mask_rcnn_cell_0001.h5",
+    )
+    assert runs.last_checkpoint(str(tmp_path), "cell") == str(tmp_path / right)
+    assert runs.last_checkpoint(str(tmp_path), "cell2").endswith("mask_rcnn_cell2_0001.h5")
+    with pytest.raises(FileNotFoundError, match=r"'cel'.*model_dir"):
+        runs.last_checkpoint(str(tmp_path), "cel")
+
+
+@pytest.mark.parametrize(
+    ("path", "parsed"),
+    [
+        ("/a/coco20171029T2315/mask_rcnn_coco_0007.h5", ("20171029T2315", 7)),
+        (r"C:\logs\my cells 220171029T2315\mask_rcnn_my cells 2_12345.h5", ("20171029T2315", 12345)),
+        ("/a/mask_rcnn_coco_0007.h5", None),
+        ("/a/coco20171029T2315/mask_rcnn_best.h5", None),
+    ],
+)
+def test_paths_give_their_run_and_epoch(path, parsed):
+    assert runs.parse_checkpoint_path(path) == parsed
+
+
+def test_a_new_run_never_shares_a_folder_with_anothers_checkpoints(tmp_path):
+    first = runs.new_stamp(str(tmp_path), "a")
+    lay_out(tmp_path, f"a{first}/mask_rcnn_a_0001.h5")
+    assert runs.new_stamp(str(tmp_path), "a") > first
+
+
+def test_pruning_spares_later_epochs_and_other_files(tmp_path):
+    lay_out(tmp_path, *(f"mask_rcnn_a_000{n}.h5" for n in (1, 2, 3, 9)), "mask_rcnn_a_best.h5")
+    runs.prune(str(tmp_path), "a", 3, 2)
+    assert sorted(path.stem[12:] for path in tmp_path.iterdir()) == ["0002", "0003", "0009", "best"]
