@@ -121,6 +121,7 @@ class Config:
     # Training
     STEPS_PER_EPOCH = 1000
     VALIDATION_STEPS = 50
+    OPTIMIZER = "sgd"
     LEARNING_RATE = 0.001
     LEARNING_MOMENTUM = 0.9
     LR_WARMUP_STEPS = 0
@@ -168,7 +169,7 @@ LAYOUT_NAMES = (
     *("POOL_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE", "MASK_POOL_SIZE", "MASK_HEAD_WIDTH", "MASK_SHAPE"),
 )
 # A change to one of these reaches no model that is built already.
-BUILT_IN_NAMES = (*LAYOUT_NAMES, "TRAIN_BN", "PRECISION")
+BUILT_IN_NAMES = (*LAYOUT_NAMES, "TRAIN_BN", "PRECISION", "GPU_COUNT", "RPN_NMS_THRESHOLD", "POST_NMS_ROIS_TRAINING")
 # What trained weights mean depends on these.
 ARCHITECTURE_NAMES = (
     *LAYOUT_NAMES,
@@ -180,6 +181,7 @@ _CHOICES = {
     "PRECISION": ("float32", "mixed_float16", "mixed_bfloat16"),
     "IMAGE_RESIZE_MODE": ("square", "pad64", "crop", "none"),
     "DATA_START_METHOD": (None, "fork", "spawn"),
+    "OPTIMIZER": ("sgd", "adam"),
     "HEAD_INIT": ("glorot", "fine_tuning"),
     "TRAIN_BN": (None, False, True),
 }

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 
 from mrcnn import __version__
-from mrcnn.cli import demo, train
+from mrcnn.cli import demo, doctor, train
 
-_COMMANDS = {"demo": demo, "train": train}
+_COMMANDS = {"demo": demo, "train": train, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

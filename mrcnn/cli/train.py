@@ -76,14 +76,14 @@ def run(arguments: argparse.Namespace) -> int:
     config.NAME, config.NUM_CLASSES = "train", training.num_classes
     apply_training_options(config, arguments, _BATCH_SIZE)
     config.TRAIN_ON_EMPTY_IMAGES = config.USE_GT_ROIS = True
-    config.HEAD_INIT = "fine_tuning"
+    config.HEAD_INIT, config.OPTIMIZER = "fine_tuning", "adam"
     config.TRAIN_ROIS_PER_IMAGE, config.ROI_POSITIVE_RATIO = 128, 0.125
     config.LOSS_WEIGHTS = _LOSS_WEIGHTS
     config.PRE_NMS_LIMIT, config.POST_NMS_ROIS_TRAINING, config.POST_NMS_ROIS_INFERENCE = 3000, 1000, 500
     config.DETECTION_NMS_THRESHOLD = 0.5
 
     from mrcnn.engine.mask_rcnn import MaskRCNN
-    from mrcnn.pipeline.augmentation import Flip
+    from mrcnn.pipeline.augmentation import Flip, ScaleJitter
 
     model = MaskRCNN("training", config, arguments.out)
     has_heads = "mrcnn_class_logits" in weights.groups
@@ -96,10 +96,10 @@ def run(arguments: argparse.Namespace) -> int:
     config.VALIDATION_STEPS = min(math.ceil(validation.num_images / batch_size), 50)
     steps = config.STEPS_PER_EPOCH * arguments.epochs
     config.LR_WARMUP_STEPS, config.LR_DECAY_STEPS = min(steps // 10, 500), [steps * 4 // 5]
-    config.LEARNING_RATE = (0.002 if has_heads else 0.01) * math.sqrt(batch_size / _BATCH_SIZE)
+    config.LEARNING_RATE = (0.0001 if has_heads else 0.0004) * math.sqrt(batch_size / _BATCH_SIZE)
 
     started = time.perf_counter()
-    model.train(training, validation, config.LEARNING_RATE, arguments.epochs, "3+", augmentation=Flip())
+    model.train(training, validation, config.LEARNING_RATE, arguments.epochs, "3+", [Flip(), ScaleJitter(0.5, 1.25)])
     print(f"Trained in {time.perf_counter() - started:.0f} s.")
     write_results(model, validation, arguments.out)
     return 0

@@ -1,6 +1,9 @@
 """Which of this machine's devices a model runs on."""
 
 import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -33,12 +36,20 @@ def claim_gpus(count: int) -> int:
     splits = [tf.config.get_logical_device_configuration(gpu) for gpu in gpus]
     if any(splits):
         return sum(len(split or [None]) for split in splits)
-    if len(gpus) >= count:
+    # Slurm tasks that share a node without being bound to GPUs all see all of them.
+    first = int(os.environ.get("SLURM_LOCALID") or 0) * count
+    own = gpus[first : first + count] if len(gpus) >= first + count else gpus[:count]
+    if len(own) == count:
         with contextlib.suppress(RuntimeError):
-            tf.config.set_visible_devices(gpus[:count], "GPU")
-            for gpu in gpus[:count]:
-                tf.config.experimental.set_memory_growth(gpu, True)
+            tf.config.set_visible_devices(own, "GPU")
+    _grow_on_demand(own)
     return len(gpus)
+
+
+def _grow_on_demand(gpus: Sequence[Any]) -> None:
+    for gpu in gpus:
+        with contextlib.suppress(RuntimeError, ValueError):  # TensorFlow has started, or the user has split the GPU
+            tf.config.experimental.set_memory_growth(gpu, True)
 
 
 def device_kind(count: int, device: str) -> str:
@@ -46,6 +57,8 @@ def device_kind(count: int, device: str) -> str:
     if device not in ("auto", "cpu"):
         raise ValueError(f"Expected the device 'auto' or 'cpu', received {device!r}.")
     if device == "cpu" or count == 0:
+        # The GPUs stay visible for a later model, but starting TensorFlow must not take all their memory.
+        _grow_on_demand(tf.config.get_visible_devices("GPU"))
         return "CPU"
     usable = claim_gpus(count)
     if usable >= count:
@@ -61,6 +74,7 @@ def device_kind(count: int, device: str) -> str:
     if sum(each.device_type == "GPU" for each in found) >= count:
         raise DeviceError(message + "A process keeps the GPUs of its first model: build the one with the most first.")
     raise DeviceError(
-        message + "Lower GPU_COUNT, check the driver and CUDA_VISIBLE_DEVICES, or run the replicas on the CPU with "
+        message + "Lower GPU_COUNT, check the driver, CUDA_VISIBLE_DEVICES and the [gpu] extra, "
+        "or run the replicas on the CPU with "
         "DEVICE = 'cpu' (or MRCNN_DEVICE=cpu)."
     )

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.distribute.replicas import Replicas, local_replicas
-from mrcnn.network.compat import tf_variable, updating_statistics_once
+from mrcnn.network.compat import plain_copy, tf_variable, updating_statistics_once
 from mrcnn.network.variables import synchronise_batch_norm
 
 _DEFAULT_BATCH_SIZE = 32
@@ -68,7 +68,7 @@ class ParallelModel(keras.Model):
         self.replicas = replicas or _replicas_for(keras_model, gpu_count, device)
         self.jit_compile = False
         # A namespace, because Keras would track and lock a list.
-        self._latest = types.SimpleNamespace(losses=[], predict=None)
+        self._latest = types.SimpleNamespace(losses=[], predict=None, copies={}, stand_ins={})
         for name in ("inputs", "outputs", "input_names", "output_names"):
             if (value := getattr(keras_model, name, None)) is not None:
                 setattr(self, name, value)
@@ -104,8 +104,10 @@ class ParallelModel(keras.Model):
         variables = [tf_variable(weight) for weight in inner.trainable_weights]
         tapes = [tf.GradientTape(persistent=True) for _ in shards]
         results: list[Any] = []
+        contexts: dict[tf.GradientTape, Any] = {}
 
         def forward(tape: tf.GradientTape, shard: Any) -> Any:
+            contexts[tape] = tf.distribute.get_replica_context()
             with tape:
                 tape.watch([*variables, *(x for x in tf.nest.flatten(shard) if x.dtype.is_floating)])
                 outputs = inner(shard, training=training)
@@ -115,7 +117,9 @@ class ParallelModel(keras.Model):
             pairs = zip(tf.nest.flatten(result), tf.nest.flatten(upstream), strict=True)
             targets, seeds = zip(*((y, dy) for y, dy in pairs if y.dtype.is_floating and dy is not None), strict=True)
             sources = [x if x.dtype.is_floating else tf.zeros([]) for x in tf.nest.flatten(shard)]
-            return tape.gradient(list(targets), (sources, variables), list(seeds))
+            # The gradient of an all-reduce runs only in the context that the all-reduce ran in.
+            with contexts[tape]:
+                return tape.gradient(list(targets), (sources, variables), list(seeds))
 
         # A caller's tape cannot see into the replicas' threads, so the weights are passed as arguments for it to see.
         @tf.custom_gradient
@@ -130,8 +134,35 @@ class ParallelModel(keras.Model):
 
             return tf.nest.flatten(results), gradient
 
-        flat = run(*tf.nest.flatten(shards), *map(tf.convert_to_tensor, variables))
+        flat = run(*tf.nest.flatten(shards), *(tf.convert_to_tensor(tf_variable(x)) for x in self.trainable_weights))
         return tf.nest.pack_sequence_as(results, flat)
+
+    @property
+    def trainable_weights(self) -> list[Any]:
+        """The inner model's. During `fit`, plain copies stand in for mirrored ones, which its optimiser cannot move."""
+        return [self._latest.stand_ins.get(id(weight), weight) for weight in self.inner_model.trainable_weights]
+
+    trainable_variables = trainable_weights
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        mirrored = self.inner_model.distribute_strategy is not self.distribute_strategy
+        if mirrored and not self._latest.copies:
+            self._latest.copies = {id(weight): plain_copy(weight) for weight in self.inner_model.weights}
+        self._latest.stand_ins = self._latest.copies
+        try:
+            return super().fit(*args, **kwargs)
+        finally:
+            self._latest.stand_ins = {}
+
+    def train_step(self, data: Any) -> Any:
+        both = zip(self.inner_model.trainable_weights, self.trainable_weights, strict=True)
+        pairs = [(tf_variable(weight), tf_variable(copy)) for weight, copy in both if copy is not weight]
+        for variable, copy in pairs:
+            copy.assign(variable)
+        logs = super().train_step(data)
+        for variable, copy in pairs:
+            variable.assign(copy)
+        return logs
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         # XLA cannot compile a step that spans devices.

@@ -19,7 +19,7 @@ class Replicas:
         self.strategy, self.devices = strategy, tuple(devices)
         self.machine, self.machines = machine, machines
         self.count = len(self.devices) * machines
-        self._sum = tf.function(self._sum_over_machines, input_signature=[tf.TensorSpec([None], tf.float64)])
+        self._sum = tf.function(self._sum_over_machines, [tf.TensorSpec([None], tf.float64)], autograph=False)
 
     @property
     def is_chief(self) -> bool:
@@ -64,6 +64,10 @@ class Replicas:
         values = np.asarray(values, np.float64)
         return values if self.machines == 1 else self._sum(values).numpy()
 
+    def from_chief(self, values: Any) -> np.ndarray:
+        """The first machine's vector of numbers. All must call this together."""
+        return self.sum_over_machines(values if self.is_chief else np.zeros(len(values)))
+
     def _sum_over_machines(self, values: tf.Tensor) -> tf.Tensor:
         return self.run(sum_over_replicas, [values] + [tf.zeros_like(values)] * (len(self.devices) - 1))[0]
 
@@ -71,7 +75,8 @@ class Replicas:
 def sum_over_replicas(value: tf.Tensor) -> tf.Tensor:
     """Within `Replicas.run`: the sum of every replica's `value`, on each of them."""
     context = tf.distribute.get_replica_context()
-    return context.all_reduce("sum", value) if context.num_replicas_in_sync > 1 else value
+    # A function's own argument has no device, which a reduction needs.
+    return context.all_reduce("sum", tf.identity(value)) if context.num_replicas_in_sync > 1 else value
 
 
 @functools.cache

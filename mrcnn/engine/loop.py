@@ -19,9 +19,10 @@ from mrcnn.engine.signals import StopRequest, deferred_stop, stop_for
 from mrcnn.engine.state import Optimiser, TrainingState, schedule_factor
 from mrcnn.engine.step import LOG_NAMES, StepResult, TrainingStep
 from mrcnn.network.variables import flat_variables, read_variable
+from mrcnn.pipeline.contract import DatasetError, UnreadableImageError
 from mrcnn.pipeline.example import Example, ExampleSource
 from mrcnn.pipeline.loader import Loader, Share
-from mrcnn.pipeline.workers import WorkerPool, worker_count
+from mrcnn.pipeline.workers import LoaderError, WorkerPool, worker_count
 
 if TYPE_CHECKING:
     from mrcnn.engine.mask_rcnn import MaskRCNN
@@ -52,9 +53,9 @@ class TrainingRun:
 
     def _continued_or_fresh(self, learning_rate: float) -> Optimiser:
         weights = {key: variable.shape.num_elements() for key, variable in self.step.trained.items()}
-        old = self.state.optimiser
-        if old is None or (old.requested_rate, old.weights) != (learning_rate, weights):
-            return Optimiser(learning_rate, weights, self._rate())
+        old, rule = self.state.optimiser, self.config.OPTIMIZER
+        if old is None or (old.requested_rate, old.weights, old.rule) != (learning_rate, weights, rule):
+            return Optimiser(learning_rate, weights, self._rate(), rule)
         if (velocity := old.velocity_for(weights)) is not None:
             self.step.velocity = velocity
         self.keras_optimizer.learning_rate.assign(old.rate)
@@ -70,7 +71,7 @@ class TrainingRun:
         with contextlib.ExitStack() as stack:
             stack.enter_context(reporting_lost_machines(replicas, config))
             stack.callback(self._keep_optimiser)
-            self._check_machines_agree(sources[0])
+            self._check_machines_agree(sources[0], epochs)
             pool = WorkerPool(sources, worker_count(config, config.BATCH_SIZE), config)
             stack.callback(pool.close)
             share = Share(replicas.machine, replicas.machines, replicas.sum_over_machines)
@@ -79,6 +80,9 @@ class TrainingRun:
             if self.validation:
                 # A validation set that cannot work should fail now, not after the first epoch.
                 self.validation.next_batch()
+            self.owner.claim_run_folder()
+            devices = ", ".join(device.split("device:")[-1] for device in replicas.devices)
+            self._say(f"Starting at epoch {self.state.epoch} on {devices}. Checkpoints: {self.owner.checkpoint_path}")
             self.callbacks = self._callbacks(custom_callbacks, epochs)
             self.stop_request: StopRequest = stack.enter_context(deferred_stop())
 
@@ -86,9 +90,21 @@ class TrainingRun:
             self.callbacks.on_train_begin()
             logs: dict[str, float] = {}
             while self.state.epoch < epochs and not self._should_stop():
-                logs = self._epoch(epochs)
+                with self._saving_on_bad_data():
+                    logs = self._epoch(epochs)
             self._should_stop()
             self.callbacks.on_train_end(logs)
+
+    @contextlib.contextmanager
+    def _saving_on_bad_data(self) -> Iterator[None]:
+        """Keep the steps taken so far. Not in a cluster, whose other machines do not know of the fault."""
+        try:
+            yield
+        except (DatasetError, LoaderError, UnreadableImageError):
+            if self.state.epoch_step and self.replicas.machines == 1:
+                self._save()
+                self._say(f"Saved step {self.state.step} as {self.owner.last_good_checkpoint}")
+            raise
 
     def _callbacks(self, custom: Sequence[Any], epochs: int) -> Any:
         own = []
@@ -102,14 +118,18 @@ class TrainingRun:
             [*custom, *own, history], model=self.owner.keras_model, epochs=epochs, steps=self.steps, verbose=1
         )
 
-    def _check_machines_agree(self, source: ExampleSource) -> None:
+    def _check_machines_agree(self, source: ExampleSource, epochs: int) -> None:
         if self.replicas.machines == 1:
             return
         config, state = self.config, self.state
         facts = {
             "the step to resume from": state.step,
             "STEPS_PER_EPOCH": self.steps,
-            "BATCH_SIZE": config.BATCH_SIZE,
+            **{name: getattr(config, name) for name in ("BATCH_SIZE", "GRADIENT_ACCUMULATION_STEPS")},
+            "epochs": epochs,
+            "VALIDATION_STEPS": config.VALIDATION_STEPS or 0,
+            "SEED": state.seed,
+            "the number of trained layers' weights": len(self.step.trained),
             "the number of images": len(source.image_ids),
             "the weights": sum(np.abs(read_variable(v)).sum(dtype=float) for v in flat_variables(self.model).values()),
         }
@@ -125,7 +145,10 @@ class TrainingRun:
 
     def _epoch(self, epochs: int) -> dict[str, float]:
         state, epoch = self.state, self.state.epoch
+        rate = self._rate()
         self.callbacks.on_epoch_begin(epoch)
+        if state.epoch_step:  # a schedule has had its turn at this epoch already
+            self.keras_optimizer.learning_rate.assign(rate)
         progress = Progress(f"Epoch {epoch + 1}/{epochs}", self.steps, state.epoch_step, self.replicas.is_chief)
         with contextlib.closing(progress):
             while state.epoch_step < self.steps:
@@ -146,7 +169,7 @@ class TrainingRun:
         # Before the user's callbacks, which often load this checkpoint.
         self._save()
         self.callbacks.on_epoch_end(epoch, logs)
-        if self._rate() != self.optimiser.rate:
+        if self.replicas.from_chief([self._rate() != self.optimiser.rate])[0]:
             self._save()
         return logs
 
@@ -167,8 +190,10 @@ class TrainingRun:
 
         scaling = self.step.network.config.PRECISION == "mixed_float16"
         scale = self.optimiser.loss_scale if scaling else 1.0
-        rate = self._rate() * schedule_factor(config, state.step)
-        result = self.step.train(batches(), rate, float(self.keras_optimizer.momentum), scale)
+        # The chief's, since a callback that changes them may run there alone.
+        own = [self._rate() * schedule_factor(config, state.step), float(self.keras_optimizer.momentum)]
+        rate, momentum = self.replicas.from_chief(own)
+        result = self.step.train(batches(), rate, momentum, scale)
         state.step, state.epoch_step, state.cursor = state.step + 1, state.epoch_step + 1, self.loader.cursor
 
         losses_finite = bool(np.isfinite(result.losses).all())

@@ -117,8 +117,11 @@ class MaskRCNN:
 
     def _load(self, stored: StoredWeights, filepath: FilePath, exclude: Sequence[str] | None) -> LoadReport:
         path = os.path.abspath(filepath) if os.path.exists(filepath) else os.fspath(filepath)
-        own_run = runs.parse_checkpoint_path(path) and (stored.config or {}).get("NAME", ...) == self.config.NAME
-        saved = read_training_state(path) if own_run and self.mode == "training" else None
+        same_name = (stored.config or {}).get("NAME", ...) == self.config.NAME
+        saved = read_training_state(path) if same_name and self.mode == "training" else None
+        if saved and not runs.parse_checkpoint_path(path):
+            log("This checkpoint is not in its run folder under its own name, so train() starts a new run at epoch 0.")
+            saved = None
         report = self.inner_model.assign(stored, exclude)
         self.class_names = self.inner_model.parts.class_names or self.class_names
         self.set_log_dir(path)
@@ -134,12 +137,27 @@ class MaskRCNN:
 
     def set_log_dir(self, model_path: FilePath | None = None) -> None:
         """Start a new run, or take the folder and epoch of the checkpoint `model_path` if it lies in a run folder."""
-        name = runs.run_name(self.config)
         continued = runs.parse_checkpoint_path(os.fspath(model_path)) if model_path else None
-        stamp, self.epoch = continued or (runs.new_stamp(self.model_dir, name), 0)
+        stamp, self.epoch = continued or (runs.new_stamp(self.model_dir, runs.run_name(self.config)), 0)
+        self._use_stamp(stamp)
+        self._unclaimed = None if continued else (stamp, self.checkpoint_path)
+        self.last_good_checkpoint = self._state = None
+
+    def _use_stamp(self, stamp: str) -> None:
+        name = runs.run_name(self.config)
         self.log_dir = os.path.join(self.model_dir, name + stamp)
         self.checkpoint_path = os.path.join(self.log_dir, f"mask_rcnn_{name}_{{epoch:04d}}.h5")
-        self.last_good_checkpoint = self._state = None
+
+    def claim_run_folder(self) -> None:
+        """Give a new run a folder of its own, the same on every machine. Paths that the user has set stay."""
+        unclaimed, self._unclaimed, replicas = self._unclaimed, None, self.inner_model.parts.replicas
+        if not unclaimed or (unclaimed[1], os.path.dirname(unclaimed[1])) != (self.checkpoint_path, self.log_dir):
+            return
+        stamp = unclaimed[0]
+        if replicas.is_chief:
+            stamp = runs.claim_stamp(self.model_dir, runs.run_name(self.config), stamp)
+        day, minute = replicas.from_chief([int(part) for part in stamp.split("T")])
+        self._use_stamp(f"{day:08.0f}T{minute:04.0f}")
 
     def checkpoint_for(self, epoch: int) -> str:
         """`checkpoint_path` with the epoch filled in. Other braces in it are part of a folder's name."""
@@ -206,7 +224,6 @@ class MaskRCNN:
         self.compile(learning_rate, config.LEARNING_MOMENTUM)
         self.class_names = self.inner_model.parts.class_names = [str(name) for name in train_dataset.class_names]
         state = self._state = self._state_to_continue()
-        log(f"Starting at epoch {self.epoch}, learning rate {learning_rate}. Checkpoints: {self.checkpoint_path}")
 
         rois = 0 if config.USE_RPN_ROIS else config.POST_NMS_ROIS_TRAINING
         sources = [
@@ -239,7 +256,7 @@ class MaskRCNN:
     def _state_to_continue(self) -> TrainingState:
         config, state, replicas = self.config, self._state, self.inner_model.parts.replicas
         if state is None:
-            seed = int(replicas.sum_over_machines([seed_for(config) % 2**53 * replicas.is_chief])[0])
+            seed = int(replicas.from_chief([seed_for(config) % 2**53])[0])
             step = int(self.epoch * config.STEPS_PER_EPOCH)
             return TrainingState(seed, self.epoch, step, cursor=step * config.BATCH_SIZE * replicas.machines)
         if state.epoch != self.epoch:  # set by hand, or moved on by an early stop

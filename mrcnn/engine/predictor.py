@@ -64,6 +64,8 @@ def mold_inputs(images: Sequence[Any], config: Config) -> tuple[np.ndarray, np.n
     molded, metas, windows = [], [], []
     for index, image in enumerate(images):
         image = conform_image(image, config, f"image {index}")
+        if image.dtype.kind == "f" and not np.isfinite(image).all():
+            raise ValueError(f"Image {index} has NaN or infinite pixels. Replace them, as np.nan_to_num does.")
         resized, window, scale, _, _ = resize_for(config, image)
         molded.append(mold_image(resized, config))
         metas.append(

@@ -10,6 +10,7 @@ from mrcnn.config import Config
 from mrcnn.files import PARTIAL_PREFIX
 
 _STAMP = r"\d{8}T\d{4}"
+_CLAIM = ".claimed"
 _CHECKPOINT = re.compile(rf"(?:^|[/\\])[^/\\]*({_STAMP})[/\\]mask_rcnn_[^/\\]*?_?(\d{{4,}})\.h5$")
 
 
@@ -23,12 +24,29 @@ def parse_checkpoint_path(path: str) -> tuple[str, int] | None:
     return (match[1], int(match[2])) if match else None
 
 
+def _is_taken(folder: Path) -> bool:
+    return (folder / _CLAIM).exists() or any(folder.glob("mask_rcnn*"))
+
+
 def new_stamp(model_dir: str, name: str) -> str:
-    """The time now, or the first later minute whose folder holds no other run's checkpoints."""
+    """The time now, or the first later minute whose folder belongs to no other run."""
     moment = datetime.datetime.now()
-    while any(Path(model_dir, f"{name}{moment:%Y%m%dT%H%M}").glob("mask_rcnn*")):
+    while _is_taken(Path(model_dir, f"{name}{moment:%Y%m%dT%H%M}")):
         moment += datetime.timedelta(minutes=1)
     return f"{moment:%Y%m%dT%H%M}"
+
+
+def claim_stamp(model_dir: str, name: str, stamp: str) -> str:
+    """Make the folder of a new run: that of `stamp`, unless another run has started in it meanwhile."""
+    while True:
+        folder = Path(model_dir, name + stamp)
+        folder.mkdir(parents=True, exist_ok=True)
+        # A file, not the folder itself, since scripts make the folder before training to put their own logs there.
+        with contextlib.suppress(FileExistsError):
+            if not _is_taken(folder):
+                (folder / _CLAIM).touch(exist_ok=False)
+                return stamp
+        stamp = new_stamp(model_dir, name)
 
 
 def _numbered(folder: Path, name: str) -> list[tuple[int, Path]]:

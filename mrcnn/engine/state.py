@@ -14,11 +14,12 @@ STEPS_TO_DOUBLE_LOSS_SCALE = 2000
 
 @dataclass
 class Optimiser:
-    """SGD's state. It continues only for the same `requested_rate` and `weights`."""
+    """The optimiser's state. It continues only for the same `requested_rate`, `weights` and `rule`."""
 
     requested_rate: float
     weights: dict[str, int]  # each trained weight's size, in the order of `velocity`
     rate: float  # as callbacks have left it, before warm-up and decay
+    rule: str  # Config.OPTIMIZER
     loss_scale: float = FIRST_LOSS_SCALE  # used with mixed_float16 only
     steps_since_overflow: int = 0
     velocity: np.ndarray | None = None
@@ -34,8 +35,10 @@ class Optimiser:
         """`velocity` in the order of `weights`, which differs between versions of Keras."""
         if self.velocity is None:
             return None
-        parts = dict(zip(self.weights, np.split(self.velocity, np.cumsum([*self.weights.values()])), strict=False))
-        return np.concatenate([parts[key] for key in weights])
+        sizes = [*self.weights.values()]
+        *copies, scalars = np.split(self.velocity, range(sum(sizes), len(self.velocity) + 1, sum(sizes)))
+        by_key = [dict(zip(self.weights, np.split(copy, np.cumsum(sizes[:-1])), strict=True)) for copy in copies]
+        return np.concatenate([*(parts[key] for parts in by_key for key in weights), scalars])
 
 
 @dataclass

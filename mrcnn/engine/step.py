@@ -1,4 +1,4 @@
-"""One SGD step, the same on any number of replicas.
+"""One training step, the same on any number of replicas.
 
 Each replica divides its loss sums by the counts of the whole batch, so the replicas' gradients add up to the
 gradient on one device. They are summed once, as one flat vector, and only then clipped and checked.
@@ -14,6 +14,7 @@ import tensorflow as tf
 from mrcnn.config import LOSS_NAMES, Config
 from mrcnn.distribute.replicas import Replicas, sum_over_replicas
 from mrcnn.engine.keras_model import KerasModel
+from mrcnn.engine.update_rules import UPDATE_RULES
 from mrcnn.network.anchors import normalised_anchors
 from mrcnn.network.variables import flat_variables, leaf_layers, read_variable
 from mrcnn.pipeline.batches import collate
@@ -44,14 +45,16 @@ class TrainingStep:
         }
         self._statistics = [v for key, v in flat_variables(model, False).items() if key.rpartition("/")[0] in live]
         self._sizes = [variable.shape.num_elements() for variable in self.trained.values()]
+        self._update = UPDATE_RULES[config.OPTIMIZER]
+        shape = [self._update.state_size(sum(self._sizes))]
         with self.replicas.scope():
-            self._velocity = tf.Variable(lambda: tf.zeros([sum(self._sizes)]), trainable=False, name="velocity")
+            self._velocity = tf.Variable(lambda: tf.zeros(shape), trainable=False, name="velocity")
         self._anchors = functools.lru_cache(8)(self._placed_anchors)
         self._traced: dict[Any, Callable[..., Any]] = {}
 
     @property
     def velocity(self) -> np.ndarray:
-        """The momentum of all of `trained`, in that order, as one vector."""
+        """The update rule's state for all of `trained`, in that order, as one vector."""
         return read_variable(self._velocity)
 
     @velocity.setter
@@ -63,22 +66,28 @@ class TrainingStep:
     ) -> StepResult:
         """Take one step on the mean gradient of `batches`, each of which is this machine's part of a batch."""
         statistics = self._run(self._read_statistics) if self._statistics else None
+        applied = False
+        try:
+            total, losses = self._accumulate(batches, loss_scale)
+            gradients, norms = zip(*self._run(self._reduce, total, self._each(loss_scale * len(losses))), strict=True)
+            # Both are sums over all replicas, so every machine takes the same branch.
+            applied = bool(np.isfinite(losses).all() and np.isfinite(norms[0].numpy()))
+        finally:
+            if statistics and not applied:
+                self._run(self._restore_statistics, statistics)
+        if applied:
+            self._run(self._apply, list(gradients), self._each(learning_rate), self._each(momentum))
+        return StepResult(np.mean(losses, 0), applied)
+
+    def _accumulate(self, batches: Iterable[Sequence[Example]], loss_scale: float) -> tuple[Any, list[np.ndarray]]:
+        """Each replica's sum of gradients, and each batch's losses."""
         total, losses = None, []
         for examples in batches:
             results = self._run(self._gradient, self._shards(examples), self._each(loss_scale))
             gradients = [gradient for gradient, _ in results]
             total = gradients if total is None else self._run(tf.add, total, gradients)
             losses.append(results[0][1].numpy())
-        results = self._run(self._reduce, total, self._each(loss_scale * len(losses)))
-        # Both are sums over all replicas, so every machine takes the same branch.
-        applied = bool(np.isfinite(losses).all() and np.isfinite(results[0][1].numpy()))
-        if applied:
-            self._run(
-                self._apply, [gradient for gradient, _ in results], self._each(learning_rate), self._each(momentum)
-            )
-        elif statistics:
-            self._run(self._restore_statistics, statistics)
-        return StepResult(np.mean(losses, 0), applied)
+        return total, losses
 
     def evaluate(self, examples: Sequence[Example]) -> np.ndarray:
         """The losses of a batch, in the order of LOG_NAMES."""
@@ -159,9 +168,9 @@ class TrainingStep:
         return gradient * ((limit / tf.maximum(norm, limit) if limit else 1) / divisor), norm
 
     def _apply(self, gradient: tf.Tensor, learning_rate: tf.Tensor, momentum: tf.Tensor) -> None:
-        velocity = momentum * self._velocity - learning_rate * gradient
-        self._velocity.assign(velocity)
-        for variable, change in zip(self.trained.values(), tf.split(velocity, self._sizes), strict=True):
+        changes, state = self._update.step(tf.convert_to_tensor(self._velocity), gradient, learning_rate, momentum)
+        self._velocity.assign(state)
+        for variable, change in zip(self.trained.values(), tf.split(changes, self._sizes), strict=True):
             variable.assign_add(tf.reshape(change, variable.shape), read_value=False)
 
     def _read_statistics(self) -> list[tf.Tensor]:

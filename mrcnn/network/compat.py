@@ -26,6 +26,15 @@ def tf_variable(weight: Any) -> tf.Variable:
     return weight.value if KERAS_3 else weight
 
 
+def plain_copy(weight: Any) -> Any:
+    """A weight of the same value and constraint, outside any strategy."""
+    if not KERAS_3:
+        return tf.Variable(weight.numpy(), constraint=weight.constraint)
+    copy = keras.Variable(weight.numpy(), dtype=weight.dtype, name=weight.name)
+    copy.constraint = weight.constraint
+    return copy
+
+
 def weight_role(layer: Any, weight: Any) -> str:
     """A weight's name within its layer, such as "kernel", as Keras 2 files spell it."""
     role = weight.name.split("/")[-1].split(":")[0]

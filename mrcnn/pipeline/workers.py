@@ -84,6 +84,7 @@ class _Worker:
         self.process.start()
         far_end.close()
         self.ready = self.timed_out = False
+        self.failure: LoaderError | None = None
 
     def kill(self) -> None:
         if self.process.exitcode is None:
@@ -104,22 +105,27 @@ class _Worker:
         finally:
             watchdog.cancel()
 
+    def _why_lost(self, name: str, seconds: float) -> LoaderError:
+        self.process.join(5)
+        if self.timed_out:
+            return LoaderError(
+                f"A loader process spent over DATA_TIMEOUT = {seconds:g} s on {name}. Raise the setting if that is "
+                "normal. If the dataset holds locks or runs TensorFlow, set DATA_START_METHOD = 'spawn'."
+            )
+        return LoaderError(
+            f"A loader process died with exit code {self.process.exitcode} while loading {name}. Code -9 usually "
+            "means too little memory: lower DATA_WORKERS. Set DATA_WORKERS = 0 to debug in the main process."
+        )
+
     def make(self, task: tuple[int, int], name: str, seconds: float) -> Outcome:
         try:
             self.ready = self.ready or bool(self._receive(max(seconds, START_SECONDS)))
             self.connection.send(task)
             reply = self._receive(seconds)
         except (EOFError, OSError):
-            self.process.join(5)
-            if self.timed_out:
-                raise LoaderError(
-                    f"A loader process spent over DATA_TIMEOUT = {seconds:g} s on {name}. Raise the setting if that is "
-                    "normal. If the dataset holds locks or runs TensorFlow, set DATA_START_METHOD = 'spawn'."
-                ) from None
-            raise LoaderError(
-                f"A loader process died with exit code {self.process.exitcode} while loading {name}. Code -9 usually "
-                "means too little memory: lower DATA_WORKERS. Set DATA_WORKERS = 0 to debug in the main process."
-            ) from None
+            # Later images meet the same dead process, and are not to blame.
+            self.failure = self.failure or self._why_lost(name, seconds)
+            raise self.failure from None
         if isinstance(reply, DatasetError | LoaderError):
             raise reply
         return reply

@@ -62,7 +62,12 @@ def test_detect_molded_equals_detect_where_nothing_is_resized(model):
 
 @pytest.mark.parametrize(
     ("images", "message"),
-    [(IMAGES[0], r"detect\(\[image\]\)"), ([None], "read succeeded"), (["a.jpg"], "Read the file")],
+    [
+        (IMAGES[0], r"detect\(\[image\]\)"),
+        ([None], "read succeeded"),
+        (["a.jpg"], "Read the file"),
+        ([IMAGES[0] * np.nan], "NaN"),
+    ],
 )
 def test_what_is_not_a_list_of_images_is_explained(model, images, message):
     with pytest.raises(ValueError, match=message):

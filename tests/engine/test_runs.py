@@ -45,6 +45,13 @@ def test_a_new_run_never_shares_a_folder_with_anothers_checkpoints(tmp_path):
     assert runs.new_stamp(str(tmp_path), "a") > first
 
 
+def test_runs_that_start_in_the_same_minute_claim_different_folders(tmp_path):
+    stamp = runs.new_stamp(str(tmp_path), "a")
+    lay_out(tmp_path, f"a{stamp}/my_own.csv")
+    first, second, third = (runs.claim_stamp(str(tmp_path), "a", stamp) for _ in range(3))
+    assert stamp == first < second < third
+
+
 def test_pruning_spares_later_epochs_and_other_files(tmp_path):
     lay_out(tmp_path, *(f"mask_rcnn_a_000{n}.h5" for n in (1, 2, 3, 9)), "mask_rcnn_a_best.h5")
     runs.prune(str(tmp_path), "a", 3, 2)

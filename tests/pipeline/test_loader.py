@@ -108,6 +108,14 @@ def test_a_failing_worker_raises_and_names_the_image(method, fault, message):
         take(loader, 2)
 
 
+def test_images_after_the_one_that_killed_a_worker_are_not_blamed():
+    source = ExampleSource(Data(2, {0: "dies"}), tiny_config(), 1, shuffle=False)
+    with contextlib.closing(WorkerPool([source], 1, tiny_config())) as pool:
+        pool.submit(source, 0)
+        with pytest.raises(LoaderError, match="loading image 0"):
+            pool.submit(source, 1).result()
+
+
 def test_unreadable_images_are_skipped_and_reported_up_to_the_limit():
     dataset = Data(6, {1: "unreadable", 4: "unreadable"})
     with loading(dataset, 2, MAX_UNREADABLE_IMAGES=2) as loader, pytest.warns(UserWarning, match="truncated") as caught:

@@ -1,0 +1,74 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from mrcnn.engine.step import TrainingStep
+from mrcnn.model import DivergenceError, MaskRCNN
+from mrcnn.network.backbones.tiny import tiny_graph
+from mrcnn.network.variables import flat_variables
+from mrcnn.pipeline.example import ExampleSource
+from tests.support import Data, tiny_config, weights_in, weights_of
+
+MARK = 999.0
+
+
+class Trap(keras.layers.Layer):
+    """Passes its features on, but makes their gradient infinite if the image holds a marked pixel."""
+
+    def call(self, inputs):
+        @tf.custom_gradient
+        def passed(x):
+            return tf.identity(x), lambda dx: dx * tf.where(tf.reduce_max(inputs[1]) > MARK / 2, np.inf, 1.0)
+
+        return passed(inputs[0])
+
+    def compute_output_shape(self, input_shape):
+        return input_shape[0]
+
+
+def trapped_backbone(image, stage5, train_bn):
+    stages = tiny_graph(image, train_bn)
+    return [*stages[:4], Trap()([stages[4], image])]
+
+
+@pytest.fixture(scope="module")
+def stepping():
+    config = tiny_config(GPU_COUNT=2, BACKBONE=staticmethod(trapped_backbone), TRAIN_BN=None)
+    model = MaskRCNN("training", config, None)
+    model.set_trainable("(res|bn)5_conv2|mrcnn_mask")
+    return TrainingStep(model.inner_model, config), ExampleSource(Data(), config, 0)
+
+
+@pytest.mark.parametrize("replica", [0, 1])
+@pytest.mark.parametrize(("pixel", "losses_finite"), [(np.nan, False), (MARK, True)])
+def test_a_fault_on_one_replica_changes_nothing_on_any(stepping, replica, pixel, losses_finite):
+    step, source = stepping
+
+    def everything():
+        variables = [*flat_variables(step.model).values(), step._velocity]
+        return [copy.numpy() for variable in variables for copy in variable.values]
+
+    batch = [source.example(0), source.example(1)]
+    for example in batch:
+        example.image = example.image.astype(np.float32)
+    assert step.train([batch], 0.01, 0.9, 1).applied
+    assert step.velocity.any()
+    before = everything()
+    batch[replica].image[20:40, 20:40] = pixel
+    result = step.train([batch], 0.01, 0.9, 1)
+    assert (result.applied, np.isfinite(result.losses).all()) == (False, losses_finite)
+    np.testing.assert_equal(everything(), before)
+
+
+def test_skipped_steps_are_logged_and_a_run_of_them_stops_training(tmp_path, caplog):
+    data = Data(4, {2: "nan"})
+    model = MaskRCNN("training", tiny_config(STEPS_PER_EPOCH=8, MAX_SKIPPED_STEPS=3), tmp_path)
+    spoil = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: data.faults.update(dict.fromkeys(range(4), "nan")))
+    with pytest.raises(DivergenceError, match=r"3 steps in a row.*learning rate.*mask_rcnn_tiny_0001\.h5"):
+        model.train(data, None, 0.01, 3, "heads", custom_callbacks=[spoil])
+    for message in caplog.messages[:2]:
+        assert "the loss is not finite (loss nan, rpn_class_loss nan" in message
+        assert message.endswith("on image 2 (shapes 2).")
+    assert np.isfinite(model.keras_model.history.history["loss"]).all()
+    np.testing.assert_equal(weights_of(model), weights_in(model.find_last()))
