@@ -3,13 +3,14 @@
 Every augmentation draws from NumPy's or Python's global generator, which the loader seeds for each example.
 """
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
 
-Pair = tuple[np.ndarray, np.ndarray]
+from mrcnn.pipeline.augmentation_libraries import Pair, adapter_for
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,38 @@ class ScaleJitter:
         return warp(pixels), warp(masks.view(np.uint8)).view(bool)
 
 
+def _check_function(function: Any) -> None:
+    if isinstance(function, type):
+        name = function.__name__
+        raise TypeError(f"augmentation: received the class {name}, not an object of it. Pass {name}().")
+    if not callable(function):
+        raise TypeError(
+            "augmentation: expected an imgaug augmenter, an albumentations transform, a function (image, masks) -> "
+            f"(image, masks) or a list of those, received {function!r}."
+        )
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # A compiled function may have none.
+        return
+    try:
+        signature.bind("image", "masks")
+    except TypeError:
+        raise TypeError(
+            f"augmentation: a function is called with two arguments, image and masks, but {function!r} takes "
+            f"{signature}. Take both and return both, the masks unchanged if nothing moves."
+        ) from None
+
+
 def augment(augmentation: Any, image: np.ndarray, masks: np.ndarray) -> Pair:
-    """Apply a function (image, masks) -> (image, masks), or a list of augmentations in turn."""
-    if type(augmentation) in (list, tuple):
+    """Apply a function (image, masks) -> (image, masks), an imgaug or albumentations object, or a list of those."""
+    # The libraries come first: imgaug's Sequential, SomeOf and OneOf are lists too.
+    if adapter := adapter_for(augmentation):
+        return adapter(augmentation, image, masks.astype(bool, copy=False))
+    if isinstance(augmentation, list | tuple):
         for step in augmentation:
             image, masks = augment(step, image, masks)
         return image, masks
-    if not callable(augmentation):
-        raise TypeError(f"Expected a function (image, masks) -> (image, masks) as augmentation, got {augmentation!r}.")
+    _check_function(augmentation)
     result = augmentation(image, masks)
     shapes = [np.shape(part) for part in result] if isinstance(result, tuple | list) else type(result).__name__
     if shapes != [image.shape, masks.shape]:
