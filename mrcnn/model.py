@@ -1,7 +1,10 @@
 """matterport's import path for the model, its layers and its data pipeline."""
 
+# Scripts reach it through this module too, as `modellib.utils`.
+from mrcnn import utils
 from mrcnn.distribute.cluster import ClusterError
 from mrcnn.distribute.devices import DeviceError
+from mrcnn.engine.callbacks import MeanAveragePrecisionCallback
 from mrcnn.engine.inspection import log
 from mrcnn.engine.loop import DivergenceError
 from mrcnn.engine.mask_rcnn import MaskRCNN
@@ -52,6 +55,7 @@ __all__ = [
     "Flip",
     "LoaderError",
     "MaskRCNN",
+    "MeanAveragePrecisionCallback",
     "ProposalLayer",
     "PyramidROIAlign",
     "ScaleJitter",
@@ -91,4 +95,5 @@ __all__ = [
     "smooth_l1_loss",
     "trim_zeros_graph",
     "unmold_image",
+    "utils",
 ]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
+from mrcnn.config import Config
 from mrcnn.datasets.dataset import describe_image
 from mrcnn.distribute.cluster import ClusterError, reporting_lost_machines
 from mrcnn.engine import runs
@@ -18,6 +19,7 @@ from mrcnn.engine.progress import Progress, format_losses
 from mrcnn.engine.signals import StopRequest, deferred_stop, stop_for
 from mrcnn.engine.state import Optimiser, TrainingState, schedule_factor
 from mrcnn.engine.step import LOG_NAMES, StepResult, TrainingStep
+from mrcnn.engine.update_rules import rule_and_momentum
 from mrcnn.network.variables import flat_variables, read_variable
 from mrcnn.pipeline.contract import DatasetError, UnreadableImageError
 from mrcnn.pipeline.example import Example, ExampleSource
@@ -41,21 +43,22 @@ def _logs(values: Any, prefix: str = "") -> dict[str, float]:
 class TrainingRun:
     """One call of MaskRCNN.train. It advances `state` in place, which is whole between any two steps."""
 
-    def __init__(self, owner: "MaskRCNN", state: TrainingState, learning_rate: float) -> None:
-        self.owner, self.state, self.config = owner, state, owner.config
+    def __init__(self, owner: "MaskRCNN", state: TrainingState, config: Config) -> None:
+        self.owner, self.state, self.config = owner, state, config
         self.model = owner.inner_model
         self.replicas = self.model.parts.replicas
-        self.step = TrainingStep(self.model, self.config)
         self.keras_optimizer = owner.keras_model.optimizer
-        self.optimiser = state.optimiser = self._continued_or_fresh(float(learning_rate))
+        rule = rule_and_momentum(self.keras_optimizer)[0]
+        self.step = TrainingStep(self.model, config, rule)
+        self.optimiser = state.optimiser = self._continued_or_fresh(self._rate(), rule)
         self.steps = math.ceil(self.config.STEPS_PER_EPOCH)
         self.skipped_in_a_row = 0
 
-    def _continued_or_fresh(self, learning_rate: float) -> Optimiser:
+    def _continued_or_fresh(self, learning_rate: float, rule: str) -> Optimiser:
         weights = {key: variable.shape.num_elements() for key, variable in self.step.trained.items()}
-        old, rule = self.state.optimiser, self.config.OPTIMIZER
+        old = self.state.optimiser
         if old is None or (old.requested_rate, old.weights, old.rule) != (learning_rate, weights, rule):
-            return Optimiser(learning_rate, weights, self._rate(), rule)
+            return Optimiser(learning_rate, weights, learning_rate, rule)
         if (velocity := old.velocity_for(weights)) is not None:
             self.step.velocity = velocity
         self.keras_optimizer.learning_rate.assign(old.rate)
@@ -191,7 +194,7 @@ class TrainingRun:
         scaling = self.step.network.config.PRECISION == "mixed_float16"
         scale = self.optimiser.loss_scale if scaling else 1.0
         # The chief's, since a callback that changes them may run there alone.
-        own = [self._rate() * schedule_factor(config, state.step), float(self.keras_optimizer.momentum)]
+        own = [self._rate() * schedule_factor(config, state.step), rule_and_momentum(self.keras_optimizer)[1]]
         rate, momentum = self.replicas.from_chief(own)
         result = self.step.train(batches(), rate, momentum, scale)
         state.step, state.epoch_step, state.cursor = state.step + 1, state.epoch_step + 1, self.loader.cursor

@@ -1,5 +1,6 @@
 """MaskRCNN: matterport's class, over the engine's parts."""
 
+import functools
 import os
 import re
 import threading
@@ -18,15 +19,13 @@ from mrcnn.distribute.replicas import local_replicas
 from mrcnn.engine import inspection, predictor, runs
 from mrcnn.engine.inspection import log
 from mrcnn.engine.keras_model import FilePath, KerasModel, build_keras_model
-from mrcnn.engine.loop import TrainingRun
+from mrcnn.engine.preparation import fit_generator, start_training
 from mrcnn.engine.state import TrainingState
 from mrcnn.engine.stored_config import config_from_json
+from mrcnn.engine.update_rules import keras_optimizer
 from mrcnn.geometry.anchors import image_anchors
 from mrcnn.network.anchors import normalised_anchors
-from mrcnn.network.compat import sgd
 from mrcnn.network.variables import leaf_layers
-from mrcnn.pipeline.contract import check_dataset
-from mrcnn.pipeline.example import ExampleSource, seed_for
 from mrcnn.weights.downloads import imagenet_weights_path
 from mrcnn.weights.h5 import read_training_state
 from mrcnn.weights.report import LoadReport, abbreviate
@@ -62,6 +61,8 @@ class MaskRCNN:
         self._warned_of_molding = False
         self.set_log_dir()
         self.keras_model = self.build(mode=mode, config=config)
+        if mode == "training":
+            self.keras_model.fit = self.keras_model.fit_generator = functools.partial(fit_generator, self)
 
     @classmethod
     def from_checkpoint(
@@ -127,8 +128,8 @@ class MaskRCNN:
         self.set_log_dir(path)
         self.last_good_checkpoint: str | None = os.fspath(filepath)
         if saved and not report.left_random:
-            self._state: TrainingState | None = TrainingState.from_stored(*saved)
-            self.epoch = self._state.epoch
+            self.training_state: TrainingState | None = TrainingState.from_stored(*saved)
+            self.epoch = self.training_state.epoch
         return report
 
     def get_imagenet_weights(self) -> str:
@@ -141,7 +142,7 @@ class MaskRCNN:
         stamp, self.epoch = continued or (runs.new_stamp(self.model_dir, runs.run_name(self.config)), 0)
         self._use_stamp(stamp)
         self._unclaimed = None if continued else (stamp, self.checkpoint_path)
-        self.last_good_checkpoint = self._state = None
+        self.last_good_checkpoint = self.training_state = None
 
     def _use_stamp(self, stamp: str) -> None:
         name = runs.run_name(self.config)
@@ -167,7 +168,8 @@ class MaskRCNN:
 
     def compile(self, learning_rate: float, momentum: float) -> None:
         """Set `keras_model.optimizer`, whose learning rate and momentum each step reads."""
-        self.keras_model.optimizer = self.inner_model.optimizer = sgd(learning_rate, momentum)
+        optimizer = keras_optimizer(self.config.OPTIMIZER, learning_rate, momentum)
+        self.keras_model.optimizer = self.inner_model.optimizer = optimizer
 
     def set_trainable(self, layer_regex: str, keras_model: Any = None, indent: int = 0, verbose: int = 1) -> None:
         """Train the layers whose whole name matches `layer_regex`, and freeze the others."""
@@ -197,73 +199,19 @@ class MaskRCNN:
         Args:
             train_dataset, val_dataset: prepared Datasets. With None for the second, nothing is validated.
             layers: "heads", "3+", "4+", "5+", "all", or a regular expression for whole layer names.
-            augmentation: see docs/training.md.
+            augmentation: see docs/augmentation.md.
             custom_callbacks: Keras callbacks. An epoch's checkpoint is on disk before their `on_epoch_end`.
             no_augmentation_sources: the sources whose images are not augmented.
         """
         self._require_mode("training", "train")
-        config = self.inner_model.parts.config = self.config
-        validate(config)
-        self.inner_model.parts.network.follow(config)
-        datasets = {"training": train_dataset}
-        if val_dataset is not None and config.VALIDATION_STEPS:
-            datasets["validation"] = val_dataset
-        self._check_training(datasets)
-        if epochs <= self.epoch:
-            warnings.warn(
-                f"Nothing to train: epochs={epochs} counts from the start, and the run has completed {self.epoch}. "
-                f"For {epochs} more, pass epochs={self.epoch + epochs}.",
-                stacklevel=2,
-            )
-            return
         self.set_trainable(LAYER_GROUPS.get(layers, layers))
         if not self.inner_model.trainable_weights:
             raise ValueError(
                 f"layers={layers!r} matches no layer. Use {', '.join(LAYER_GROUPS)} or a regular expression."
             )
-        self.compile(learning_rate, config.LEARNING_MOMENTUM)
-        self.class_names = self.inner_model.parts.class_names = [str(name) for name in train_dataset.class_names]
-        state = self._state = self._state_to_continue()
-
-        rois = 0 if config.USE_RPN_ROIS else config.POST_NMS_ROIS_TRAINING
-        sources = [
-            ExampleSource(
-                dataset,
-                config,
-                state.seed,
-                role=role,
-                augmentation=augmentation if role == "training" else None,
-                no_augmentation_sources=no_augmentation_sources,
-                random_rois=rois,
-            )
-            for role, dataset in datasets.items()
-        ]
-        TrainingRun(self, state, learning_rate).run(sources, epochs, custom_callbacks or ())
-        self.epoch = max(self.epoch, epochs)
-
-    def _check_training(self, datasets: dict[str, Any]) -> None:
-        config, devices = self.config, len(self.inner_model.parts.replicas.devices)
-        if not config.STEPS_PER_EPOCH > 0:
-            raise ValueError(f"Config.STEPS_PER_EPOCH is {config.STEPS_PER_EPOCH}. Set it to 1 or more.")
-        if config.BATCH_SIZE < 1 or config.BATCH_SIZE % devices:
-            raise ValueError(
-                f"Config.BATCH_SIZE is {config.BATCH_SIZE}, which {devices} replica(s) cannot share. "
-                "Set IMAGES_PER_GPU instead, and BATCH_SIZE follows."
-            )
-        for role, dataset in datasets.items():
-            check_dataset(dataset, config, role)
-
-    def _state_to_continue(self) -> TrainingState:
-        config, state, replicas = self.config, self._state, self.inner_model.parts.replicas
-        if state is None:
-            seed = int(replicas.from_chief([seed_for(config) % 2**53])[0])
-            step = int(self.epoch * config.STEPS_PER_EPOCH)
-            return TrainingState(seed, self.epoch, step, cursor=step * config.BATCH_SIZE * replicas.machines)
-        if state.epoch != self.epoch:  # set by hand, or moved on by an early stop
-            state.epoch, state.epoch_step, state.epoch_losses = self.epoch, 0, []
-        if config.SEED is not None:
-            state.seed = seed_for(config) % 2**53
-        return state
+        self.compile(learning_rate, self.config.LEARNING_MOMENTUM)
+        options = {"augmentation": augmentation, "no_augmentation_sources": no_augmentation_sources}
+        start_training(self, self.config, (train_dataset, val_dataset), epochs, custom_callbacks or (), **options)
 
     def _require_mode(self, mode: str, method: str) -> None:
         if self.mode != mode:

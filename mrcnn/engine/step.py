@@ -32,7 +32,7 @@ class StepResult(NamedTuple):
 class TrainingStep:
     """The compiled functions and the momentum for one set of trained layers."""
 
-    def __init__(self, model: KerasModel, config: Config) -> None:
+    def __init__(self, model: KerasModel, config: Config, rule: str = "sgd") -> None:
         self.model, self.config = model, config
         self.network = model.parts.network
         self.replicas: Replicas = model.parts.replicas
@@ -45,7 +45,7 @@ class TrainingStep:
         }
         self._statistics = [v for key, v in flat_variables(model, False).items() if key.rpartition("/")[0] in live]
         self._sizes = [variable.shape.num_elements() for variable in self.trained.values()]
-        self._update = UPDATE_RULES[config.OPTIMIZER]
+        self._update = UPDATE_RULES[rule]
         shape = [self._update.state_size(sum(self._sizes))]
         with self.replicas.scope():
             self._velocity = tf.Variable(lambda: tf.zeros(shape), trainable=False, name="velocity")

@@ -1,7 +1,7 @@
 """SGD and Adam on flat vectors. A rule's state is whole copies of the weights' layout, then any scalars."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -28,3 +28,18 @@ def _adam(state: tf.Tensor, gradient: tf.Tensor, rate: tf.Tensor, momentum: tf.T
 
 
 UPDATE_RULES = {"sgd": UpdateRule(lambda size: size, _sgd), "adam": UpdateRule(lambda size: 2 * size + 1, _adam)}
+
+
+def keras_optimizer(rule: str, learning_rate: float, momentum: float) -> Any:
+    """An optimiser that takes no step, but holds the rate and the momentum where callbacks look for them."""
+    return (tf.keras.optimizers.Adam if rule == "adam" else tf.keras.optimizers.SGD)(
+        float(learning_rate), float(momentum)
+    )
+
+
+def rule_and_momentum(optimizer: Any) -> tuple[str, float]:
+    """What a Keras optimiser stands for. A subclass's own `compile` may have put any there."""
+    rule = type(optimizer).__name__.lower()
+    if rule not in UPDATE_RULES or getattr(optimizer, "nesterov", False) or getattr(optimizer, "amsgrad", False):
+        raise ValueError(f"Expected plain SGD or Adam as the optimiser, received {optimizer.get_config()}.")
+    return rule, float(optimizer.beta_1 if rule == "adam" else optimizer.momentum)

@@ -1,4 +1,4 @@
-"""Batches in matterport's dense form, for the training `keras_model` and for inspection. `train` does not use them."""
+"""Batches in matterport's dense form, for the training `keras_model` and for inspection."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -52,6 +52,16 @@ def _loader(dataset: Any, config: Config, batch_size: int, **options: Any) -> Lo
     return Loader(source, WorkerPool([source], 0, config), batch_size)
 
 
+class _EndlessBatches(Iterator[DenseBatch]):
+    """Not a generator, so that `keras_model.fit` can see the dataset and the options behind it."""
+
+    def __init__(self, dataset: Any, options: dict[str, Any], loader: Loader, detection_targets: bool) -> None:
+        self.dataset, self.options, self._loader, self._detection_targets = dataset, options, loader, detection_targets
+
+    def __next__(self) -> DenseBatch:
+        return _dense_batch(self._loader.next_batch(), self._loader.source.config, self._detection_targets)
+
+
 def data_generator(
     dataset: Any,
     config: Config,
@@ -70,17 +80,10 @@ def data_generator(
     ROIs [random_rois, 4]. With `detection_targets` too, the sampled ROIs follow, and outputs, otherwise empty,
     holds their class ids [T, 1], deltas and masks, as `build_detection_targets` gives them.
     """
-    loader = _loader(
-        dataset,
-        config,
-        batch_size,
-        shuffle=shuffle,
-        augmentation=with_deprecated_flip(augment, augmentation),
-        no_augmentation_sources=no_augmentation_sources,
-        random_rois=random_rois,
-    )
-    while True:
-        yield _dense_batch(loader.next_batch(), config, detection_targets)
+    augmentation = with_deprecated_flip(augment, augmentation)
+    options = {"shuffle": shuffle, "augmentation": augmentation, "no_augmentation_sources": no_augmentation_sources}
+    loader = _loader(dataset, config, batch_size, random_rois=random_rois, **options)
+    return _EndlessBatches(dataset, options, loader, detection_targets)
 
 
 class DataGenerator:
@@ -97,8 +100,8 @@ class DataGenerator:
     ) -> None:
         self.dataset, self.config, self.detection_targets = dataset, config, detection_targets
         self.batch_size = config.BATCH_SIZE
-        options = {"shuffle": shuffle, "augmentation": augmentation, "random_rois": random_rois}
-        self._loader = _loader(dataset, config, self.batch_size, **options)
+        self.options = {"shuffle": shuffle, "augmentation": augmentation}
+        self._loader = _loader(dataset, config, self.batch_size, random_rois=random_rois, **self.options)
         self._first_draw = 0
 
     def __len__(self) -> int:

@@ -59,13 +59,13 @@ def test_a_data_fault_saves_the_steps_taken_and_a_schedule_does_not_repeat(tmp_p
     model = MaskRCNN("training", tiny_config(STEPS_PER_EPOCH=3), tmp_path)
     halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: float(rate) / 2)
     spoil = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: data.faults.update(dict.fromkeys(range(8), "bug"))
+        on_train_batch_end=lambda batch, logs: data.faults.update(dict.fromkeys(range(8), "bug"))
     )
     with pytest.raises(LoaderError, match="polygons"):
         model.train(data, None, 0.02, 1, "mrcnn_mask", custom_callbacks=[halve, spoil])
     model.load_weights(model.find_last())
     watch = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: rates.append(model.keras_model.optimizer.learning_rate.numpy())
+        on_train_batch_end=lambda batch, logs: rates.append(model.keras_model.optimizer.learning_rate.numpy())
     )
     model.train(Data(8), None, 0.02, 1, "mrcnn_mask", custom_callbacks=[halve, watch])
     assert rates == pytest.approx([0.01, 0.01])
