@@ -107,6 +107,7 @@ class Config:
     DETECTION_MIN_CONFIDENCE = 0.7
     DETECTION_NMS_THRESHOLD = 0.3
     DETECTION_MAX_INSTANCES = 100
+    DETECTION_CLASSES = "best"
 
     # Training data
     MAX_GT_INSTANCES = 100
@@ -181,6 +182,7 @@ _CHOICES = {
     "PRECISION": ("float32", "mixed_float16", "mixed_bfloat16"),
     "IMAGE_RESIZE_MODE": ("square", "pad64", "crop", "none"),
     "DATA_START_METHOD": (None, "fork", "spawn"),
+    "DETECTION_CLASSES": ("best", "every"),
     "OPTIMIZER": ("sgd", "adam"),
     "HEAD_INIT": ("glorot", "fine_tuning"),
     "TRAIN_BN": (None, False, True),

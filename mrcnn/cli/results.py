@@ -9,7 +9,8 @@ if TYPE_CHECKING:
 
 _PICTURES, _COLUMNS, _TILE = 12, 4, 480
 # Scoring needs the unsure detections too; the picture shows those that the model believes.
-SCORED_FROM, DRAWN_FROM = 0.05, 0.5
+SCORING = {"DETECTION_MIN_CONFIDENCE": 0.05, "DETECTION_CLASSES": "every"}
+DRAWN_FROM = 0.5
 
 
 def write_results(trained: "MaskRCNN", dataset: Any, out: Path) -> None:
@@ -24,7 +25,7 @@ def write_results(trained: "MaskRCNN", dataset: Any, out: Path) -> None:
     if not trained.inner_model.parts.replicas.is_chief:
         return
     checkpoint = trained.checkpoint_for(trained.epoch)
-    model = trained.from_checkpoint(checkpoint, DEVICE=trained.config.DEVICE, DETECTION_MIN_CONFIDENCE=SCORED_FROM)
+    model = trained.from_checkpoint(checkpoint, DEVICE=trained.config.DEVICE, **SCORING)
     tiles: list[Image.Image] = []
 
     def detect(image: np.ndarray) -> dict[str, np.ndarray]:

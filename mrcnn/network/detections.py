@@ -19,12 +19,16 @@ def refine_detections_graph(
     Takes rois [N, 4], probs [N, classes], deltas [N, classes, 4], and the normalised part of the image that is
     not padding.
     """
-    class_ids, scores = tf.argmax(probs, 1, tf.int32), tf.reduce_max(probs, 1)
-    own_deltas = tf.gather(deltas, class_ids, batch_dims=1) * tf.constant(config.BBOX_STD_DEV, tf.float32)
-    boxes = clip_boxes_graph(apply_box_deltas_graph(rois, own_deltas), window)
+    class_ids = tf.range(tf.shape(probs)[1])
+    eligible = (class_ids > 0) & (probs >= (config.DETECTION_MIN_CONFIDENCE or 0))
+    if config.DETECTION_CLASSES == "best":
+        eligible &= class_ids == tf.argmax(probs, 1, tf.int32)[:, None]
+    pairs = tf.where(eligible)  # [candidates, (ROI, class)]
+    own_deltas = tf.gather_nd(deltas, pairs) * tf.constant(config.BBOX_STD_DEV, tf.float32)
+    boxes = clip_boxes_graph(apply_box_deltas_graph(tf.gather(rois, pairs[:, 0]), own_deltas), window)
+    rows = tf.concat([boxes, tf.cast(pairs[:, 1:], tf.float32), tf.gather_nd(probs, pairs)[:, None]], 1)
     # A box found in the padding has no area left by now, and must not use up a slot.
-    eligible = (class_ids > 0) & (scores >= (config.DETECTION_MIN_CONFIDENCE or 0)) & (area(boxes) > 0)
-    rows = tf.boolean_mask(tf.concat([boxes, tf.cast(class_ids, tf.float32)[:, None], scores[:, None]], 1), eligible)
+    rows = tf.boolean_mask(rows, area(boxes) > 0)
 
     # Each class gets its own tile of a square grid, so that one suppression serves all of them.
     side = math.isqrt(config.NUM_CLASSES) + 1

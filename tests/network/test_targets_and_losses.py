@@ -87,6 +87,15 @@ def test_detections_equal_suppression_class_by_class():
     np.testing.assert_allclose(found[:, 5], np.pad(want, (0, 300 - len(want))), rtol=1e-6)
 
 
+def test_every_class_over_the_lowest_score_counts_if_asked_even_where_the_background_wins():
+    config = tiny_config(DETECTION_CLASSES="every", DETECTION_MIN_CONFIDENCE=0.1, DETECTION_MAX_INSTANCES=3)
+    deltas = np.zeros((1, 4, 4), np.float32)
+    deltas[0, 1, 0] = 1  # a tenth of the height downwards
+    roi, probs = [0.2, 0.2, 0.6, 0.6], f32([[0.5, 0.15, 0.05, 0.3]])
+    found = modellib.refine_detections_graph(f32([roi]), probs, deltas, [0, 0, 1, 1], config)
+    np.testing.assert_allclose(found, [[*roi, 3, 0.3], [0.24, 0.2, 0.64, 0.6, 1, 0.15], [0] * 6], atol=1e-6)
+
+
 def test_a_box_in_the_padding_takes_no_slot():
     rois, probs = f32([[0.0, 0.0, 0.05, 0.9], FAR]), f32([[0, 1, 0, 0], [0.1, 0, 0.9, 0]])
     config = tiny_config(DETECTION_MAX_INSTANCES=1)
