@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _COMMANDS[arguments.command].run(arguments)
         except KeyboardInterrupt:
             return 130
-        except (OSError, ValueError, RuntimeError, FloatingPointError) as error:
+        except (ImportError, OSError, ValueError, RuntimeError, FloatingPointError) as error:
             if os.environ.get("MRCNN_TRACEBACK"):
                 raise
             print(f"mrcnn {arguments.command}: {error}", file=sys.stderr)

@@ -7,6 +7,7 @@ from importlib import metadata
 from mrcnn import __version__
 from mrcnn.cli.demo import DemoConfig
 from mrcnn.cli.options import positive_int
+from mrcnn.compatibility import check_installation
 from mrcnn.config import Config
 
 
@@ -32,7 +33,9 @@ def _print_setup() -> int:
     import tensorflow as tf
 
     build, gpus = tf.sysconfig.get_build_info(), tf.config.list_physical_devices("GPU")
-    libraries = f"CUDA {build.get('cuda_version', '?')}, cuDNN {build.get('cudnn_version', '?')}"
+    libraries = " ".join(["CUDA", build.get("cuda_version", "")]).strip()
+    if "cudnn_version" in build:
+        libraries += f", cuDNN {build['cudnn_version']}"
     print(f"mask-rcnn {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(f"TensorFlow {tf.__version__}, Keras {keras.__version__}, NumPy {metadata.version('numpy')}")
     print(f"TensorFlow is built {f'for {libraries}' if build.get('is_cuda_build') else 'without CUDA'}.")
@@ -45,6 +48,7 @@ def _print_setup() -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    check_installation()
     import tensorflow as tf
 
     from mrcnn.engine import diagnosis

@@ -1,1 +1,5 @@
 """Training, checkpoints, detection, and the MaskRCNN class."""
+
+from mrcnn.compatibility import check_installation
+
+check_installation()

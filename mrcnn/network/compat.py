@@ -10,6 +10,12 @@ import tensorflow as tf
 
 KERAS_3 = int(keras.__version__.split(".")[0]) >= 3
 
+if keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"mask-rcnn needs Keras's TensorFlow backend, and Keras is set to {keras.backend.backend()}. "
+        "Set the environment variable KERAS_BACKEND=tensorflow before Python starts."
+    )
+
 
 def is_symbolic(value: Any) -> bool:
     """Whether `value` is a placeholder of a functional model under construction."""
@@ -55,11 +61,6 @@ def synchronise(batch_norm: Any) -> None:
     batch_norm.synchronized = True
     if not KERAS_3:
         batch_norm.fused = False
-
-
-def sgd(learning_rate: float, momentum: float) -> Any:
-    """A Keras optimiser, for callbacks to read and change the learning rate."""
-    return tf.keras.optimizers.SGD(learning_rate=float(learning_rate), momentum=float(momentum))
 
 
 @contextlib.contextmanager

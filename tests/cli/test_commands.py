@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from PIL import Image
 from mrcnn import utils
 from mrcnn.cli import main
 from mrcnn.weights.h5 import read_h5
-from tests.support import Data, run_python, tiny_config
+from tests.support import Data, finish, run_python, start_python, tiny_config
 
 
 def write_via(folder):
@@ -72,3 +73,19 @@ def test_the_demo_learns_on_two_replicas(tmp_path):
     run_python("-m", "mrcnn", "demo", "--replicas", 2, "--out", tmp_path)
     assert results_in(tmp_path)["mask"]["AP50"] >= 0.85
     assert len(list(tmp_path.glob("demo*/mask_rcnn_demo_*.h5"))) == 1
+
+
+@pytest.mark.slow
+def test_doctor_compares_and_times_replicas():
+    output = run_python("-m", "mrcnn", "doctor", "--device", "cpu", "--steps", 2)
+    assert f"NumPy {np.__version__}" in output
+    assert re.search(r"1 against 2 replicas on the CPU: .* OK\n", output)
+    assert re.search(r"2 replica\(s\): [\d.]+ images/s", output)
+
+
+@pytest.mark.slow
+def test_doctor_fails_when_gradients_are_not_summed():
+    broken = "import mrcnn.engine.step as step; step.sum_over_replicas = lambda x: x; import mrcnn.__main__"
+    code, output = finish(start_python("-c", broken, "doctor", "--device", "cpu", "--steps", 1))
+    assert code == 1
+    assert "FAILED" in output

@@ -1,0 +1,114 @@
+"""Judging the installed versions from their metadata, since a broken TensorFlow can crash when imported."""
+
+import functools
+import importlib.util
+import multiprocessing
+import platform
+import re
+import warnings
+from importlib import metadata
+
+from mrcnn.matrix import DEVELOPMENT, ROWS, Row
+
+Version = tuple[int, int]
+
+_DISTRIBUTIONS = {
+    "tensorflow": [f"tensorflow{suffix}" for suffix in ("", "-cpu", "-gpu", "-macos", "-rocm")] + ["tf-nightly"],
+    "keras": ["keras", "keras-nightly"],
+    "numpy": ["numpy"],
+    "protobuf": ["protobuf"],
+}
+
+
+class BrokenStackError(ImportError):
+    """The installed versions are known not to work together."""
+
+
+class UntestedStackWarning(UserWarning):
+    """The installed versions are not a row of the tested matrix."""
+
+
+def _minor(version: str) -> Version:
+    major, minor = [*re.findall(r"\d+", version), "0", "0"][:2]
+    return int(major), int(minor)
+
+
+def installed_versions() -> dict[str, str]:
+    """The versions of Python, TensorFlow, Keras, NumPy and protobuf, of those that have metadata."""
+    versions = {"python": platform.python_version()}
+    for package, names in _DISTRIBUTIONS.items():
+        if found := next((found for name in names for found in metadata.distributions(name=name)), None):
+            versions[package] = found.version
+    return versions
+
+
+def _distance(a: str, b: str) -> int:
+    (major, minor), (other_major, other_minor) = _minor(a), _minor(b)
+    return abs(100 * (major - other_major) + minor - other_minor)
+
+
+def _nearest_row(versions: dict[str, str]) -> Row:
+    """TensorFlow comes first, because a driver or an operating system often fixes it."""
+    return min(ROWS, key=lambda row: _distance(row.tensorflow, versions.get("tensorflow", ROWS[-1].tensorflow)))
+
+
+def _pip_line(*requirements: str) -> str:
+    return "python -m pip install " + " ".join(f'"{requirement}"' for requirement in requirements)
+
+
+def _faults(versions: dict[str, str]) -> list[tuple[str, list[str]]]:
+    """Each known fault, with the requirements that mend it. A supported TensorFlow is left as it is."""
+    tensorflow = _minor(versions["tensorflow"])
+    if tensorflow < _minor(ROWS[0].tensorflow):
+        row = min(ROWS, key=lambda row: _distance(row.python, versions["python"]))
+        return [(f"is older than {ROWS[0].tensorflow}, the oldest supported", row.pins)]
+    faults = []
+    if tensorflow < (2, 18) and _minor(versions.get("numpy", "1")) >= (2, 0):
+        # OpenCV asks for NumPy 2 from 4.12 on.
+        mend = ["numpy<2", "opencv-python-headless<4.12"]
+        faults.append((f"is built for NumPy 1, and NumPy is {versions['numpy']}", mend))
+    if tensorflow < (2, 12) and _minor(versions.get("protobuf", "3")) >= (4, 0):
+        faults.append((f"needs protobuf 3, and protobuf is {versions['protobuf']}", ["protobuf<3.20"]))
+    keras = versions.get("keras", "missing")
+    if tensorflow >= (2, 16) and _minor(keras) < (3, 0):
+        faults.append((f"needs Keras 3, and Keras is {keras}", ["keras>=3"]))
+    if tensorflow < (2, 16) and _minor(keras) != tensorflow:
+        faults.append((f"needs Keras 2.{tensorflow[1]}, and Keras is {keras}", [f"keras==2.{tensorflow[1]}.*"]))
+    return faults
+
+
+def _is_tested(versions: dict[str, str], row: Row) -> bool:
+    minors = (
+        _minor(versions.get(name, "")) == _minor(getattr(row, name)) for name in ("python", "tensorflow", "keras")
+    )
+    return all(minors) and _minor(versions.get("numpy", ""))[0] == _minor(row.numpy)[0]
+
+
+def check_versions(versions: dict[str, str]) -> None:
+    """Raise BrokenStackError for versions known not to work, and warn of untested ones."""
+    if "tensorflow" in versions and (faults := _faults(versions)):
+        causes = "; it ".join(cause for cause, _ in faults)
+        line = _pip_line(*(requirement for _, requirements in faults for requirement in requirements))
+        raise BrokenStackError(f"TensorFlow {versions['tensorflow']} {causes}. To mend that, run:\n  {line}")
+    if not any(_is_tested(versions, row) for row in (*ROWS, DEVELOPMENT)):
+        row = _nearest_row(versions)
+        names = ("Python", "TensorFlow", "Keras", "NumPy")
+        found = ", ".join(f"{name} {versions.get(name.lower(), 'of unknown version')}" for name in names)
+        warnings.warn(
+            f"mask-rcnn has not been tested with {found}, and may well work. The nearest tested row is {row.name}: "
+            f"Python {row.python} with {' '.join(row.pins)}.",
+            UntestedStackWarning,
+            stacklevel=2,
+        )
+
+
+@functools.cache
+def check_installation() -> None:
+    """Run `check_versions` once, before TensorFlow is imported. Loader processes leave that to their parent."""
+    if multiprocessing.current_process().name != "MainProcess":
+        return
+    versions = installed_versions()
+    if "tensorflow" not in versions and importlib.util.find_spec("tensorflow") is None:
+        line = _pip_line(f"tensorflow=={ROWS[-1].tensorflow}")
+        raise BrokenStackError(f"TensorFlow is not installed. To mend that, run:\n  {line}")
+    check_versions(versions)

@@ -1,0 +1,38 @@
+"""Everything that repeats the rows agrees with mrcnn/matrix.py."""
+
+import re
+
+import pytest
+import yaml
+
+from mrcnn.matrix import DEVELOPMENT, ROWS
+from tests.support import ROOT
+
+
+def test_there_is_one_lock_file_for_each_row():
+    assert {path.stem for path in (ROOT / "locks").iterdir()} == {row.name for row in ROWS}
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_a_lock_file_pins_everything_and_has_its_rows_versions(row):
+    header, *lines = (ROOT / "locks" / f"{row.name}.txt").read_text().splitlines()
+    assert f"Python {row.python}." in header
+    assert set(row.pins) <= set(lines)
+    assert [line for line in lines if not re.fullmatch(r"[\w.-]+==[\w.]+( ; .*)?", line)] == []
+
+
+def test_the_manuals_table_has_the_rows():
+    lines = (ROOT / "docs/compatibility.md").read_text().splitlines()
+    table = [[cell.strip(" `") for cell in line.split("|")[1:8]] for line in lines if line.startswith("| `tf2.")]
+    assert table == [[row.name, *row] for row in ROWS]
+
+
+def test_the_workflow_runs_every_row():
+    jobs = yaml.safe_load((ROOT / ".github/workflows/tests.yml").read_text())["jobs"]
+    assert re.findall(r"tf[\d.]+", jobs["matrix"]["steps"][-1]["run"]) == [row.name for row in ROWS]
+    assert jobs["suite"]["steps"][1]["with"]["python-version"] == DEVELOPMENT.python
+
+
+def test_the_dockerfile_defaults_to_the_newest_row():
+    defaults = dict(re.findall(r"^ARG (\w+)=(.*)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
+    assert defaults == {"PYTHON": ROWS[-1].python, "ROW": ROWS[-1].name}
