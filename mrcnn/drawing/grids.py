@@ -39,7 +39,9 @@ def display_images(
     plt.figure(figsize=(_WIDTH_INCHES, rows * (_WIDTH_INCHES / cols + 0.3)))
     for place, (panel, label) in enumerate(zip(panels, labels, strict=False), start=1):
         ax = plt.subplot(rows, cols, place)
-        plt.imshow(panel, cmap=cmap, norm=norm, interpolation=interpolation)
+        # Scaled to its own range, a mask that is true everywhere would look empty.
+        scale = Normalize(0, 1) if norm is None and panel.dtype == bool else norm
+        plt.imshow(panel, cmap=cmap, norm=scale, interpolation=interpolation)
         ax.set_title("" if label is None else str(label), fontsize=9, **literal(label))
         ax.set_axis_off()
     plt.show()
