@@ -1,6 +1,7 @@
 """Atomic file writing."""
 
 import contextlib
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -27,3 +28,8 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         os.replace(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_json(path: str | os.PathLike[str], value: object) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2) + "\n")

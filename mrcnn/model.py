@@ -8,6 +8,7 @@ from mrcnn.engine.callbacks import MeanAveragePrecisionCallback
 from mrcnn.engine.inspection import log
 from mrcnn.engine.loop import DivergenceError
 from mrcnn.engine.mask_rcnn import MaskRCNN
+from mrcnn.engine.scoring import evaluate
 from mrcnn.geometry.anchors import compute_backbone_shapes
 from mrcnn.geometry.image_meta import compose_image_meta, mold_image, parse_image_meta, unmold_image
 from mrcnn.network.backbones.resnet import conv_block, identity_block, resnet_graph
@@ -73,6 +74,7 @@ __all__ = [
     "data_generator",
     "denorm_boxes_graph",
     "detection_targets_graph",
+    "evaluate",
     "fpn_classifier_graph",
     "generate_random_rois",
     "identity_block",

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Sequence
 
 from mrcnn import __version__
-from mrcnn.cli import demo, doctor, train
+from mrcnn.cli import check, demo, doctor, evaluate, train
 
-_COMMANDS = {"demo": demo, "train": train, "doctor": doctor}
+_COMMANDS = {"demo": demo, "check": check, "train": train, "evaluate": evaluate, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,8 +2,11 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
-from mrcnn.config import Config
+from mrcnn.config import SIZE_MULTIPLE, Config
+
+DEFAULT_SIZE = 512
 
 
 def positive_int(text: str) -> int:
@@ -12,13 +15,50 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> int:
+    if positive_int(text) % SIZE_MULTIPLE:
+        raise argparse.ArgumentTypeError(f"expected a multiple of {SIZE_MULTIPLE}, such as 384 or 512, received {text}")
+    return int(text)
+
+
+def add_size_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--size", type=_size, metavar="N", help=f"the long side in pixels (default: {DEFAULT_SIZE})")
+
+
+def sized_config(size: int | None) -> Config:
+    """With matterport's anchors of 32 to 512 pixels at 1024, and in proportion below."""
+    config = Config()
+    config.IMAGE_MIN_DIM = config.IMAGE_MAX_DIM = size = size or DEFAULT_SIZE
+    config.RPN_ANCHOR_SCALES = [min(size, 1024) // 32 * 2**level for level in range(5)]
+    return config
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, metavar="DATA", help="a dataset's folder or annotation file, of any format")
+    parser.add_argument(
+        "--class-attribute", metavar="NAME", help='for VIA, the attribute that holds the class, or "" for one class'
+    )
+    parser.add_argument(
+        "--label-values", choices=["objects", "classes"], help="for label images, what their values stand for"
+    )
+
+
+def data_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `datasets.load`."""
+    return {"class_attribute": arguments.class_attribute, "label_values": arguments.label_values}
+
+
+def add_device_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", choices=["auto", "cpu"], help="'cpu' runs the replicas on the CPU (default: MRCNN_DEVICE, or auto)"
+    )
+
+
 def add_training_options(parser: argparse.ArgumentParser, out: str) -> None:
     parser.add_argument(
         "--replicas", type=positive_int, default=1, metavar="N", help="devices to train on (default: 1)"
     )
-    parser.add_argument(
-        "--device", choices=["auto", "cpu"], help="'cpu' runs the replicas on the CPU (default: MRCNN_DEVICE, or auto)"
-    )
+    add_device_option(parser)
     parser.add_argument(
         "--seed", type=int, default=0, metavar="N", help="fixes the start and the data's order (default: 0)"
     )

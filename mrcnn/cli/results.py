@@ -1,52 +1,55 @@
-"""What a training command leaves behind: scores on the validation set, and a picture of detections."""
+"""What a command leaves behind after scoring a model: metrics, plots, and a picture of detections."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mrcnn.engine.mask_rcnn import MaskRCNN
 
-_PICTURES, _COLUMNS, _TILE = 12, 4, 480
-# Scoring needs the unsure detections too; the picture shows those that the model believes.
-SCORING = {"DETECTION_MIN_CONFIDENCE": 0.05, "DETECTION_CLASSES": "every"}
-DRAWN_FROM = 0.5
+_PICTURES = 12
 
 
-def write_results(trained: "MaskRCNN", dataset: Any, out: Path) -> None:
-    """Reopen the last checkpoint as a user would, score it on `dataset`, and write metrics.json and detections.png."""
+def score_and_write(model: "MaskRCNN", dataset: Any, out: Path, min_score: float = 0.5) -> None:
+    """Print the table, and write metrics.json, the plots, and detections.png with the detections from `min_score`."""
     import numpy as np
-    from PIL import Image, ImageOps
 
+    from mrcnn.drawing import scores, sheets
     from mrcnn.drawing.overlay import draw_instances
-    from mrcnn.evaluation.coco import coco_metrics
-    from mrcnn.files import atomic_path
+    from mrcnn.evaluation.report import evaluate_detector
+    from mrcnn.files import atomic_path, write_json
 
-    if not trained.inner_model.parts.replicas.is_chief:
-        return
-    checkpoint = trained.checkpoint_for(trained.epoch)
-    model = trained.from_checkpoint(checkpoint, DEVICE=trained.config.DEVICE, **SCORING)
-    tiles: list[Image.Image] = []
+    tiles, names = list[Any](), model.class_names or dataset.class_names
 
     def detect(image: np.ndarray) -> dict[str, np.ndarray]:
         found = model.detect([image])[0]
         if len(tiles) < _PICTURES:
-            sure = found["scores"] >= DRAWN_FROM
-            boxes, class_ids, scores = (found[key][sure] for key in ("rois", "class_ids", "scores"))
-            drawn = draw_instances(image, boxes, found["masks"][..., sure], class_ids, dataset.class_names, scores)
-            tiles.append(ImageOps.pad(Image.fromarray(drawn), (_TILE, _TILE), color="white"))
+            # The best come first.
+            count = np.count_nonzero(found["scores"] >= min_score)
+            boxes, class_ids, sure = (found[key][:count] for key in ("rois", "class_ids", "scores"))
+            tiles.append(sheets.tile(draw_instances(image, boxes, found["masks"][..., :count], class_ids, names, sure)))
         return found
 
-    metrics = coco_metrics(dataset, detect)
-    sheet = Image.new("RGB", (_TILE * min(len(tiles), _COLUMNS), _TILE * -(-len(tiles) // _COLUMNS)), "white")
-    for index, tile in enumerate(tiles):
-        sheet.paste(tile, (index % _COLUMNS * _TILE, index // _COLUMNS * _TILE))
-    with atomic_path(out / "detections.png") as path:
-        sheet.save(path)
-    with atomic_path(out / "metrics.json") as path:
-        path.write_text(json.dumps(metrics, indent=2) + "\n")
+    # Before the long part, in case it cannot be made.
+    out.mkdir(parents=True, exist_ok=True)
+    result = evaluate_detector(dataset, detect, model.class_names, min_score)
+    print(f"\n{result}\n")
+    write_json(out / "metrics.json", result.to_dict())
+    pictures: dict[str, Any] = {
+        "detections.png": sheets.contact_sheet(tiles).save,
+        "precision_recall.png": scores.precision_recall_curves(result).savefig,
+        "confusion.png": scores.confusion_matrix(result).savefig,
+    }
+    for name, save in pictures.items():
+        with atomic_path(out / name) as path:
+            save(path)
+    print(f"Wrote metrics.json, {', '.join(pictures)} to {out}")
 
-    print(f"\nOn {len(dataset.image_ids)} validation images:")
-    for kind, scores in metrics.items():
-        print(f"  {kind:5}", *(f"{name} {scores[name] or 0:.3f} " for name in ("AP", "AP50", "AP75")))
-    print(f"Checkpoint: {checkpoint}\nDetections: {out / 'detections.png'}\nMetrics:    {out / 'metrics.json'}")
+
+def write_results(trained: "MaskRCNN", dataset: Any, out: Path) -> None:
+    """Reopen the last checkpoint as a user would, and score it on `dataset`."""
+    from mrcnn.engine.scoring import open_for_scoring
+
+    if trained.inner_model.parts.replicas.is_chief:
+        checkpoint = trained.checkpoint_for(trained.epoch)
+        score_and_write(open_for_scoring(checkpoint, DEVICE=trained.config.DEVICE), dataset, out)
+        print(f"Checkpoint: {checkpoint}")

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from mrcnn.cli.options import positive_int
+from mrcnn.cli.options import add_device_option, positive_int
 from mrcnn.cli.settings import add_settings_option, apply_settings
 from mrcnn.config import ARCHITECTURE_NAMES, Config, validate
 from mrcnn.weights.downloads import download_trained_weights, imagenet_weights_path
@@ -56,9 +56,7 @@ def make_parser(
     )
     parser.add_argument("--logs", default=logs, metavar="DIR", help="where run folders go (default: %(default)s)")
     parser.add_argument("--replicas", type=positive_int, metavar="N", help="devices to run on (default: GPU_COUNT)")
-    parser.add_argument(
-        "--device", choices=["auto", "cpu"], help="'cpu' runs the replicas on the CPU (default: MRCNN_DEVICE, or auto)"
-    )
+    add_device_option(parser)
     parser.add_argument(
         "--epochs", type=positive_int, metavar="N", help="epochs in the whole run; each stage keeps its share"
     )

@@ -1,105 +1,150 @@
-"""Fine-tune on a folder of VIA annotations, and score the model on its validation photos."""
+"""Fine-tune on a dataset of any format, track its validation AP, and score the model."""
 
 import argparse
-import math
+import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from mrcnn.cli.options import add_training_options, apply_training_options, positive_int
+from mrcnn.cli import options, recipe
 from mrcnn.cli.results import write_results
-from mrcnn.config import ARCHITECTURE_NAMES, LOSS_NAMES, SIZE_MULTIPLE, Config
+from mrcnn.cli.settings import add_settings_option, parse_settings
+from mrcnn.config import Config, validate
 
 if TYPE_CHECKING:
-    from mrcnn.weights.stored import StoredWeights
+    from mrcnn.checking import Report
+    from mrcnn.engine.mask_rcnn import MaskRCNN
 
-_BATCH_SIZE = 2
-# The box losses see deltas scaled up five to ten times, and at equal weights they crowd the others out of a short run.
-_LOSS_WEIGHTS = dict(zip(LOSS_NAMES, (2.0, 0.3, 2.0, 0.7, 2.0), strict=True))
+_WEIGHTS, _EPOCHS = "timm/resnet18.a1_in1k", 12
+_CHECKED_IMAGES, _TRACKED_IMAGES = 2000, 200
 _BY_CLASS = ["mrcnn_class_logits", "mrcnn_bbox_fc", "mrcnn_mask"]
-
-
-def _size(text: str) -> int:
-    if positive_int(text) % SIZE_MULTIPLE:
-        raise argparse.ArgumentTypeError(f"expected a multiple of {SIZE_MULTIPLE}, such as 384 or 512, received {text}")
-    return int(text)
+# The recipe provides for these.
+_HARMLESS = ("no_objects", "too_many")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_data_arguments(parser)
     parser.add_argument(
-        "data", type=Path, metavar="DATA", help="a folder with train/ and val/, each with photos and a VIA JSON file"
+        "--weights", default=_WEIGHTS, metavar="W", help="a .h5 checkpoint or a backbone (default: %(default)s)"
     )
+    options.add_size_option(parser)
     parser.add_argument(
-        "--weights", required=True, metavar="W", help="a .h5 checkpoint, or a backbone such as timm/resnet18.a1_in1k"
+        "--epochs", type=options.positive_int, metavar="N", help=f"passes over the data (default: {_EPOCHS})"
     )
-    parser.add_argument("--size", type=_size, default=512, metavar="N", help="the long side in pixels (default: 512)")
-    parser.add_argument(
-        "--epochs", type=positive_int, default=12, metavar="N", help="passes over the data (default: 12)"
-    )
-    parser.add_argument(
-        "--class-attribute", metavar="NAME", help="the region attribute that holds the class, if there are several"
-    )
-    add_training_options(parser, "runs/train")
+    parser.add_argument("--layers", help=f"heads, 3+, 4+, 5+, all or a regular expression (default: {recipe.LAYERS})")
+    parser.add_argument("--resume", action="store_true", help="continue the latest run in --out, with its settings")
+    options.add_training_options(parser, "runs/train")
+    add_settings_option(parser)
 
 
-def _model_settings(weights: "StoredWeights", size: int) -> Config:
-    """The network that `weights` belong to or, for a backbone alone, one that suits it and the image size."""
-    if weights.backbone is None:
+def _update(config: Config, *layers: Mapping[str, Any]) -> None:
+    for settings in layers:
+        for name, value in settings.items():
+            setattr(config, name, value)
+
+
+def _check_data(splits: Mapping[str, Any], config: Config) -> "Report":
+    """Report what is wrong before the first step, and leave out the images that cannot be loaded."""
+    from mrcnn.checking import check
+    from mrcnn.datasets.problems import summarise
+
+    report = check(splits, config, limit=_CHECKED_IMAGES)
+    for line in summarise(problem for problem in report.problems if problem.kind not in _HARMLESS):
+        print(f"warning: {line}", file=sys.stderr)
+    for split, dataset in splits.items():
+        if unusable := set(report.unusable[split]):
+            dataset.image_info = [info for index, info in enumerate(dataset.image_info) if index not in unusable]
+            dataset.prepare()
+            print(f"Left out {len(unusable)} image(s) of {split} that cannot be loaded. See mrcnn check.")
+    if not report.splits["train"].instances:
+        raise ValueError("The training images have no objects. See mrcnn check; a Caffe database holds no masks.")
+    return report
+
+
+def _start(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapping[str, Any]) -> "MaskRCNN":
+    from mrcnn.weights.sources import open_weights
+
+    config, weights, names = (
+        options.sized_config(arguments.size),
+        open_weights(arguments.weights),
+        splits["train"].class_names,
+    )
+    new_heads = not recipe.has_heads(weights)
+    options.apply_training_options(config, arguments, recipe.BATCH_SIZE)
+    _update(config, recipe.FINE_TUNING, recipe.for_weights(weights), {"NUM_CLASSES": max(len(names), 2)}, asked)
+    validate(config)
+    _update(config, recipe.for_data(_check_data(splits, config), new_heads), asked)
+
+    from mrcnn.engine.mask_rcnn import MaskRCNN
+
+    model = MaskRCNN("training", config, arguments.out)
+    # Not load_weights: a checkpoint from a run folder is a starting point here, not a run to continue.
+    model.inner_model.assign(weights, None if new_heads or weights.class_names == names else _BY_CLASS)
+    images = {split: dataset.num_images for split, dataset in splits.items()}
+    batch_size = config.BATCH_SIZE * model.inner_model.parts.replicas.machines
+    _update(config, recipe.for_length(images, batch_size, config, new_heads), asked)
+    return model
+
+
+def _resume(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapping[str, Any]) -> "MaskRCNN":
+    from mrcnn.engine import runs
+    from mrcnn.engine.mask_rcnn import MaskRCNN
+    from mrcnn.weights.sources import open_weights
+
+    try:
+        checkpoint = runs.last_checkpoint(str(arguments.out), asked.get("NAME", "train").lower())
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{arguments.out} has no run to resume. Check --out, or leave --resume out.") from None
+    stored, names = open_weights(checkpoint), splits["train"].class_names
+    if not stored.config or stored.class_names != names:
         raise ValueError(
-            f"Cannot tell the backbone of {weights.source}: it is not one of the built-in ones. "
-            "Train it from Python, with your own BACKBONE function."
+            f"{checkpoint} has the classes {stored.class_names}, and the data has {names}. "
+            "To start a new run from it, pass it as --weights, without --resume."
         )
-    config = Config()
-    config.BACKBONE = weights.backbone
-    config.IMAGE_MIN_DIM = config.IMAGE_MAX_DIM = size
-    if weights.config:
-        for name in ARCHITECTURE_NAMES:
-            setattr(config, name, weights.config[name])
-    elif "rpn_model" not in weights.groups:
-        # matterport's 32 to 512 at 1024 pixels, and in proportion below.
-        config.RPN_ANCHOR_SCALES = [min(size, 1024) // 32 * 2**level for level in range(5)]
-        if weights.backbone in ("torch_resnet18", "torch_resnet34"):
-            config.TOP_DOWN_PYRAMID_SIZE, config.FPN_CLASSIF_FC_LAYERS_SIZE = 128, 512
-            config.RPN_HEAD_WIDTH = config.MASK_HEAD_WIDTH = 128
-    return config
+    images = -(-stored.config["IMAGES_PER_GPU"] * max(stored.config["GPU_COUNT"], 1) // arguments.replicas)
+    settings = {
+        "GPU_COUNT": arguments.replicas,
+        "IMAGES_PER_GPU": images,
+        "DEVICE": arguments.device or Config().DEVICE,
+    }
+    settings |= dict.fromkeys(("IMAGE_MIN_DIM", "IMAGE_MAX_DIM") if arguments.size else (), arguments.size)
+    model = MaskRCNN.from_checkpoint(checkpoint, "training", arguments.out, **{**settings, **asked})
+    _check_data(splits, model.config)
+    return model
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from mrcnn.datasets import load_via_splits
-    from mrcnn.weights.sources import open_weights
+    from mrcnn import datasets
+    from mrcnn.datasets.loading import with_images
 
-    training, validation = load_via_splits(arguments.data, class_attribute=arguments.class_attribute)
-    classes = ", ".join(training.class_names[1:])
-    print(f"{training.num_images} training and {validation.num_images} validation images. Classes: {classes}")
-    weights = open_weights(arguments.weights)
-    config = _model_settings(weights, arguments.size)
-    config.NAME, config.NUM_CLASSES = "train", training.num_classes
-    apply_training_options(config, arguments, _BATCH_SIZE)
-    config.TRAIN_ON_EMPTY_IMAGES = config.USE_GT_ROIS = True
-    config.HEAD_INIT, config.OPTIMIZER = "fine_tuning", "adam"
-    config.TRAIN_ROIS_PER_IMAGE, config.ROI_POSITIVE_RATIO = 128, 0.125
-    config.LOSS_WEIGHTS = _LOSS_WEIGHTS
-    config.PRE_NMS_LIMIT, config.POST_NMS_ROIS_TRAINING, config.POST_NMS_ROIS_INFERENCE = 3000, 1000, 500
-    config.DETECTION_NMS_THRESHOLD = 0.5
+    asked = parse_settings(arguments.settings, Config())
+    found = datasets.load_splits(arguments.data, **options.data_options(arguments), warn=False)
+    splits = {split: datasets.choose_split(found, split) for split in ("train", "val")}
+    training, validation = splits.values()
+    print(f"{training.num_images} training and {validation.num_images} validation images", end="")
+    print("." if validation is found.get("val") else ", held out from the same set.", end=" ")
+    print(f"Classes: {', '.join(training.class_names[1:])}")
+    model = (_resume if arguments.resume else _start)(arguments, splits, asked)
 
-    from mrcnn.engine.mask_rcnn import MaskRCNN
+    from mrcnn.engine import scoring
     from mrcnn.pipeline.augmentation import Flip, ScaleJitter
 
-    model = MaskRCNN("training", config, arguments.out)
-    has_heads = "mrcnn_class_logits" in weights.groups
-    other_classes = has_heads and weights.class_names != training.class_names
-    # Not load_weights: a checkpoint from a run folder is a starting point here, not a run to continue.
-    model.inner_model.assign(weights, _BY_CLASS if other_classes else None)
-
-    batch_size = config.BATCH_SIZE * model.inner_model.parts.replicas.machines
-    config.STEPS_PER_EPOCH = math.ceil(training.num_images / batch_size)
-    config.VALIDATION_STEPS = min(math.ceil(validation.num_images / batch_size), 50)
-    steps = config.STEPS_PER_EPOCH * arguments.epochs
-    config.LR_WARMUP_STEPS, config.LR_DECAY_STEPS = min(steps // 10, 500), [steps * 4 // 5]
-    config.LEARNING_RATE = (0.0001 if has_heads else 0.0004) * math.sqrt(batch_size / _BATCH_SIZE)
+    config, planned = model.config, scoring.read_history(model.log_dir).get("plan", {}) if arguments.resume else {}
+    epochs = arguments.epochs or planned.get("epochs", _EPOCHS)
+    layers = arguments.layers or planned.get("layers", recipe.LAYERS)
+    if epochs != planned.get("epochs"):
+        _update(config, recipe.schedule(config.STEPS_PER_EPOCH * epochs), asked)
+    tracked = with_images(validation, validation.image_info[:: -(-validation.num_images // _TRACKED_IMAGES) or 1])
+    tracker = scoring.TrackValidation(
+        model, tracked, arguments.out / "curves.png", {"epochs": epochs, "layers": layers}
+    )
+    callbacks = [tracker] if model.inner_model.parts.replicas.is_chief else []
 
     started = time.perf_counter()
-    model.train(training, validation, config.LEARNING_RATE, arguments.epochs, "3+", [Flip(), ScaleJitter(0.5, 1.25)])
+    model.train(training, validation, config.LEARNING_RATE, epochs, layers, [Flip(), ScaleJitter(0.5, 1.25)], callbacks)
     print(f"Trained in {time.perf_counter() - started:.0f} s.")
     write_results(model, validation, arguments.out)
+    if tracker.epochs:
+        print(f"The best mask AP was epoch {tracker.best['epoch']}'s: {Path(model.log_dir, scoring.BEST_FILE)}")
     return 0

@@ -31,7 +31,23 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
         OSError: the file is missing, is not an image, or is damaged or cut off.
     """
     with _opened(path) as file:
-        pixels = _decode(file.read())
+        return _as_rgb(_decode(file.read()))
+
+
+def decode_image(data: bytes, name: str) -> np.ndarray:
+    """`read_image` for a file's bytes. `name` follows "the image" in messages."""
+    with _explaining(name):
+        return _as_rgb(_decode(data))
+
+
+def read_palette_indices(path: str | os.PathLike[str]) -> np.ndarray | None:
+    """Return the upright uint8 [H, W] indices of a palette picture, or None for any other kind."""
+    with _opened(path) as file:
+        picture = _identify(file)
+        return _upright(np.asarray(picture), _orientation(picture)) if picture and picture.mode == "P" else None
+
+
+def _as_rgb(pixels: np.ndarray) -> np.ndarray:
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if pixels.shape[2] <= 2:
@@ -67,9 +83,14 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         where = "" if os.path.isabs(name) or "://" in name else f", which is relative to {os.getcwd()}"
         kind = type(error) if type(error).__module__ == "builtins" else OSError
         raise kind(f"Cannot open the image {name}: {error.strerror or error}. Check the path{where}.") from error
+    with _explaining(name), file:
+        yield file
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
     try:
-        with file:
-            yield file
+        yield
     except MemoryError:
         raise
     except Image.DecompressionBombError as error:

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mrcnn.geometry.masks import blank_stack
+
 
 def rectangle(x: float, y: float, width: float, height: float) -> np.ndarray:
     """Return the outline of the rectangle with a corner at (x, y)."""
@@ -26,24 +28,16 @@ def ellipse(x: float, y: float, radius_x: float, radius_y: float, angle: float =
     return np.column_stack([x + points.real, y + points.imag])
 
 
-def pixel_count(outline: np.ndarray, height: int, width: int) -> int:
-    """Return how many pixels of a height x width image the outline covers, without drawing it."""
-    switches = _switches(outline, height, width)
-    return int((switches[1::2] - switches[::2]).sum())
-
-
 def rasterise(outlines: Sequence[np.ndarray], height: int, width: int) -> np.ndarray:
-    """Return bool [height, width, N]. Each instance is contiguous in memory, as later steps take one at a time."""
-    masks = np.zeros((len(outlines), height * width), bool)
-    for mask, outline in zip(masks, outlines, strict=True):
-        switches = _switches(outline, height, width)
-        if len(switches):
-            # Writing only these rows leaves the other pages of the zeroed array unallocated.
-            mask[switches[0] : switches[-1]] = np.repeat(np.arange(len(switches) - 1) % 2 == 0, np.diff(switches))
-    return masks.reshape(len(outlines), height, width).transpose(1, 2, 0)
+    """Return bool [height, width, N], for a Dataset's own `load_mask`."""
+    masks = blank_stack((height, width), len(outlines))
+    for plane, outline in zip(masks.transpose(2, 0, 1), outlines, strict=True):
+        if len(found := switches(outline, height, width)):
+            plane.reshape(-1)[found[0] : found[-1]] = np.repeat(np.arange(len(found) - 1) % 2 == 0, np.diff(found))
+    return masks
 
 
-def _switches(outline: np.ndarray, height: int, width: int) -> np.ndarray:
+def switches(outline: np.ndarray, height: int, width: int) -> np.ndarray:
     """Return the sorted flat pixel indices where the mask turns on, off, on, off and so on."""
     x0, y0 = outline.T - 0.5
     x1, y1 = np.roll(outline, -1, axis=0).T - 0.5

@@ -7,7 +7,7 @@ import numpy as np
 
 from mrcnn.engine.mask_rcnn import MaskRCNN
 from mrcnn.evaluation.matching import compute_ap
-from mrcnn.network.variables import flat_variables, read_variable
+from mrcnn.network.variables import copy_weights, flat_variables
 from mrcnn.pipeline.example import load_image_gt
 
 
@@ -58,9 +58,7 @@ class MeanAveragePrecisionCallback(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         if (epoch + 1) % self.interval:
             return
-        trained, detecting = (flat_variables(model.inner_model) for model in self._models())
-        for key, variable in detecting.items():
-            variable.assign(read_variable(trained[key]))
+        copy_weights(self.train_model.inner_model, self.inference_model.inner_model)
         scores = [score for score in map(self._score, self.image_ids) if score is not None]
         mean = float(np.mean(scores)) if scores else float("nan")
         if logs is not None:

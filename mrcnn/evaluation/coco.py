@@ -2,8 +2,9 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as rle
@@ -34,28 +35,72 @@ def coco_metrics(
             "masks" [height, width, N], as `lambda image: model.detect([image])[0]` does.
         per_class: add "AP/<class name>" for each class.
     """
+    names = list(dataset.class_names)
+    records = gather(dataset, detect, np.arange(len(names)))
+    metrics = {}
+    for kind, evaluator in match(records, len(names)).items():
+        metrics[kind] = summary(evaluator)
+        for class_id, name in enumerate(distinct(names)[1:] if per_class else (), 1):
+            metrics[kind][f"AP/{name}"] = or_none(precisions(evaluator)[:, :, class_id - 1].mean())
+    return metrics
+
+
+class Records(NamedTuple):
+    """The lists of COCO's files. Images are numbered from 1."""
+
+    images: list[Record]
+    objects: list[Record]
+    detections: list[Record]
+
+
+def gather(dataset: Any, detect: Callable[[np.ndarray], Mapping[str, Any]], class_map: np.ndarray) -> Records:
+    """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's."""
     if not len(dataset.image_ids):
         raise ValueError("dataset: expected at least one image, received none. Add images, then call prepare().")
-    images: list[Record] = []
-    objects: list[Record] = []
-    detections: list[Record] = []
+    records = Records([], [], [])
     for number, image_id in enumerate(dataset.image_ids, 1):
         image = dataset.load_image(image_id)
         size = image.shape[:2]
-        images.append({"id": number, "height": size[0], "width": size[1]})
+        records.images.append({"id": number, "height": size[0], "width": size[1]})
         # Each stack of masks is encoded and dropped before the next is made, so memory holds one at a time.
-        objects += _objects(dataset, image_id, number, size)
-        detections += _detections(detect(image), dataset.num_classes, image_id, number, size)
+        records.objects.extend(_objects(dataset, image_id, number, size))
+        found = _detections(detect(image), len(class_map), image_id, number, size)
+        records.detections.extend({**each, "category_id": int(class_map[each["category_id"]])} for each in found)
+    return records
 
-    names = {class_id: dataset.class_names[class_id] for class_id in range(1, dataset.num_classes)}
+
+def match(records: Records, num_classes: int) -> dict[str, COCOeval]:
+    """Run pycocotools's evaluation for "box" and "mask". `num_classes` counts the background."""
     # The area decides in which size range an unmatched detection counts as false.
-    boxes = [{**found, "area": found["bbox"][2] * found["bbox"][3]} for found in detections]
+    boxes = [{**found, "area": found["bbox"][2] * found["bbox"][3]} for found in records.detections]
+    evaluators = {}
     with contextlib.redirect_stdout(io.StringIO()):
-        truth = _index(images, names, objects)
-        return {
-            "box": _score(truth, _index(images, names, boxes), "bbox", names if per_class else {}),
-            "mask": _score(truth, _index(images, names, detections), "segm", names if per_class else {}),
-        }
+        truth = _index(records.images, num_classes, records.objects)
+        for name, kind, found in (("box", "bbox", boxes), ("mask", "segm", records.detections)):
+            evaluator = evaluators[name] = COCOeval(truth, _index(records.images, num_classes, found), kind)
+            evaluator.evaluate()
+            evaluator.accumulate()
+            evaluator.summarize()
+    return evaluators
+
+
+def summary(evaluator: COCOeval) -> Metrics:
+    return dict(zip(METRIC_NAMES, map(or_none, evaluator.stats), strict=True))
+
+
+def precisions(evaluator: COCOeval) -> np.ndarray:
+    """[10 IoUs from 0.5, 101 recalls from 0, classes from 1]. A class without objects is -1 throughout."""
+    return evaluator.eval["precision"][:, :, :, 0, -1]
+
+
+def or_none(value: float) -> float | None:
+    return None if value < 0 else float(value)
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """The names, with their class ids added where one repeats."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({class_id})" for class_id, name in enumerate(names)]
 
 
 @contextlib.contextmanager
@@ -142,27 +187,14 @@ def _record(image: int, class_id: int, box: np.ndarray, segmentation: Record, ar
     }
 
 
-def _index(images: list[Record], names: dict[int, str], records: list[Record]) -> COCO:
+def _index(images: list[Record], num_classes: int, records: list[Record]) -> COCO:
     """Build the index directly: COCO.loadRes fails on no detections, and gives masks the areas of their boxes."""
     index = COCO()
     index.dataset = {
         "images": images,
-        "categories": [{"id": class_id, "name": name} for class_id, name in names.items()],
+        "categories": [{"id": class_id} for class_id in range(1, num_classes)],
         # From 1, because COCOeval takes an id of 0 to mean unmatched.
         "annotations": [{**record, "id": number} for number, record in enumerate(records, 1)],
     }
     index.createIndex()
     return index
-
-
-def _score(truth: COCO, found: COCO, kind: str, itemised: dict[int, str]) -> Metrics:
-    evaluator = COCOeval(truth, found, kind)
-    evaluator.evaluate()
-    evaluator.accumulate()
-    evaluator.summarize()
-    values = dict(zip(METRIC_NAMES, evaluator.stats, strict=True))
-    for class_id, name in itemised.items():
-        # The axes are IoU, recall, class, size range and detection limit. A class without objects is -1 throughout.
-        key = f"AP/{name}" if list(itemised.values()).count(name) == 1 else f"AP/{name} ({class_id})"
-        values[key] = evaluator.eval["precision"][:, :, class_id - 1, 0, -1].mean()
-    return {name: None if value < 0 else float(value) for name, value in values.items()}

@@ -98,3 +98,18 @@ def _cached_anchors(scales: tuple, ratios: tuple, shapes: tuple, strides: tuple,
     anchors = generate_pyramid_anchors(scales, ratios, shapes, strides, anchor_stride)
     anchors.flags.writeable = False
     return anchors
+
+
+def best_anchor_overlaps(
+    boxes: np.ndarray, scales: Sequence[Any], ratios: ArrayLike, feature_strides: Sequence[float], anchor_stride: int
+) -> np.ndarray:
+    """Return float [N]: each pixel box's IoU with its best anchor, on a grid without end. That is the nearest one."""
+    sides, centres = boxes[:, 2:] - boxes[:, :2], (boxes[:, 2:] + boxes[:, :2]) / 2
+    best = np.zeros(len(boxes))
+    for scale, feature_stride in zip(scales, feature_strides, strict=False):
+        step = feature_stride * anchor_stride
+        distances = np.abs((centres + step / 2) % step - step / 2)
+        for anchor in 2 * generate_anchors(scale, ratios, (1, 1), 1, 1)[:, 2:]:
+            shared = ((sides + anchor) / 2 - distances).clip(0, np.minimum(sides, anchor)).prod(1)
+            best = np.maximum(best, shared / (sides.prod(1) + anchor.prod() - shared))
+    return best

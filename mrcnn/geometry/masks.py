@@ -4,6 +4,8 @@ Stacks are indexed [height, width, N]. Those returned here store each instance i
 contiguous, and the work done on an instance is confined to its box.
 """
 
+import math
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,13 +21,19 @@ Shape = Sequence[int] | np.ndarray
 
 # A sample halfway between a set and an unset pixel counts as unset, whichever way float32 rounded it.
 _OVER_HALF = 0.5 + 1e-6
+_SPARSE_BYTES = 2**26
 
 
-def _blank_stack(shape: Shape, count: int, dtype: Any = bool) -> np.ndarray:
-    return np.zeros((count, int(shape[0]), int(shape[1])), dtype).transpose(1, 2, 0)
+def blank_stack(shape: Shape, count: int, dtype: Any = bool) -> np.ndarray:
+    """Return zeros [height, width, count]. A large stack takes memory only for the rows that are written."""
+    planes = count, int(shape[0]), int(shape[1])
+    if (size := math.prod(planes) * np.dtype(dtype).itemsize) < _SPARSE_BYTES:
+        return np.zeros(planes, dtype).transpose(1, 2, 0)
+    # NumPy would ask for huge pages, of which one written pixel costs 2 MB.
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(planes).transpose(1, 2, 0)
 
 
-def _cut_out(masks: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+def cut_out(masks: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Return each instance's pixel box and the bool mask inside it."""
     boxes = extract_bboxes(masks)
     patches = [masks[y1:y2, x1:x2, index] for index, (y1, x1, y2, x2) in enumerate(boxes.tolist())]
@@ -46,7 +54,7 @@ def compute_overlaps_masks(masks1: ArrayLike, masks2: ArrayLike) -> np.ndarray:
             f"Masks to compare: expected the same height and width, received {first.shape[:2]} and "
             f"{second.shape[:2]}. Expand mini masks with expand_mask, and take both sets from the same image size."
         )
-    (boxes1, patches1), (boxes2, patches2) = _cut_out(first), _cut_out(second)
+    (boxes1, patches1), (boxes2, patches2) = cut_out(first), cut_out(second)
     areas1, areas2 = ([np.count_nonzero(patch) for patch in patches] for patches in (patches1, patches2))
     corners1, corners2 = boxes1.tolist(), boxes2.tolist()
     for i, j in np.argwhere(compute_overlaps(boxes1, boxes2)).tolist():
@@ -78,26 +86,32 @@ def resize_mask(
     masks = as_masks(mask, "mask")
     if not scale > 0:
         raise ValueError(f"scale: expected a positive number, received {scale}. Pass the one from resize_image.")
-    rows, columns = _nearest_sources(masks.shape[0], scale), _nearest_sources(masks.shape[1], scale)
-    if crop is not None:
-        rows, columns = rows[crop[0] : crop[0] + crop[2]], columns[crop[1] : crop[1] + crop[3]]
-        padding = [(0, 0), (0, 0)]
-    if np.ndim(padding) != 2 or len(padding) < 2 or np.min(padding) < 0:
-        raise ValueError(
-            f"padding: expected [(top, bottom), (left, right), (0, 0)], none negative, received {padding!r}. "
-            "Pass the one from resize_image."
-        )
-    (top, bottom), (left, right) = padding[:2]
-    result = _blank_stack((top + len(rows) + bottom, left + len(columns) + right), masks.shape[2], masks.dtype)
-    window = result[top:, left:]
+    rows, columns = resizing_sources(masks.shape, scale, padding, crop)
+    result = blank_stack((len(rows), len(columns)), masks.shape[2], masks.dtype)
     boxes = extract_bboxes(masks)
     spans = np.hstack([np.searchsorted(rows, boxes[:, 0::2]), np.searchsorted(columns, boxes[:, 1::2])])
     for index, (y1, y2, x1, x2) in enumerate(spans.tolist()):
         if y1 < y2 and x1 < x2:
             ys, xs = rows[y1:y2], columns[x1:x2]
             patch = masks[ys[0] : ys[-1] + 1, xs[0] : xs[-1] + 1, index]
-            window[y1:y2, x1:x2, index] = patch.take(xs - xs[0], axis=1).take(ys - ys[0], axis=0)
+            result[y1:y2, x1:x2, index] = patch.take(xs - xs[0], axis=1).take(ys - ys[0], axis=0)
     return result
+
+
+def resizing_sources(
+    shape: Shape, scale: float, padding: Sequence[Sequence[int]], crop: Sequence[int] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row and the column that each of `resize_mask`'s comes from, rising. Those of padding lie outside."""
+    rows, columns = _nearest_sources(shape[0], scale), _nearest_sources(shape[1], scale)
+    if crop is not None:
+        return rows[crop[0] : crop[0] + crop[2]], columns[crop[1] : crop[1] + crop[3]]
+    if np.ndim(padding) != 2 or len(padding) < 2 or np.min(padding) < 0:
+        raise ValueError(
+            f"padding: expected [(top, bottom), (left, right), (0, 0)], none negative, received {padding!r}. "
+            "Pass the one from resize_image."
+        )
+    rows = np.pad(rows, tuple(padding[0]), constant_values=(-1, shape[0]))
+    return rows, np.pad(columns, tuple(padding[1]), constant_values=(-1, shape[1]))
 
 
 def _pixel_boxes(boxes: ArrayLike, name: str) -> list[list[int]]:
@@ -119,7 +133,7 @@ def minimize_mask(bbox: ArrayLike, mask: ArrayLike, mini_shape: Shape) -> np.nda
     require_same_count(bbox=len(boxes), mask=masks.shape[2])
     if np.shape(mini_shape) != (2,) or min(mini_shape) < 1:
         raise ValueError(f"mini_shape: expected (height, width), received {mini_shape!r}. Check MINI_MASK_SHAPE.")
-    result = _blank_stack(mini_shape, len(boxes))
+    result = blank_stack(mini_shape, len(boxes))
     for index, (y1, x1, y2, x2) in enumerate(boxes):
         patch = masks[y1:y2, x1:x2, index]
         if not patch.size or min(y1, x1, y2, x2) < 0:
@@ -127,8 +141,12 @@ def minimize_mask(bbox: ArrayLike, mask: ArrayLike, mini_shape: Shape) -> np.nda
                 f"bbox[{index}]: expected a box with some area inside the {masks.shape[0]} x {masks.shape[1]} mask, "
                 f"received {boxes[index]}. Drop instances whose mask is empty, as resizing or cropping can leave it."
             )
-        result[:, :, index] = bilinear(patch.astype(bool), result.shape[0], result.shape[1]) > _OVER_HALF
+        result[:, :, index] = minimize_patch(patch.astype(bool), mini_shape)
     return result
+
+
+def minimize_patch(patch: np.ndarray, mini_shape: Shape) -> np.ndarray:
+    return bilinear(patch, int(mini_shape[0]), int(mini_shape[1])) > _OVER_HALF
 
 
 def _paste(canvas: np.ndarray, small: np.ndarray, box: list[int], threshold: float) -> None:
@@ -141,7 +159,7 @@ def _paste(canvas: np.ndarray, small: np.ndarray, box: list[int], threshold: flo
 
 
 def _paste_all(masks: np.ndarray, boxes: list[list[int]], image_shape: Shape, threshold: float) -> np.ndarray:
-    result = _blank_stack(image_shape, len(boxes))
+    result = blank_stack(image_shape, len(boxes))
     for index, box in enumerate(boxes):
         _paste(result[:, :, index], masks[index], box, threshold)
     return result

@@ -71,6 +71,15 @@ def scaled_length(length: int, scale: float) -> int:
     return max(round(float(length * scale)), min(length, 1))
 
 
+def resizing_scale(
+    size: Sequence[int], min_dim: int | None, max_dim: int | None, min_scale: float | None, mode: str
+) -> float:
+    """Return the factor by which `resize_image` scales an image of `size` (height, width)."""
+    scale = 1 if mode == "none" else max(1, (min_dim or 0) / min(size), min_scale or 0)
+    too_long = mode == "square" and max_dim and scaled_length(max(size), scale) > max_dim
+    return max_dim / max(size) if max_dim and too_long else scale
+
+
 def resize_image(
     image: ArrayLike,
     min_dim: int | None = None,
@@ -103,9 +112,7 @@ def resize_image(
     if mode == "none":
         return pixels, (0, 0, height, width), 1, [(0, 0)] * 3, None
 
-    scale = max(1, (min_dim or 0) / min(height, width), min_scale or 0)
-    if mode == "square" and max_dim and scaled_length(max(height, width), scale) > max_dim:
-        scale = max_dim / max(height, width)
+    scale = resizing_scale((height, width), min_dim, max_dim, min_scale, mode)
     height, width = scaled_length(height, scale), scaled_length(width, scale)
     scaled = _scale_pixels(pixels, height, width)
 

@@ -65,3 +65,10 @@ def synchronise_batch_norm(model: Any) -> None:
     for layer in leaf_layers(model):
         if type(layer) is keras.layers.BatchNormalization:
             synchronise(layer)
+
+
+def copy_weights(source: Any, target: Any) -> None:
+    """Give the model `target` the weights of the same names in `source`."""
+    values = flat_variables(source)
+    for key, variable in flat_variables(target).items():
+        variable.assign(read_variable(values[key]))

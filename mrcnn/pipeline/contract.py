@@ -2,12 +2,16 @@
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from mrcnn.config import Config
+from mrcnn.datasets.annotated import draws_on_demand
 from mrcnn.datasets.dataset import describe_image
+from mrcnn.datasets.regions import Regions
+from mrcnn.geometry.patches import Patches
 
 _MASK_CONTRACT = "load_mask must return masks [height, width, N] and N class ids, one of each for every instance."
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -18,18 +22,26 @@ class DatasetError(ValueError):
     """A dataset breaks the contract, or holds nothing to train on."""
 
 
+class MaskSizeError(DatasetError):
+    """Masks are not of their image's size."""
+
+
 class UnreadableImageError(OSError):
     """An image or its masks could not be read."""
 
 
-def check_dataset(dataset: Any, config: Config, role: str) -> None:
-    """Refuse what can be refused before any image is loaded. `role` is "training" or "validation"."""
+def check_prepared(dataset: Any, role: str) -> None:
     if not hasattr(dataset, "load_mask"):
         raise DatasetError(f"Expected a utils.Dataset as the {role} set, received {type(dataset).__name__}.")
     if not hasattr(dataset, "num_classes"):
         raise DatasetError(f"The {role} set is not prepared. Call dataset.prepare() after adding classes and images.")
     if len(dataset.image_ids) == 0:
         raise DatasetError(f"The {role} set has no images. Check its path, and call add_image() before prepare().")
+
+
+def check_dataset(dataset: Any, config: Config, role: str) -> None:
+    """Refuse what can be refused before any image is loaded. `role` is "training" or "validation"."""
+    check_prepared(dataset, role)
     if dataset.num_classes > config.NUM_CLASSES:
         # An image that uses the class makes a clearer message than the counts alone.
         for image_id in dataset.image_ids[:_IMAGES_SEARCHED]:
@@ -83,15 +95,33 @@ def read_image(dataset: Any, config: Config, image_id: int) -> np.ndarray:
     return conform_image(image, config, name)
 
 
+@contextlib.contextmanager
+def reading_masks(dataset: Any, image_id: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        name = describe_image(dataset, image_id)
+        raise UnreadableImageError(f"Cannot read the masks of {name}: {type(error).__name__}: {error}") from error
+
+
 def read_instances(
     dataset: Any, config: Config, image_id: int, image_shape: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return masks bool [H, W, N] and class ids int32 [N] for an image of `image_shape`."""
-    name = describe_image(dataset, image_id)
-    try:
+) -> tuple[Patches | Regions, np.ndarray]:
+    """Return N masks and class ids int32 [N] for an image of `image_shape`. Draw Regions inside `reading_masks`."""
+    with reading_masks(dataset, image_id):
+        if draws_on_demand(dataset):
+            regions, class_ids = dataset.load_regions(image_id)
+            _check_class_ids(class_ids, dataset, config, image_id)
+            return regions, class_ids
         result = dataset.load_mask(image_id)
-    except OSError as error:
-        raise UnreadableImageError(f"Cannot read the masks of {name}: {type(error).__name__}: {error}") from error
+    masks, class_ids = _checked_masks(result, dataset, config, image_id, image_shape)
+    return Patches.from_dense(masks), class_ids
+
+
+def _checked_masks(
+    result: Any, dataset: Any, config: Config, image_id: int, image_shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    name = describe_image(dataset, image_id)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise DatasetError(f"load_mask returned {type(result).__name__} for {name}, not a pair. {_MASK_CONTRACT}")
     masks, class_ids = np.asarray(result[0]), np.asarray(result[1])
@@ -109,7 +139,7 @@ def read_instances(
                 "Height and width are swapped, as EXIF rotation does: Dataset.load_image turns a photo upright, "
                 "so make the masks for the upright photo, or override load_image to read it as it was labelled."
             )
-        raise DatasetError(f"The masks of {name} have shape {masks.shape}, but the image has {image_shape}. {fix}")
+        raise MaskSizeError(f"The masks of {name} have shape {masks.shape}, but the image has {image_shape}. {fix}")
     _check_class_ids(class_ids, dataset, config, image_id)
     if any(masks[:, :, index].any() for index in np.flatnonzero(class_ids == 0)):
         raise DatasetError(

@@ -11,12 +11,11 @@ import numpy as np
 
 from mrcnn.config import Config
 from mrcnn.geometry.anchors import image_anchors
-from mrcnn.geometry.boxes import extract_bboxes
 from mrcnn.geometry.image_meta import compose_image_meta
-from mrcnn.geometry.masks import minimize_mask, resize_mask
+from mrcnn.geometry.masks import resizing_sources
 from mrcnn.geometry.resizing import resize_image
 from mrcnn.pipeline import augmentation as augmenting
-from mrcnn.pipeline.contract import active_classes, read_image, read_instances
+from mrcnn.pipeline.contract import active_classes, read_image, read_instances, reading_masks
 from mrcnn.pipeline.roi_targets import generate_random_rois
 from mrcnn.pipeline.rpn_targets import sample_anchors
 
@@ -54,26 +53,24 @@ def resize_for(config: Config, image: np.ndarray) -> tuple[Any, ...]:
     )
 
 
-def _read(dataset: Any, config: Config, image_id: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _read(dataset: Any, config: Config, image_id: int) -> tuple[np.ndarray, Any, np.ndarray]:
     image = read_image(dataset, config, image_id)
     return image, *read_instances(dataset, config, image_id, image.shape)
 
 
 def _prepare(
-    dataset: Any, config: Config, image_id: int, raw: Sequence[np.ndarray], augmentation: Any, use_mini_mask: bool
+    dataset: Any, config: Config, image_id: int, raw: Sequence[Any], augmentation: Any, use_mini_mask: bool
 ) -> GroundTruth:
     original, masks, class_ids = raw
     image, window, scale, padding, crop = resize_for(config, original)
-    masks = resize_mask(masks, scale, padding, crop)
+    with reading_masks(dataset, image_id):
+        masks = masks.take(*resizing_sources(original.shape, scale, padding, crop))
     if augmentation is not None:
         # Without resizing this is still the dataset's own array, which an augmentation may write into.
-        image, masks = augmenting.augment(augmentation, image.copy() if image is original else image, masks)
-    boxes = extract_bboxes(masks)
-    visible = boxes.any(1)
-    if not visible.all():
-        masks, boxes, class_ids = masks[:, :, visible], boxes[visible], class_ids[visible]
-    if use_mini_mask:
-        masks = minimize_mask(boxes, masks, config.MINI_MASK_SHAPE)
+        image, masks = augmenting.augment_patches(augmentation, image.copy() if image is original else image, masks)
+    visible = np.flatnonzero(masks.boxes.any(1))
+    masks, class_ids = masks.select(visible), class_ids[visible]
+    boxes, masks = masks.boxes, masks.minimized(config.MINI_MASK_SHAPE) if use_mini_mask else masks.dense()
     active = active_classes(dataset, config, image_id)
     meta = compose_image_meta(image_id, original.shape, image.shape, window, scale, active)
     return image, meta, class_ids, boxes, masks

@@ -12,7 +12,6 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,13 +21,11 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
-from mrcnn import utils
+from mrcnn import datasets, utils
 from mrcnn.cli import samples
 from mrcnn.config import Config
-from mrcnn.datasets.images import read_header, read_image
-from mrcnn.datasets.photos import PhotoFolder
+from mrcnn.datasets.images import read_image
 from mrcnn.datasets.polygons import rasterise
-from mrcnn.datasets.via_json import read_annotations
 from mrcnn.drawing.images import to_rgb8
 from mrcnn.files import atomic_path
 
@@ -52,7 +49,7 @@ class BalloonConfig(Config):
 
 
 class BalloonDataset(utils.Dataset):
-    """Every region is a balloon. For several classes, add them, and keep each region's `attributes` for load_mask."""
+    """Every region is a balloon. For several classes, `datasets.load` gives a Dataset with them."""
 
     def load_balloon(self, dataset_dir: str | os.PathLike[str], subset: str) -> None:
         """Add the photos of `dataset_dir`/`subset` that have regions. `subset` is usually "train" or "val"."""
@@ -60,19 +57,12 @@ class BalloonDataset(utils.Dataset):
         if not folder.is_dir():
             raise FileNotFoundError(f"There is no {subset}/ in {dataset_dir}. Pass the parent of train/ and val/.")
         self.add_class("balloon", 1, "balloon")
-        file, entries = read_annotations(folder)
-        photos = PhotoFolder(folder)
-        for entry in entries:
-            outlines = [region.outline for region in entry.regions if region.outline is not None]
-            if len(outlines) < len(entry.regions):
-                warnings.warn(f"{file}: points in {entry.filename} were left out. Outline those objects.", stacklevel=2)
-            if not outlines:
-                continue
-            if (path := photos.find(entry.filename)) is None:
-                raise FileNotFoundError(f"{file} lists {entry.filename}, which is missing. Copy it into {folder}.")
-            height, width, _ = read_header(path)
+        for info in datasets.load(folder, class_attribute="").image_info:
+            outlines = [part.vertices() for instance in info["photo"].instances for part in instance.parts]
             polygons = [{"all_points_x": xy[:, 0].tolist(), "all_points_y": xy[:, 1].tolist()} for xy in outlines]
-            self.add_image("balloon", entry.filename, str(path), height=height, width=width, polygons=polygons)
+            if polygons:
+                size = {"height": info["height"], "width": info["width"]}
+                self.add_image("balloon", info["id"], info["path"], polygons=polygons, **size)
 
     def load_mask(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
         """Return masks bool [H, W, N] and class ids int32 [N]."""

@@ -1,33 +1,16 @@
 import json
 import re
+import signal
 
 import numpy as np
 import pytest
 from PIL import Image
+from pycocotools import mask as rle
 
-from mrcnn import utils
 from mrcnn.cli import main
 from mrcnn.weights.h5 import read_h5
-from tests.support import Data, finish, run_python, start_python, tiny_config
-
-
-def write_via(folder):
-    """The boxes of some shapes, as VIA 2 exports them."""
-    for split, ids in (("train", range(5)), ("val", range(5, 7))):
-        (folder / split).mkdir(parents=True)
-        entries = {}
-        for index in ids:
-            Image.fromarray(Data().load_image(index)).save(folder / split / f"{index}.png")
-            regions = [
-                {
-                    "shape_attributes": {"name": "rect", "x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1},
-                    "region_attributes": {"kind": "wide" if x2 - x1 > 20 else "narrow"},
-                }
-                for y1, x1, y2, x2 in utils.extract_bboxes(Data().load_mask(index)[0]).tolist()
-            ]
-            entries[str(index)] = {"filename": f"{index}.png", "size": -1, "regions": regions}
-        (folder / split / "via.json").write_text(json.dumps(entries))
-    return folder
+from tests.datasets import exports
+from tests.support import ROOT, Data, finish, run_python, start_python, tiny_config, update_error, weights_in
 
 
 def results_in(folder):
@@ -35,16 +18,94 @@ def results_in(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
-def test_train_takes_classes_from_the_data_and_the_network_from_the_weights(tmp_path, capsys):
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Six photos, one of them without objects and one cut off, and no validation split."""
+    folder = tmp_path_factory.mktemp("data")
+    exports.labelme(folder, "photos", exports.scenes(0, 5) | {"empty": []})
+    (folder / "photos/фото 0-1.png").write_bytes((folder / "photos/фото 0-1.png").read_bytes()[:900])
+    return folder
+
+
+def train(data, out, *arguments):
     from mrcnn.model import MaskRCNN
 
-    MaskRCNN("inference", tiny_config(), None).keras_model.save_weights(tmp_path / "start.h5")
-    arguments = ["--weights", tmp_path / "start.h5", "--size", 64, "--epochs", 2, "--out", tmp_path / "out"]
-    assert main(["train", *map(str, [write_via(tmp_path / "data"), *arguments])]) == 0
-    stored = read_h5(max((tmp_path / "out").glob("*/mask_rcnn*")))
-    assert (stored.class_names, stored.backbone) == (["BG", "narrow", "wide"], "tiny")
-    assert stored.config["STEPS_PER_EPOCH"] == 3
-    assert {"AP", "AP50", "AP75"} <= results_in(tmp_path / "out")["mask"].keys()
+    if not (start := data / "start.h5").exists():
+        MaskRCNN("inference", tiny_config(), None).keras_model.save_weights(start)
+    options = ["--size", 64, "--layers", "mrcnn_.*", "--set", "TRAIN_ROIS_PER_IMAGE=16", "--set", "DATA_WORKERS=0"]
+    options = [] if "--resume" in arguments else ["--weights", start, *options, "--set", "SEED=5"]
+    return main(["train", *map(str, [data, "--out", out, *options, *arguments])])
+
+
+@pytest.fixture(scope="module")
+def trained(data, tmp_path_factory):
+    assert train(data, out := tmp_path_factory.mktemp("out"), "--epochs", 3) == 0
+    return out
+
+
+def history_in(out):
+    return json.loads(next(out.glob("*/history.json")).read_text())["epochs"]
+
+
+def test_train_takes_classes_from_the_data_and_the_network_from_the_weights(trained):
+    stored = read_h5(max(trained.glob("*/mask_rcnn*")))
+    assert (stored.class_names, stored.backbone) == (["BG", "bolt", "écrou"], "tiny")
+    assert [stored.config[name] for name in ("STEPS_PER_EPOCH", "TRAIN_ROIS_PER_IMAGE", "SEED")] == [2, 16, 5]
+    assert {"AP", "AP50", "AP75"} <= results_in(trained)["mask"].keys()
+
+
+def test_train_tracks_ap_and_draws_its_curves(trained):
+    assert [row["epoch"] for row in history_in(trained)] == [1, 2, 3]
+    assert history_in(trained)[-1]["val_box_AP50"] == results_in(trained)["box"]["AP50"]
+    assert np.asarray(Image.open(trained / "curves.png")).std() > 10
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_resumes_to_the_same_weights_and_keeps_its_best(data, trained, tmp_path, monkeypatch):
+    from mrcnn.engine import scoring
+
+    values, evaluate = iter([0.2, 0.7, 0.4]), scoring.evaluate
+
+    def scripted(*arguments):
+        result = evaluate(*arguments)
+        result.mask["AP"] = next(values)
+        if result.mask["AP"] == 0.7:
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(scoring, "evaluate", scripted)
+    assert train(data, tmp_path, "--epochs", 3) == 130
+    assert train(data, tmp_path, "--resume") == 0
+    (run,), (unbroken,) = tmp_path.glob("train*"), trained.glob("train*")
+    got, want = (weights_in(folder / "mask_rcnn_train_0003.h5") for folder in (run, unbroken))
+    assert update_error(weights_in(run / "mask_rcnn_train_0001.h5"), got, want) < 1e-4
+    assert [row["val_mask_AP"] for row in history_in(tmp_path)] == [0.2, 0.7, 0.4]
+    np.testing.assert_equal(weights_in(run / "best.h5"), weights_in(run / "mask_rcnn_train_0002.h5"))
+
+
+def test_evaluate_matches_classes_by_name_and_agrees_with_its_python_call(tmp_path, capsys):
+    from mrcnn.model import evaluate
+
+    shapes, checkpoint = Data(6), next((ROOT / "tests/weights/stored/format1").rglob("*.h5"))
+    document = {
+        "images": [],
+        "annotations": [],
+        "categories": [{"id": 9 - x["id"], "name": x["name"]} for x in shapes.class_info[1:]],
+    }
+    for image_id in range(6):
+        exports.write(tmp_path / f"test/{image_id}.png", shapes.load_image(image_id))
+        document["images"].append({"id": image_id, "file_name": f"{image_id}.png"})
+        masks, class_ids = shapes.load_mask(image_id)
+        for code, class_id in zip(rle.encode(np.asfortranarray(masks, np.uint8)), class_ids.tolist(), strict=True):
+            code["counts"] = code["counts"].decode()
+            document["annotations"].append({"image_id": image_id, "category_id": 9 - class_id, "segmentation": code})
+    exports.write(tmp_path / "test/_annotations.coco.json", document)
+    assert main(["evaluate", *map(str, [checkpoint, tmp_path, "--out", tmp_path / "out", "--device", "cpu"])]) == 0
+    want, got = evaluate(checkpoint, shapes, DEVICE="cpu"), results_in(tmp_path / "out")
+    assert want.mask["AP50"] > 0.3
+    assert (got["mask"], got["classes"]) == (pytest.approx(want.mask), want.classes)
+    assert f"{want.mask['AP']:.3f}" in capsys.readouterr().out
+    assert {"confusion.png", "precision_recall.png"} < {path.name for path in (tmp_path / "out").iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -52,10 +113,11 @@ def test_train_takes_classes_from_the_data_and_the_network_from_the_weights(tmp_
     [
         (["nowhere", "--weights", "a.h5"], "nowhere"),
         (["{data}", "--weights", "missing.h5"], "missing.h5"),
+        (["{data}", "--set", "LEARNINGRATE=1"], "Did you mean LEARNING_RATE"),
+        (["{data}", "--resume", "--out", "{data}"], "no run to resume"),
     ],
 )
-def test_bad_input_gives_one_message_and_no_traceback(tmp_path, capsys, arguments, message):
-    data = write_via(tmp_path / "data")
+def test_bad_input_gives_one_message_and_no_traceback(data, capsys, arguments, message):
     assert main(["train", *(part.format(data=data) for part in arguments)]) == 1
     error = capsys.readouterr().err
     assert message in error

@@ -13,7 +13,6 @@ def test_random_outlines_match_a_point_in_polygon_test():
     for index, outline in enumerate(outlines):
         expected = points_in_poly(centres, outline).reshape(30, 41)
         np.testing.assert_array_equal(masks[..., index], expected)
-        assert polygons.pixel_count(outline, 30, 41) == expected.sum()
         assert masks[..., index].flags.c_contiguous
 
 

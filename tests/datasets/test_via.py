@@ -1,3 +1,4 @@
+import csv
 import json
 import pickle
 import shutil
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from mrcnn.datasets import load_via_splits
+from mrcnn import datasets
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -17,6 +18,11 @@ DATA = Path(__file__).parents[3] / "shared/data"
 RECT = {"name": "rect", "x": 4, "y": 2, "width": 10, "height": 5}
 Y, X = np.mgrid[:40, :60] + 0.5
 RECT_MASK = (X > 4) & (X < 14) & (Y > 2) & (Y < 7)
+
+
+def load_via_splits(folder, **options):
+    splits = datasets.load_splits(folder, **options)
+    return splits["train"], splits["val"]
 
 
 def region(shape=RECT, **attributes):
@@ -85,6 +91,26 @@ def test_versions_and_encodings_agree(load, encoding):
         assert labels(train) == ["écrou"]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1252", "écrou à tête"), ("cp1251", "гайка и болт с шайбой"), ("gbk", "绝缘子和螺母")]
+)
+def test_a_code_page_is_read_and_named(load, encoding, name):
+    with pytest.warns(UserWarning, match="train.via.json is not UTF-8.*read as"):
+        assert labels(load(export(region(kind=name)), encoding=encoding)[0]) == [name]
+
+
+@pytest.mark.parametrize(("delimiter", "above"), [(",", ""), (";", "sep=;\r\n"), ("\t", "My export\r\n\r\n")])
+def test_csv_gives_what_json_does(root, delimiter, above):
+    header = "#filename file_size file_attributes region_count region_id region_shape_attributes region_attributes"
+    with open(root / "train/via.csv", "w", encoding="utf-8-sig", newline="") as file:
+        file.write(above)
+        rows = [["a.jpg", -1, "{}", 1, 0, json.dumps(RECT), json.dumps({"kind": 'a "nut", 5 €'})], [""] * 7]
+        csv.writer(file, delimiter=delimiter).writerows([header.split(), *rows])
+    dataset = datasets.load(root / "train")
+    np.testing.assert_array_equal(dataset.load_mask(0)[0][..., 0], RECT_MASK)
+    assert labels(dataset) == ['a "nut", 5 €']
+
+
 def test_class_ids_agree_across_splits(load):
     values = ["bolt, short", {"bolt, long": True, "nut": False}, " nut\n", 10, "2"]
     train, val = load(export(*(region(kind=value, note="") for value in values)), export(region(kind="nut")))
@@ -116,9 +142,8 @@ def test_doubtful_classes_warn(load):
     [
         ('{"a.jpg": {"filename', "not valid JSON.*column"),
         ('{"a": {"regions": []}, "a": {"regions": [1]}}', "'a' appears twice"),
-        ({"images": [], "annotations": []}, "COCO"),
-        ({**export(), "b": None}, "entry 'b'"),
-        (export(None), "region 1 of a.jpg"),
+        ({**export(), "b": 5}, "entry 'b'"),
+        (export("square"), "region 1 of a.jpg"),
         (export(region({**RECT, "x": None})), '"x" of region 1 of a.jpg.*None'),
         (export(region({**RECT, "x": "4,5"})), '"x".*4,5'),
         (export(region({"name": "circle", "cx": 1, "cy": 1})), '"r".*missing'),
@@ -175,14 +200,10 @@ def test_exif_rotated_photo(load, root):
 
 
 def test_wrong_folders_are_explained(load, root):
-    with pytest.raises(FileNotFoundError, match=r"Expected a VIA \.json"):
+    with pytest.raises(FileNotFoundError, match=r"Found no annotations.*holds train, val.*Expected COCO, VIA"):
         load_via_splits(root)
-    with pytest.raises(FileNotFoundError, match=r"Expected train/.*holds a\.jpg"):
-        load_via_splits(root / "train")
     with pytest.raises(FileNotFoundError, match=r"None of the images.*gone\.jpg"):
         load(export(filename="gone.jpg"))
-    with pytest.raises(ValueError, match="Save it as UTF-8"):
-        load(export(region(kind="écrou")), encoding="cp1252")
     (root / "train/project.json").write_text(json.dumps({"_via_img_metadata": export(region())}))
     load(export(region()))
     with pytest.raises(ValueError, match=r"several.*project\.json, via\.json"):
@@ -216,11 +237,9 @@ def test_balloon_masks_agree_with_pycocotools():
     ],
 )
 def test_real_exports(tmp_path, name, attribute, counts, first):
-    (tmp_path / "things").mkdir()
-    for split in ("train", "val"):
-        (tmp_path / "things" / split).symlink_to(DATA / "formats/via" / name)
+    (tmp_path / "things").symlink_to(DATA / "formats/via" / name)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(point regions|images are missing)")
-        train, _ = load_via_splits(tmp_path / "things", class_attribute=attribute)
+        warnings.filterwarnings("ignore", ".*(points and lines|images are missing)")
+        train = datasets.load(tmp_path / "things", class_attribute=attribute)
     assert [len(labels(train, image_id)) for image_id in train.image_ids] == counts
     assert labels(train) == first

@@ -1,0 +1,65 @@
+"""The result of checking a dataset."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from mrcnn.checking.anchors import AnchorFit
+from mrcnn.datasets.problems import KINDS, Problem, grouped
+
+
+@dataclass
+class Counts:
+    images: int = 0
+    crowds: int = 0
+    most_in_one_image: int = 0
+    classes: Counter[str] = field(default_factory=Counter)  # instances by class name, crowds included
+
+    @property
+    def instances(self) -> int:
+        return self.classes.total()
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("images", "instances", "crowds", "most_in_one_image")
+        return {name: getattr(self, name) for name in names} | {"classes": dict(self.classes)}
+
+
+@dataclass
+class Report:
+    """`print` gives it as text. `unusable` has, for each split, the ids of the images that training cannot load."""
+
+    total: Counts
+    splits: dict[str, Counts]
+    problems: list[Problem]
+    anchors: AnchorFit
+    unusable: dict[str, list[int]]
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.severity == "error"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self.total.to_dict(),
+            "splits": {name: counts.to_dict() for name, counts in self.splits.items()},
+            "anchors": self.anchors._asdict(),
+            "errors": len(self.errors),
+            "problems": [{"severity": problem.severity, **problem._asdict()} for problem in self.problems],
+        }
+
+    def __str__(self) -> str:
+        columns = {**self.splits, "total": self.total} if len(self.splits) > 1 else self.splits
+        rows: list[tuple[Any, ...]] = [("", *columns)]
+        rows += [(name, *(getattr(x, name) for x in columns.values())) for name in ("images", "instances", "crowds")]
+        used = [name for name, count in self.total.classes.items() if count]
+        rows += [(f"  {name}", *(x.classes[name] for x in columns.values())) for name in used]
+        width = max(len(row[0]) for row in rows)
+        lines = [f"{name:{width}}" + "".join(f"{value:>9}" for value in values) for name, *values in rows]
+        if unused := len(self.total.classes) - len(used):
+            lines.append(f"  and {unused} class(es) without instances")
+        lines += ["", str(self.anchors)] if self.anchors.objects else []
+        for (kind, source), cases in grouped(self.problems).items():
+            lines += ["", f"{KINDS[kind].severity}: {source}: {KINDS[kind].text}."]
+            lines += [f"  {case.detail}" for case in cases]
+        counts = Counter(problem.severity for problem in self.problems)
+        return "\n".join([*lines, "", f"{counts['error']} error(s), {counts['warning']} warning(s)."])

@@ -1,0 +1,31 @@
+"""Count a dataset's images and objects, list every problem, and exit with 1 if any is an error."""
+
+import argparse
+import json
+from pathlib import Path
+
+from mrcnn.cli.options import add_data_arguments, add_size_option, data_options, sized_config
+from mrcnn.cli.settings import add_settings_option, apply_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_data_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--sheet", type=Path, metavar="PNG", help="draw a contact sheet of the labels to this file")
+    add_size_option(parser)
+    add_settings_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from mrcnn.checking import check, draw_sheet
+    from mrcnn.datasets import load_splits
+
+    config = sized_config(arguments.size)
+    splits = load_splits(arguments.data, **data_options(arguments), warn=False)
+    config.NUM_CLASSES = next(iter(splits.values())).num_classes
+    apply_settings(config, arguments.settings)
+    report = check(splits, config)
+    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    if arguments.sheet:
+        draw_sheet(splits, arguments.sheet, report)
+    return int(bool(report.errors))

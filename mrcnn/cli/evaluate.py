@@ -1,0 +1,39 @@
+"""Score a checkpoint on a dataset: box and mask AP, precision, recall and confusion, as a table, JSON and plots."""
+
+import argparse
+from pathlib import Path
+
+from mrcnn.cli.options import add_data_arguments, add_device_option, data_options
+from mrcnn.cli.results import score_and_write
+from mrcnn.cli.settings import add_settings_option, parse_settings
+from mrcnn.config import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a .h5 file written by this package")
+    add_data_arguments(parser)
+    parser.add_argument("--split", help="train, val, test or all (default: the images that training held out)")
+    parser.add_argument(
+        "--min-score", type=float, default=0.5, metavar="X", help="for precision, recall and confusion (default: 0.5)"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/evaluate"), metavar="DIR", help="where results go (default: %(default)s)"
+    )
+    add_device_option(parser)
+    add_settings_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from mrcnn import datasets
+
+    settings = {"DEVICE": arguments.device or Config().DEVICE} | parse_settings(arguments.settings, Config())
+    splits = datasets.load_splits(arguments.data, **data_options(arguments))
+    dataset = datasets.choose_split(splits, arguments.split) if arguments.split else datasets.held_out(splits)
+    if not arguments.split:
+        total = sum(split.num_images for split in splits.values())
+        print(f"Scoring {dataset.num_images} of {total} images. --split chooses others.")
+
+    from mrcnn.engine.scoring import open_for_scoring
+
+    score_and_write(open_for_scoring(arguments.checkpoint, **settings), dataset, arguments.out, arguments.min_score)
+    return 0

@@ -1,0 +1,82 @@
+"""The settings with which `mrcnn train` fine-tunes, from the weights and the data."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mrcnn.config import ARCHITECTURE_NAMES, LOSS_NAMES, Config
+
+if TYPE_CHECKING:
+    from mrcnn.checking import Report
+    from mrcnn.weights.stored import StoredWeights
+
+BATCH_SIZE = 2
+LAYERS = "3+"
+_MANY_OBJECTS = 25  # in the average image
+
+FINE_TUNING = {
+    "NAME": "train",
+    "TRAIN_ON_EMPTY_IMAGES": True,
+    "USE_GT_ROIS": True,
+    "HEAD_INIT": "fine_tuning",
+    "OPTIMIZER": "adam",
+    "TRAIN_ROIS_PER_IMAGE": 128,
+    "ROI_POSITIVE_RATIO": 0.125,
+    # The box losses see deltas scaled up five to ten times, and at equal weights they crowd the others out.
+    "LOSS_WEIGHTS": dict(zip(LOSS_NAMES, (2.0, 0.3, 2.0, 0.7, 2.0), strict=True)),
+    "PRE_NMS_LIMIT": 3000,
+    "POST_NMS_ROIS_TRAINING": 1000,
+    "POST_NMS_ROIS_INFERENCE": 500,
+    "DETECTION_NMS_THRESHOLD": 0.5,
+}
+
+
+def has_heads(weights: "StoredWeights") -> bool:
+    return "mrcnn_class_logits" in weights.groups
+
+
+def for_weights(weights: "StoredWeights") -> dict[str, Any]:
+    """The network that `weights` belong to or, for a backbone alone, one that suits it."""
+    if weights.backbone is None:
+        raise ValueError(
+            f"Cannot tell the backbone of {weights.source}: it is not one of the built-in ones. "
+            "Train it from Python, with your own BACKBONE function."
+        )
+    settings: dict[str, Any] = {"BACKBONE": weights.backbone}
+    if weights.config:
+        return settings | {name: weights.config[name] for name in ARCHITECTURE_NAMES}
+    if has_heads(weights):
+        return settings | {"RPN_ANCHOR_SCALES": Config.RPN_ANCHOR_SCALES}
+    if weights.backbone in ("torch_resnet18", "torch_resnet34"):
+        settings |= dict.fromkeys(("TOP_DOWN_PYRAMID_SIZE", "RPN_HEAD_WIDTH", "MASK_HEAD_WIDTH"), 128)
+        settings |= {"FPN_CLASSIF_FC_LAYERS_SIZE": 512}
+    return settings
+
+
+def for_data(report: "Report", new_heads: bool) -> dict[str, Any]:
+    """Room for crowded images, and other anchors where a new RPN would miss a tenth of the objects."""
+    settings: dict[str, Any] = {}
+    most, fit = report.total.most_in_one_image, report.anchors
+    if most > Config.MAX_GT_INSTANCES:
+        settings |= {"MAX_GT_INSTANCES": most, "DETECTION_MAX_INSTANCES": most * 5 // 4}
+        settings |= {"PRE_NMS_LIMIT": max(16 * most, 3000), "POST_NMS_ROIS_INFERENCE": max(4 * most, 500)}
+    if report.total.instances > _MANY_OBJECTS * report.total.images:
+        settings |= {"ROI_POSITIVE_RATIO": 0.33}
+    if new_heads and fit.unmatched - fit.unmatched_with_suggested > fit.objects / 10:
+        settings |= {"RPN_ANCHOR_SCALES": fit.suggested_scales}
+    return settings
+
+
+def for_length(images: Mapping[str, int], batch_size: int, config: Config, new_heads: bool) -> dict[str, Any]:
+    """An epoch of one pass. `images` has the counts by split, and `batch_size` counts all machines."""
+    step_size = batch_size * config.GRADIENT_ACCUMULATION_STEPS
+    rate = (0.0004 if new_heads else 0.0001) * (1 if config.OPTIMIZER == "adam" else 20)
+    return {
+        "STEPS_PER_EPOCH": math.ceil(images["train"] / step_size),
+        "VALIDATION_STEPS": min(math.ceil(images["val"] / batch_size), 50),
+        "LEARNING_RATE": rate * math.sqrt(step_size / BATCH_SIZE),
+    }
+
+
+def schedule(steps: int) -> dict[str, Any]:
+    return {"LR_WARMUP_STEPS": min(steps // 10, 500), "LR_DECAY_STEPS": [steps * 4 // 5]}

@@ -1,0 +1,82 @@
+"""The Dataset that every annotation format becomes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.images import read_header
+from mrcnn.datasets.problems import Problem
+from mrcnn.datasets.records import Photo
+from mrcnn.datasets.regions import Regions, SizeMismatchError, at_full_size
+
+
+class AnnotatedDataset(Dataset):
+    """Keeps outlines and run lengths, and draws masks on demand.
+
+    Attributes:
+        problems: what was left out or is in doubt, for all the splits that were read together.
+    """
+
+    def __init__(self, source: str, classes: Mapping[Any, str], photos: Sequence[Photo]) -> None:
+        """`classes` has the names by the source's own ids, and each instance's label is one of those names."""
+        super().__init__()
+        self.problems: list[Problem] = []
+        # Not add_class, which searches the list each time.
+        self.class_info += [{"source": source, "id": key, "name": name} for key, name in classes.items()]
+        ids = {name: position for position, name in enumerate(classes.values(), 1)}
+        for photo in photos:
+            height, width = photo.size or (0, 0)
+            class_ids = [-ids[each.label] if each.crowd else ids[each.label] for each in photo.instances]
+            facts = {"height": height, "width": width, "class_ids": class_ids, "photo": photo}
+            self.add_image(source, photo.name, str(photo.path), **facts)
+        self.prepare()
+
+    def prepare(self, class_map: Any = None) -> None:
+        super().prepare(class_map)
+        # Cutting at the comma would give "bolt, long" and "bolt, short" one name.
+        self.class_names = [entry["name"] for entry in self.class_info]
+
+    def image_reference(self, image_id: int) -> str:
+        return self.image_info[image_id]["path"]
+
+    def load_image(self, image_id: int) -> np.ndarray:
+        embedded = self.image_info[image_id]["photo"].embedded
+        return embedded() if embedded else super().load_image(image_id)
+
+    def load_mask(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return masks bool [H, W, N] and class ids int32 [N], negative for crowds."""
+        regions, class_ids = self.load_regions(image_id)
+        return at_full_size(regions).dense(), class_ids
+
+    def load_regions(self, image_id: int) -> tuple[Regions, np.ndarray]:
+        """`load_mask` without the drawing. Raises OSError if the image is not of its stated size."""
+        info = self.image_info[image_id]
+        photo = info["photo"]
+        if "orientation" not in info:
+            info.update(self._measure(photo))
+        regions = Regions((info["height"], info["width"]), [x.parts for x in photo.instances], info["orientation"])
+        return regions, np.array(info["class_ids"], np.int32)
+
+    @staticmethod
+    def _measure(photo: Photo) -> dict[str, int]:
+        """The upright size, and the EXIF orientation if the annotations were made without it."""
+        if photo.size_verified or photo.path is None:
+            return {"orientation": 1}
+        height, width, orientation = (*photo.embedded().shape[:2], 1) if photo.embedded else read_header(photo.path)
+        if photo.size == (height, width):
+            return {"orientation": 1}
+        if photo.size == (width, height) and orientation >= 5:
+            return {"height": height, "width": width, "orientation": orientation}
+        stated = " x ".join(map(str, reversed(photo.size or ())))
+        raise SizeMismatchError(
+            f"{photo.path} is {width} x {height} pixels, and was annotated at {stated}. "
+            "If it was resized or rotated since, restore the original; if not, correct the size in the annotations."
+        )
+
+
+def draws_on_demand(dataset: Any) -> bool:
+    """Whether `load_regions` can stand in for `load_mask` and `load_image`'s size: it can unless they are replaced."""
+    methods = ("load_mask", "load_image")
+    return all(getattr(getattr(dataset, x), "__func__", None) is getattr(AnnotatedDataset, x) for x in methods)

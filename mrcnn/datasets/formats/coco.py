@@ -1,0 +1,124 @@
+"""COCO's JSON, as COCO, CVAT, Roboflow, Label Studio, LabelMe and VIA write it."""
+
+import reprlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mrcnn.datasets import polygons
+from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
+from mrcnn.datasets.regions import CocoOutline, CocoRuns, Outline, Part
+
+_BACKGROUND_NAMES = ("_background_", "__background__", "background", "bg")
+
+
+def is_coco(document: Any) -> bool:
+    return isinstance(document, dict) and "images" in document and bool({"annotations", "categories"} & set(document))
+
+
+def read(file: Path, document: dict[str, Any], image_folder: Path) -> Annotations:
+    result = Annotations("coco", file, image_folder, "annotation")
+    with blaming(file):
+        photos, categories = _photos(_entries(document, "images")), _entries(document, "categories")
+        names, boxes, used = _category_names(categories), 0, set()
+        for position, entry in enumerate(_entries(document, "annotations"), 1):
+            number, category = entry.get("id", position), _key(entry.get("category_id"))
+            if (photo := photos.get(_key(entry.get("image_id")))) is None:
+                result.report("orphan", file, f"annotation {number} for image {reprlib.repr(entry.get('image_id'))}")
+                continue
+            try:
+                # VIA writes neither when no attribute gives the class.
+                if category not in names and (names or category is not None):
+                    raise ValueError(f'has the "category_id" {category!r}, which is not among the "categories"')
+                parts = _segmentation(entry.get("segmentation"), photo)
+                if not parts:
+                    parts, boxes = [_box(entry.get("bbox"))], boxes + 1
+            except ValueError as error:
+                raise ValueError(f"annotation {number} of {photo.name} {error}") from None
+            used.add(category)
+            photo.instances.append(Instance(number, names.get(category), parts, entry.get("iscrowd") in (1, "1")))
+    result.report_boxes(boxes)
+    result.photos = list({id(photo): photo for photo in photos.values()}.values())
+    # Roboflow lists the group of all classes as a class, and others list the background.
+    groups = {as_text(entry.get("supercategory")) for entry in categories if _key(entry["id"]) != 0}
+    placeholder = 0 in names and 0 not in used and (names[0] in groups or names[0].lower() in _BACKGROUND_NAMES)
+    keys = sorted(names) if all(type(key) is int for key in names) else names
+    result.classes = {key: names[key] for key in keys if key != 0 or not placeholder}
+    return result
+
+
+def _entries(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    entries = document.get(name) or []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries if entry):
+        raise ValueError(f'"{name}" should be a list of objects, but is {reprlib.repr(entries)}')
+    return [entry for entry in entries if entry]
+
+
+def _key(value: Any) -> Any:
+    """An id, the same whether it is written 7, 7.0 or "7"."""
+    if value is None or type(value) is int:
+        return value
+    text = as_text(value)
+    return int(text) if text.isdecimal() and text == str(int(text)) else text
+
+
+def _photos(entries: list[dict[str, Any]]) -> dict[Any, Photo]:
+    photos: dict[Any, Photo] = {}
+    for entry in entries:
+        name, key = entry.get("file_name") or entry.get("coco_url"), _key(entry.get("id"))
+        if not isinstance(name, str) or key is None:
+            raise ValueError(f'each image should have an "id" and a "file_name", but one is {reprlib.repr(entry)}')
+        photo = photos.setdefault(key, Photo(name, [], stated_size(entry.get("height"), entry.get("width"), name)))
+        if photo.name != name:
+            raise ValueError(f"the images {photo.name} and {name} both have the id {key!r}")
+    return photos
+
+
+def _category_names(entries: list[dict[str, Any]]) -> dict[Any, str]:
+    names: dict[Any, str] = {}
+    for entry in entries:
+        if (key := _key(entry.get("id"))) is None:
+            raise ValueError(f'each category should have an "id", but one is {reprlib.repr(entry)}')
+        name = as_text(key if entry.get("name") in (None, "") else entry["name"])
+        if names.setdefault(key, name) != name:
+            raise ValueError(f"the categories {names[key]!r} and {name!r} both have the id {key!r}")
+    return names
+
+
+def _segmentation(value: Any, photo: Photo) -> list[Part]:
+    if not value:
+        return []
+    if isinstance(value, dict):
+        return [_runs(value, photo)]
+    if not isinstance(value, list):
+        raise ValueError(f'should have polygons or run lengths as its "segmentation", not {reprlib.repr(value)}')
+    # VIA writes its one polygon without the outer list.
+    if not isinstance(value[0], list | dict):
+        return [CocoOutline(value)]
+    return [_runs(part, photo) if isinstance(part, dict) else CocoOutline(part) for part in value if part]
+
+
+def _runs(value: dict[str, Any], photo: Photo) -> CocoRuns:
+    counts, size = value.get("counts"), value.get("size")
+    if isinstance(counts, list) and all(type(count) in (int, float) and abs(count) < 2**32 for count in counts):
+        runs = CocoRuns(np.array(counts, np.int64))
+    elif isinstance(counts, str):
+        runs = CocoRuns(counts.encode(errors="replace"))
+    else:
+        raise ValueError(f'should have numbers or text as its "counts", not {reprlib.repr(counts)}')
+    if not isinstance(size, list) or len(size) != 2 or not (size := stated_size(size[0], size[1], "its mask")):
+        raise ValueError(f'should have [height, width] as its "size", not {reprlib.repr(value.get("size"))}')
+    photo.size = photo.size or size
+    if size != photo.size:
+        raise ValueError(f"has a mask of height and width {size}, but the image is listed with {photo.size}")
+    lengths = runs.lengths()
+    if lengths.sum() != size[0] * size[1] or lengths.min() < 0:
+        raise ValueError(f"has run lengths that do not add up to the {size[1]} x {size[0]} pixels of its mask")
+    return runs
+
+
+def _box(value: Any) -> Outline:
+    if not isinstance(value, list) or len(value) != 4:
+        raise ValueError(f'should have a "segmentation", or four numbers as its "bbox", not {reprlib.repr(value)}')
+    return CocoOutline.through(polygons.rectangle(*Outline(value).points))

@@ -1,0 +1,121 @@
+"""LabelMe's JSON, one file for each photo."""
+
+import base64
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mrcnn.datasets import polygons
+from mrcnn.datasets.images import decode_image
+from mrcnn.datasets.photos import IMAGE_SUFFIXES, names_listed_in
+from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
+from mrcnn.datasets.regions import Outline, Part, Runs
+from mrcnn.datasets.text import read_json
+
+_NOT_OBJECTS = ("__ignore__", "_background_")
+
+
+def is_labelme(document: Any) -> bool:
+    return isinstance(document, dict) and "shapes" in document
+
+
+@dataclass(frozen=True)
+class _Embedded:
+    file: Path
+
+    def __call__(self) -> np.ndarray:
+        return _decode(read_json(self.file)["imageData"], f"embedded in {self.file}")
+
+
+def _decode(text: Any, name: str) -> np.ndarray:
+    try:
+        data = base64.b64decode(text)
+    except (TypeError, ValueError):
+        raise OSError(f"The image {name} is not base64 text. Save the file again in LabelMe.") from None
+    return decode_image(data, name)
+
+
+def read(source: Path, documents: Iterable[tuple[Path, dict[str, Any]]], image_folder: Path) -> Annotations:
+    """`source` is the folder of the files, or the only one."""
+    result = Annotations("labelme", source, image_folder, "shape")
+    names = names_listed_in(source if source.is_dir() else source.parent)
+    result.classes = dict(enumerate((name for name in names if name not in _NOT_OBJECTS), 1))
+    for file, document in documents:
+        with blaming(file):
+            photo = _photo(file, document)
+            _add_shapes(photo, document["shapes"] or [], result)
+        result.photos.append(photo)
+    return result
+
+
+def _photo(file: Path, document: dict[str, Any]) -> Photo:
+    size = stated_size(document.get("imageHeight"), document.get("imageWidth"), "the image")
+    written = str(document.get("imagePath") or file.stem)
+    photo = Photo(written, [], size)
+    # A pair that was renamed together still names the old photo inside.
+    suffixes = (suffix for each in sorted(IMAGE_SUFFIXES) for suffix in (each, each.upper()))
+    if Path(written.replace("\\", "/")).stem != file.stem:
+        photo.path = next((path for suffix in suffixes if (path := file.with_suffix(suffix)).is_file()), None)
+    if photo.path is None and (named := file.parent / written.replace("\\", "/")) != file and named.is_file():
+        photo.path = named
+    if document.get("imageData"):
+        photo.name, photo.path, photo.embedded = file.name, file, _Embedded(file)
+    return photo
+
+
+def _add_shapes(photo: Photo, shapes: Any, result: Annotations) -> None:
+    if not isinstance(shapes, list):
+        raise ValueError(f'"shapes" should be a list, but is {reprlib.repr(shapes)}')
+    groups: dict[Any, Instance] = {}
+    for number, shape in enumerate(shapes, 1):
+        if not isinstance(shape, dict) or shape.get("label") is None or not as_text(shape["label"]):
+            raise ValueError(f'shape {number} should have a "label" and "points", but is {reprlib.repr(shape)}')
+        try:
+            parts = _parts(shape, photo)
+        except ValueError as error:
+            raise ValueError(f"shape {number} {error}") from None
+        instance = Instance(number, as_text(shape["label"]), parts)
+        if instance.label in _NOT_OBJECTS:
+            result.report("ignored", photo.name, result.where(photo, instance))
+            continue
+        alone = shape.get("group_id") in (None, "") or not parts
+        group = groups.setdefault(number if alone else (instance.label, as_text(shape["group_id"])), instance)
+        if group is not instance:
+            group.parts = [*group.parts, *parts]
+    photo.instances = list(groups.values())
+
+
+def _parts(shape: dict[str, Any], photo: Photo) -> list[Part]:
+    kind, points = shape.get("shape_type") or "polygon", shape.get("points")
+    if kind in ("point", "points", "line", "linestrip"):
+        return []
+    if not isinstance(points, list) or not all(isinstance(point, list) and len(point) == 2 for point in points):
+        raise ValueError(f'should have [x, y] pairs as its "points", not {reprlib.repr(points)}')
+    outline = Outline([value for point in points for value in point])
+    # X-AnyLabeling stores all four corners of a rectangle, turned or not.
+    if kind == "polygon" or (kind in ("rectangle", "rotation", "oriented_rectangle") and len(points) == 4):
+        return [outline]
+    if kind not in ("rectangle", "circle", "mask") or len(points) != 2:
+        raise ValueError(f"should be a polygon, or a rectangle, circle or mask of two points, not this {kind!r}")
+    first, second = outline.vertices()
+    if kind == "mask":
+        return [_pasted(_decode(shape.get("mask"), f"of a mask in {photo.name}").max(2), first, photo)]
+    if kind == "circle":
+        radius = float(np.hypot(*(second - first)))
+        return [Outline.through(polygons.ellipse(first[0], first[1], radius, radius))]
+    return [Outline.through(polygons.rectangle(*first, *(second - first)))]
+
+
+def _pasted(patch: np.ndarray, corner: np.ndarray, photo: Photo) -> Runs:
+    if photo.size is None:
+        raise ValueError('is a mask, so the file needs an "imageHeight" and an "imageWidth"')
+    rows, columns = np.nonzero(patch)
+    rows, columns = rows + int(corner[1]), columns + int(corner[0])
+    inside = (rows >= 0) & (rows < photo.size[0]) & (columns >= 0) & (columns < photo.size[1])
+    canvas = np.zeros(photo.size, bool)
+    canvas[rows[inside], columns[inside]] = True
+    return Runs.of(canvas)

@@ -1,0 +1,184 @@
+"""The VGG Image Annotator's (VIA's) exports and projects, as JSON or CSV, from its versions 1 and 2."""
+
+import csv
+import io
+import reprlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mrcnn.datasets import limits, polygons
+from mrcnn.datasets.problems import some
+from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming
+from mrcnn.datasets.regions import Outline
+from mrcnn.datasets.text import parse_json, read_text
+
+_ARGUMENT = "class_attribute= (--class-attribute on the command line)"
+_SHAPE_COLUMN = "region_shape_attributes"
+
+
+def is_via(document: Any) -> bool:
+    return bool(_records(document))
+
+
+def read(file: Path, document: Any, image_folder: Path) -> Annotations:
+    """Each label is a dict of the region's filled attributes, until `name_classes` chooses one."""
+    with blaming(file):
+        photos = [_photo(key, record) for key, record in _records(document).items() if record]
+    return Annotations("via", file, image_folder, "region", photos)
+
+
+def is_csv(file: Path) -> bool:
+    with open(file, "rb") as opened:
+        return _SHAPE_COLUMN.encode() in opened.read(8192).replace(b"\0", b"").lower()
+
+
+def read_csv(file: Path) -> dict[str, Any]:
+    """Return the document that the same annotations would be as JSON."""
+    text = read_text(file)
+    # A spreadsheet may have added lines above the header, and changed the delimiter.
+    column = text[:8192].lower().index(_SHAPE_COLUMN)
+    start = max(text.rfind("\n", 0, column), text.rfind("\r", 0, column)) + 1
+    csv.field_size_limit(max(csv.field_size_limit(), 40 * limits.MOST_VERTICES))
+    delimiter = max(",;\t|", key=text[start:column].count)
+    rows = csv.reader(io.StringIO(text[start:], newline=""), delimiter=delimiter, skipinitialspace=True)
+    header, records = [name.strip(" #").lower() for name in next(rows)], dict[str, Any]()
+    with blaming(file):
+        try:
+            for values in rows:
+                row = dict(zip(header, map(str.strip, values), strict=False))
+                if not any(row.values()) or row.get(_SHAPE_COLUMN, "").lower() == _SHAPE_COLUMN:
+                    continue
+                name, size = row["filename"], row.get("file_size")
+                record = records.setdefault(f"{name}{size}", {"filename": name, "size": size, "regions": []})
+                shape, attributes = (parse_json(row[key] or "{}") for key in (_SHAPE_COLUMN, "region_attributes"))
+                if shape:
+                    record["regions"].append({"shape_attributes": shape, "region_attributes": attributes})
+        except (KeyError, ValueError, csv.Error) as error:
+            cause = f"has no column {error}" if isinstance(error, KeyError) else f"is not as VIA writes it ({error})"
+            raise ValueError(f"line {rows.line_num + text.count(chr(10), 0, start)} {cause}") from None
+    return records
+
+
+def _records(document: Any) -> dict[str, Any]:
+    """Return the records of the images by key, or nothing if this is another kind of JSON."""
+    if isinstance(document, dict):
+        document = document.get("_via_img_metadata", document)
+    if isinstance(document, list):
+        document = {f"number {number}": record for number, record in enumerate(document, 1)}
+    if isinstance(document, dict) and any(isinstance(r, dict) and "regions" in r for r in document.values()):
+        return document
+    return {}
+
+
+def _photo(key: str, record: Any) -> Photo:
+    filename = record.get("filename") if isinstance(record, dict) else None
+    if not isinstance(filename, str) or not filename.strip() or "regions" not in record:
+        raise ValueError(f'the entry {key!r} should have a "filename" and "regions", but is {reprlib.repr(record)}')
+    regions = record["regions"] or []
+    if isinstance(regions, dict):  # VIA 1
+        regions = list(regions.values())
+    if not isinstance(regions, list):
+        raise ValueError(f'the "regions" of {filename} should be a list, but are {reprlib.repr(regions)}')
+    size = str(record.get("size"))
+    instances = [_instance(number, filename, region) for number, region in enumerate(regions, 1) if region]
+    # VIA writes -1 or 0 when it does not know the size.
+    return Photo(filename, instances, byte_size=int(size) or None if size.isdecimal() else None)
+
+
+def _instance(number: int, filename: str, region: Any) -> Instance:
+    where = f"region {number} of {filename}"
+    if not isinstance(region, dict) or not isinstance(region.get("shape_attributes"), dict):
+        raise ValueError(f'{where} should have "shape_attributes", but is {reprlib.repr(region)}')
+    attributes = region.get("region_attributes") or {}
+    if not isinstance(attributes, dict):
+        raise ValueError(f'the "region_attributes" of {where} should have names, but are {reprlib.repr(attributes)}')
+    filled = {as_text(name): values for name, value in attributes.items() if (values := _values(value))}
+    vertices = _outline(where, region["shape_attributes"])
+    try:
+        return Instance(number, filled, [] if vertices is None else [Outline.through(vertices)])
+    except ValueError as error:
+        raise ValueError(f"{where} {error}") from None
+
+
+def _values(value: Any) -> tuple[str, ...]:
+    if isinstance(value, dict):  # a checkbox
+        value = [option for option, ticked in value.items() if ticked and str(ticked).lower() != "false"]
+    values = value if isinstance(value, list) else [value]
+    return tuple(text for item in values if item is not None and (text := as_text(item)))
+
+
+def _outline(where: str, shape: dict[str, Any]) -> np.ndarray | None:
+    def numbers(key: str, ndim: int = 0) -> Any:
+        try:
+            values = np.array(shape[key], np.float64)
+            if values.ndim == ndim and np.isfinite(values).all():
+                return values
+        except (KeyError, TypeError, ValueError, OverflowError):
+            pass
+        expected = "a list of numbers" if ndim else "a number"
+        received = reprlib.repr(shape[key]) if key in shape else "missing"
+        raise ValueError(f'the "{key}" of {where} should be {expected} in pixels, but is {received}')
+
+    kind = as_text(shape.get("name")).lower()
+    if kind in ("polygon", "polyline"):
+        xs, ys = numbers("all_points_x", 1), numbers("all_points_y", 1)
+        if len(xs) != len(ys):
+            raise ValueError(f"{where} should have as many x as y values, but has {len(xs)} and {len(ys)}")
+        return np.column_stack([xs, ys])
+    if kind == "rect":
+        return polygons.rectangle(*map(numbers, ("x", "y", "width", "height")))
+    if kind == "circle":
+        return polygons.ellipse(*map(numbers, ("cx", "cy", "r", "r")))
+    if kind == "ellipse":
+        angle = 0.0 if shape.get("theta") is None else numbers("theta")
+        return polygons.ellipse(numbers("cx"), numbers("cy"), numbers("rx"), numbers("ry"), angle)
+    if kind == "point":
+        return None
+    raise ValueError(f"{where} should be a polygon, polyline, rect, circle or ellipse, but is {shape.get('name')!r}")
+
+
+def name_classes(root: Path, files: Sequence[Annotations], asked: str | None) -> None:
+    """Replace every label by the value of one attribute, the same in all `files`, or by None."""
+    attribute = _choose_attribute(root, [x for file in files for photo in file.photos for x in photo.instances], asked)
+    for file in files:
+        unclear = []
+        for photo in file.photos:
+            for instance in photo.instances:
+                values = (None,) if attribute is None else instance.label.get(attribute, ())
+                if len(values) == 1:
+                    instance.label = values[0]
+                else:
+                    unclear.append(f"{file.where(photo, instance)} has {' and '.join(map(str, values)) or 'none'}")
+        if unclear:
+            raise ValueError(
+                f"{file.source}: expected one class in the attribute {attribute!r} of every region, but "
+                f'{some(unclear)}. Set it in VIA, or give {_ARGUMENT} another attribute, or "" for a single class.'
+            )
+
+
+def _choose_attribute(root: Path, instances: Sequence[Instance], asked: str | None) -> str | None:
+    """Return the attribute that names the classes, or None when there is a single class."""
+    if asked == "":
+        return None
+    names = sorted({name for instance in instances for name in instance.label})
+    if asked in names:
+        return asked
+    columns = {name: [instance.label.get(name, ()) for instance in instances] for name in names}
+    # Attributes that agree on every region leave nothing to choose.
+    if asked is None and all(column == columns[names[0]] for column in columns.values()):
+        return names[0] if names else None
+    choices = "; ".join(
+        f"{name!r} ({some(sorted({value for values in column for value in values}), 3)})"
+        for name, column in columns.items()
+    )
+    if asked is None:
+        raise ValueError(
+            f"Several region attributes in {root} could be the class: {choices}. Name one with {_ARGUMENT}."
+        )
+    raise ValueError(
+        f"No region in {root} has a value for {asked!r}. The attributes filled in are: {choices or 'none'}. "
+        f'Give {_ARGUMENT} one of them, or "" for a single class.'
+    )

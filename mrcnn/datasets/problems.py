@@ -1,0 +1,82 @@
+"""What can be wrong with a dataset without making it unreadable, and how to say so."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Kind(NamedTuple):
+    severity: str  # an "error" spoils training or its scores; a "warning" may; a "note" is not even warned of
+    text: str
+    counted: bool = True  # whether each problem is one case
+
+
+KINDS = {
+    "unreadable": Kind("error", "images or masks cannot be read. Copy them again, or remove them"),
+    "size_mismatch": Kind("error", "images are not of the size of their masks. Restore the originals, or label these"),
+    "contract": Kind("error", "the dataset gives what training cannot take"),
+    "zero_area": Kind("error", "objects cover no pixel and are left out. Draw them again, or delete them"),
+    "outside": Kind("error", "objects lie outside their image, cover no pixel and are left out. Draw them again"),
+    "sideways": Kind(
+        "error",
+        "images have regions that fit only if EXIF rotation is ignored, as browsers did before 2020. "
+        "It is applied here, so their masks are misplaced: remove the EXIF orientation tag from these files",
+    ),
+    "in_two_splits": Kind("error", "photos are in two splits, which flatters the scores. Keep each in one"),
+    "nothing_to_learn": Kind("error", "there is no object at all. Check that these are the right annotations"),
+    "missing": Kind("warning", "listed images are missing and were left out. Copy them in, or remove their entries"),
+    "unlisted": Kind("warning", "images in the folder are not listed and were left out. Label them, or move them away"),
+    "orphan": Kind("warning", "annotations belong to no listed image and were left out. List it, or delete them"),
+    "changed": Kind(
+        "warning",
+        "images differ in file size from the ones annotated. "
+        "If they were resized or rotated since, their masks are misplaced: restore the originals",
+    ),
+    "no_area": Kind("warning", "points and lines have no area and were left out. Draw outlines, or delete them"),
+    "ignored": Kind("warning", "shapes labelled __ignore__ or _background_ are no objects, and were left out"),
+    "spare_file": Kind("warning", "there are annotation files for the splits, so these others were not read"),
+    "boxes_only": Kind("warning", "objects have only a box, which became a rectangular mask", counted=False),
+    "assumed": Kind("warning", "the files leave something open, so check that this is right", counted=False),
+    "unlearnable": Kind(
+        "warning", "there are classes with no instance in train. Check their spelling, or add examples"
+    ),
+    "letter_case": Kind("warning", "classes differ only in letter case and were kept apart. If one, spell them alike"),
+    "no_objects": Kind("warning", "images have no objects. They teach the background, so they should really hold none"),
+    "too_small": Kind("warning", "objects vanish at the training size. Train at a larger one"),
+    "too_many": Kind("warning", "images have more objects than MAX_GT_INSTANCES, so each step sees only some"),
+    "past_border": Kind("note", "objects reach past the border of their image, and are cut off there"),
+}
+
+
+class Problem(NamedTuple):
+    kind: str  # a key of KINDS
+    source: str  # the annotation file or folder, or the split
+    file: str  # the image, or whichever file is at fault
+    detail: str  # such as "region 2 of a.jpg"
+
+    @property
+    def severity(self) -> str:
+        return KINDS[self.kind].severity
+
+
+def some(items: Sequence[str], limit: int = 5) -> str:
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+
+
+def grouped(problems: Iterable[Problem]) -> dict[tuple[str, str], list[Problem]]:
+    """By (kind, source), the gravest kinds first."""
+    groups, order = defaultdict(list), {kind: position for position, kind in enumerate(KINDS)}
+    for problem in sorted(problems, key=lambda problem: order[problem.kind]):
+        groups[problem.kind, problem.source].append(problem)
+    return groups
+
+
+def describe(cases: Sequence[Problem], limit: int = 5) -> str:
+    """One line for problems of one kind and source."""
+    kind, details = KINDS[cases[0].kind], some([case.detail for case in cases], limit).rstrip(".")
+    return f"{cases[0].source}: {kind.text}{f'. Found {len(cases)}' if kind.counted else ''}: {details}."
+
+
+def summarise(problems: Iterable[Problem]) -> list[str]:
+    """One line for each kind of error or warning in each source, with its first few cases."""
+    return [describe(cases) for cases in grouped(problems).values() if cases[0].severity != "note"]

@@ -1,0 +1,88 @@
+"""What every format's reader returns."""
+
+import contextlib
+import reprlib
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mrcnn.datasets import limits
+from mrcnn.datasets.problems import Problem
+from mrcnn.datasets.regions import Part
+
+
+@dataclass(slots=True)
+class Instance:
+    number: Any  # what its file calls it, for messages
+    label: Any  # a class name; None where the data names no classes; VIA's attributes until one is chosen
+    parts: Sequence[Part]  # none for a point or a line
+    crowd: bool = False
+
+
+@dataclass(slots=True)
+class Photo:
+    name: str  # as the annotations write it
+    instances: list[Instance]
+    size: tuple[int, int] | None = None  # (height, width), if the annotations state it
+    path: Path | None = None  # if the reader knows it; otherwise it is found by name
+    byte_size: int | None = None
+    embedded: Callable[[], np.ndarray] | None = None  # gives the pixels, where they have no file of their own
+    size_verified: bool = False
+
+
+@dataclass
+class Annotations:
+    """One annotation file, or one folder of them."""
+
+    format: str
+    source: Path
+    image_folder: Path
+    noun: str  # the format's word for an instance
+    photos: list[Photo] = field(default_factory=list)
+    classes: dict[Any, str] = field(default_factory=dict)  # the declared names by id, in their order
+    problems: list[Problem] = field(default_factory=list)
+
+    def where(self, photo: Photo, instance: Instance) -> str:
+        return f"{self.noun} {instance.number} of {photo.name}"
+
+    def report(self, kind: str, file: object, detail: str | None = None) -> None:
+        self.problems.append(Problem(kind, str(self.source), str(file), detail or str(file)))
+
+    def report_boxes(self, count: int) -> None:
+        if count:
+            self.report("boxes_only", self.source, f"{count} {self.noun}(s)")
+
+
+@contextlib.contextmanager
+def blaming(file: Path) -> Iterator[None]:
+    """Turn a reader's "region 2 should have ..." into a message with the file and the fix."""
+    try:
+        yield
+    except ValueError as error:
+        if str(file) in str(error):
+            raise
+        raise ValueError(f"{file}: {error}. Correct or delete it, in the annotation tool or in the file.") from None
+
+
+def as_text(value: Any) -> str:
+    """A name or an id. Text boxes keep stray spaces and newlines, which would split a class in two."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return unicodedata.normalize("NFC", " ".join(str(value).split()))
+
+
+def stated_size(height: Any, width: Any, name: str) -> tuple[int, int] | None:
+    """(height, width), or None for the blanks and zeros that tools write when they do not know."""
+    try:
+        size = float(height or 0), float(width or 0)
+    except (TypeError, ValueError, OverflowError):
+        size = (-1.0, -1.0)
+    if not all(side >= 0 and side.is_integer() for side in size):
+        raise ValueError(f"{name} should have whole numbers as its size, not {reprlib.repr((width, height))}")
+    if size[0] * size[1] > limits.most_pixels() or max(size) > limits.FURTHEST_VERTEX:
+        raise ValueError(f"{name} is {width} x {height}, and the limit is {limits.most_pixels():,} pixels")
+    return (int(size[0]), int(size[1])) if all(size) else None

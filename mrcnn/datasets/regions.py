@@ -1,0 +1,245 @@
+"""Masks as annotation files hold them, drawn only when they are needed and only at the size that is needed.
+
+An instance is the union of its parts. Every part can give its *switches*: the sorted flat pixel indices at which its
+mask turns on, off, on, off and so on. Those can be resampled without drawing the mask at its full size.
+"""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from mrcnn.datasets import limits, polygons
+from mrcnn.datasets.images import read_image
+from mrcnn.geometry.patches import NOTHING, Patches, Placed
+
+
+class SizeMismatchError(OSError):
+    """An image is not of the size that it was annotated at."""
+
+
+class Part(Protocol):
+    @property
+    def by_column(self) -> bool:
+        """Whether the switches count down the columns, as COCO does, and not along the rows."""
+
+    def switches(self, height: int, width: int) -> np.ndarray: ...
+
+
+def _numbers(values: Any) -> array[float]:
+    if not isinstance(values, list):
+        raise TypeError
+    try:
+        return array("d", values)
+    except TypeError:  # some tools write numbers as text
+        return array("d", map(float, values))
+
+
+class Outline:
+    """A polygon from x, y, x, y, ... in pixels. Raises ValueError, with the end of a sentence, if they are not that."""
+
+    __slots__ = ("bounds", "points")
+    by_column = False
+
+    def __init__(self, values: Any) -> None:
+        try:
+            self.points = points = _numbers(values)
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError(f"should have a list of numbers as its outline, not {reprlib.repr(values)}") from None
+        if len(points) % 2 or not math.isfinite(sum(points)):
+            raise ValueError(f"should have pairs of finite numbers as its outline, not {reprlib.repr(values)}")
+        xs, ys = points[::2], points[1::2]
+        self.bounds = x1, y1, x2, y2 = (min(xs), min(ys), max(xs), max(ys)) if points else (0, 0, 0, 0)
+        if len(xs) > limits.MOST_VERTICES:
+            raise ValueError(f"has {len(xs):,} vertices, and the limit is {limits.MOST_VERTICES:,}")
+        if max(-x1, -y1, x2, y2) > limits.FURTHEST_VERTEX:
+            raise ValueError(f"has a vertex further out than the limit of {limits.FURTHEST_VERTEX:,} pixels")
+        if len(xs) * (x2 - x1 + y2 - y1) > limits.LONGEST_OUTLINE:
+            vertices = self.vertices()
+            if np.abs(vertices - np.roll(vertices, 1, 0)).sum() > limits.LONGEST_OUTLINE:
+                raise ValueError(f"has an outline longer than the limit of {limits.LONGEST_OUTLINE:,} pixels")
+
+    @classmethod
+    def through(cls, vertices: np.ndarray) -> Outline:
+        """From float [V, (x, y)]."""
+        return cls(vertices.ravel().tolist())
+
+    def vertices(self) -> np.ndarray:
+        return np.array(self.points).reshape(-1, 2)
+
+    def is_plainly_solid(self, height: int, width: int) -> bool:
+        """Whether it lies in the image and spans a wide triangle. That spares drawing most outlines to vet them."""
+        x1, y1, x2, y2 = self.bounds
+        if len(p := self.points) < 6 or x1 < 0 or y1 < 0 or x2 > width or y2 > height:
+            return False
+        i, j = len(p) // 6 * 2, len(p) // 3 * 2
+        twice_area = abs((p[i] - p[0]) * (p[j + 1] - p[1]) - (p[j] - p[0]) * (p[i + 1] - p[1]))
+        return twice_area > 2 * (x2 - x1 + y2 - y1)
+
+    def switches(self, height: int, width: int) -> np.ndarray:
+        return polygons.switches(self.vertices(), height, width)
+
+
+class CocoOutline(Outline):
+    """A polygon with the very pixels that pycocotools gives it."""
+
+    __slots__ = ()
+    by_column = True
+
+    def switches(self, height: int, width: int) -> np.ndarray:
+        # pycocotools would take two vertices for a box.
+        if len(self.points) < 6:
+            return np.zeros(0, np.int64)
+        return _switches_between(decode_counts(coco_mask.frPyObjects([self.points], height, width)[0]["counts"]))
+
+
+def decode_counts(text: bytes) -> np.ndarray:
+    """Return the run lengths in COCO's compressed string. pycocotools keeps them to itself, and trusts the string."""
+    digits = np.frombuffer(text, np.uint8).astype(np.int64) - 48
+    if not digits.size:
+        return digits
+    # Each digit has five bits, the lowest first, and a sixth that says whether more follow.
+    ends = np.flatnonzero(digits & 32 == 0)
+    lengths = np.diff(ends, prepend=-1)
+    if digits.min() < 0 or digits.max() > 63 or digits[-1] & 32 or lengths.max() > 8:
+        raise ValueError(f"should have COCO's run-length code as its counts, not {reprlib.repr(text)[1:]}")
+    starts = ends - lengths + 1
+    counts = np.add.reduceat((digits & 31) << 5 * (np.arange(len(digits)) - starts.repeat(lengths)), starts)
+    counts -= (digits[ends] >> 4 & 1) << 5 * lengths
+    # From the fourth on, each is stored as its difference from the last but one.
+    counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
+    return counts
+
+
+def _switches_between(counts: np.ndarray) -> np.ndarray:
+    return counts.cumsum()[: len(counts) // 2 * 2]
+
+
+@dataclass(frozen=True, slots=True)
+class CocoRuns:
+    """COCO's run lengths, compressed or not."""
+
+    counts: bytes | np.ndarray
+    by_column = True
+
+    def lengths(self) -> np.ndarray:
+        return decode_counts(self.counts) if isinstance(self.counts, bytes) else self.counts
+
+    def switches(self, height: int, width: int) -> np.ndarray:
+        return _switches_between(self.lengths())
+
+
+@dataclass(frozen=True, slots=True)
+class Runs:
+    """Switches that are known already, along the rows."""
+
+    known: np.ndarray
+    by_column = False
+
+    @classmethod
+    def of(cls, mask: np.ndarray) -> Runs:
+        return cls(np.flatnonzero(np.diff(mask.ravel(), prepend=False, append=False)))
+
+    def switches(self, height: int, width: int) -> np.ndarray:
+        return self.known
+
+
+@dataclass(frozen=True, slots=True)
+class MaskFile:
+    """A picture of one object, which is its brighter half of the values."""
+
+    path: Path
+    by_column = False
+
+    def switches(self, height: int, width: int) -> np.ndarray:
+        values = read_image(self.path)
+        if values.shape[:2] != (height, width):
+            raise SizeMismatchError(
+                f"The mask {self.path} is {values.shape[1]} x {values.shape[0]} pixels, and its image is {width} x "
+                f"{height}. Make it again at the image's size."
+            )
+        grey = np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2])
+        return Runs.of(grey > grey.max() / 2).known
+
+
+def covers_pixels(part: Part, height: int, width: int) -> bool:
+    switches = part.switches(height, width)
+    return bool((switches[1::2] > switches[::2]).any())
+
+
+def _sample(switches: np.ndarray, line_length: int, lines: np.ndarray, places: np.ndarray) -> Placed:
+    """Draw a mask at the crossings of `lines` and `places`, both strictly rising. A switch moves to the next one."""
+    line, place = np.divmod(switches, line_length)
+    line_index, width = np.searchsorted(lines, line), len(places)
+    on_a_line = lines.take(line_index, mode="clip") == line
+    runs = (line_index * width + np.searchsorted(places, place) * on_a_line).reshape(-1, 2)
+    runs = runs[runs[:, 1] > runs[:, 0]].ravel()
+    if not runs.size:
+        return NOTHING
+    top, bottom = runs[0] // width, -(-runs[-1] // width)
+    lengths = np.diff(runs, prepend=top * width, append=bottom * width)
+    return top, 0, np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(-1, width)
+
+
+def _union(placed: Sequence[Placed]) -> Placed:
+    placed = [each for each in placed if each[2].size]
+    if len(placed) < 2:
+        return placed[0] if placed else NOTHING
+    corners = np.array([(top, left, top + piece.shape[0], left + piece.shape[1]) for top, left, piece in placed])
+    origin = corners[:, :2].min(0)
+    whole = np.zeros(corners[:, 2:].max(0) - origin, bool)
+    for (y1, x1, y2, x2), (_, _, piece) in zip(corners - np.tile(origin, 2), placed, strict=True):
+        whole[y1:y2, x1:x2] |= piece
+    return origin[0], origin[1], whole
+
+
+@dataclass(frozen=True)
+class Regions:
+    """N masks of an image of `size` (height, width), not yet drawn. `select` and `take` are as in Patches.
+
+    With an EXIF `orientation` from 5 to 8, the parts describe the pixels as they are stored, and are turned upright.
+    """
+
+    size: tuple[int, int]
+    instances: Sequence[Sequence[Part]]
+    orientation: int = 1
+
+    def select(self, indices: np.ndarray) -> Regions:
+        return Regions(self.size, [self.instances[index] for index in indices], self.orientation)
+
+    def take(self, rows: np.ndarray, columns: np.ndarray) -> Patches:
+        height, width = self.size
+        if self.orientation >= 5:
+            rows = height - 1 - rows if self.orientation in (7, 8) else rows
+            columns = width - 1 - columns if self.orientation in (6, 7) else columns
+            return Regions((width, height), self.instances).take(columns, rows).transposed()
+        ys, xs = np.unique(rows.clip(0, height - 1)), np.unique(columns.clip(0, width - 1))
+
+        def draw(part: Part) -> Placed:
+            if not part.by_column:
+                return _sample(part.switches(height, width), width, ys, xs)
+            left, top, piece = _sample(part.switches(height, width), height, xs, ys)
+            return top, left, piece.T
+
+        drawn = Patches.trimmed((len(ys), len(xs)), (_union(list(map(draw, parts))) for parts in self.instances))
+        if np.array_equal(ys, rows) and np.array_equal(xs, columns):
+            return drawn
+        return drawn.take(_positions(ys, rows), _positions(xs, columns))
+
+
+def _positions(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Where each of `wanted` is in the sorted `known`, or -1."""
+    found = np.searchsorted(known, wanted)
+    return np.where(known.take(found, mode="clip") == wanted, found, -1)
+
+
+def at_full_size(masks: Regions | Patches) -> Patches:
+    return masks if isinstance(masks, Patches) else masks.take(*map(np.arange, masks.size))

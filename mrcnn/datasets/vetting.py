@@ -1,0 +1,90 @@
+"""Finding the photos that annotations name, and leaving out, with a report, what cannot be used."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mrcnn.datasets.images import read_header
+from mrcnn.datasets.photos import IMAGE_SUFFIXES, PhotoFolder, contents, with_suffix
+from mrcnn.datasets.records import Annotations, Instance, Photo
+from mrcnn.datasets.regions import MaskFile, Outline, covers_pixels
+
+_BORDER_SLACK = 2  # pixels; clicks on the border land just past it
+
+
+def vet(annotations: Annotations, split: str | None) -> None:
+    """Give every photo its path and size. An image is opened only if its size is not stated."""
+    searched = any(photo.path is None for photo in annotations.photos)
+    folder = PhotoFolder(annotations.image_folder) if searched else None
+    by_path: dict[Path, Photo] = {}
+    for photo in annotations.photos:
+        path = photo.path = photo.path or (folder.find(photo.name, split) if folder else None)
+        if not path:
+            annotations.report("missing", photo.name)
+        # VIA lists a photo again when it is added with another file size. A copy without objects is harmless.
+        elif path not in by_path or not by_path[path].instances:
+            by_path[path] = photo
+        elif photo.instances:
+            raise ValueError(f"{annotations.source} has two entries with objects for {path}. Remove the outdated one.")
+    annotations.photos = [photo for path, photo in by_path.items() if _vet_photo(annotations, photo, path)]
+
+
+def _vet_photo(annotations: Annotations, photo: Photo, path: Path) -> bool:
+    orientation = 1
+    if photo.size is None:
+        try:
+            height, width, orientation = (*photo.embedded().shape[:2], 1) if photo.embedded else read_header(path)
+        except OSError as error:
+            annotations.report("unreadable", path, str(error))
+            return False
+        photo.size, photo.size_verified = (height, width), True
+    height, width = photo.size
+    if orientation >= 5:
+        bounds = [part.bounds for x in photo.instances for part in x.parts if isinstance(part, Outline)]
+        right, bottom = (max((each[side] for each in bounds), default=0) - _BORDER_SLACK for side in (2, 3))
+        if (right > width or bottom > height) and right <= height and bottom <= width:
+            annotations.report("sideways", path, photo.name)
+    if photo.instances and photo.byte_size is not None and photo.byte_size != os.path.getsize(path):
+        annotations.report("changed", path, photo.name)
+
+    kept = []
+    for instance in photo.instances:
+        if fault := _fault(instance, height, width):
+            annotations.report(fault, path, annotations.where(photo, instance))
+        if fault in (None, "past_border"):
+            kept.append(instance)
+    photo.instances = kept
+    return True
+
+
+def _fault(instance: Instance, height: int, width: int) -> str | None:
+    parts = instance.parts
+    if not parts:
+        return "no_area"
+    first = parts[0]
+    # Mask files are too slow to open here. The checker finds the empty ones.
+    if isinstance(first, MaskFile) or (
+        len(parts) == 1 and isinstance(first, Outline) and first.is_plainly_solid(height, width)
+    ):
+        return None
+    bounds = [part.bounds for part in parts if isinstance(part, Outline) and part.points]
+    past = any(min(x1, y1, width - x2, height - y2) < -_BORDER_SLACK for x1, y1, x2, y2 in bounds)
+    solid = any(isinstance(part, Outline) and part.is_plainly_solid(height, width) for part in parts)
+    if solid or any(covers_pixels(part, height, width) for part in parts):
+        return "past_border" if past else None
+    return "outside" if past else "zero_area"
+
+
+def report_unlisted(files: Sequence[Annotations]) -> None:
+    """Report the images that lie among the listed ones, and that no split lists."""
+    listed = {photo.path for each in files for photo in each.photos}
+    listed |= {Path(problem.file) for each in files for problem in each.problems}
+    # An embedded photo often lies beside its annotations too.
+    embedded = {photo.path.with_suffix("") for each in files for photo in each.photos if photo.embedded and photo.path}
+    folders = {
+        photo.path.parent: each for each in files if each.format != "yolo" for photo in each.photos if photo.path
+    }
+    for folder, annotations in folders.items():
+        for image in with_suffix(contents(folder), *IMAGE_SUFFIXES):
+            if image not in listed and image.with_suffix("") not in embedded:
+                annotations.report("unlisted", image, image.name)

@@ -1,0 +1,76 @@
+"""Figures of training curves and of an evaluation. They use no window and none of pyplot's state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from mrcnn.config import LOSS_NAMES
+from mrcnn.drawing.artists import literal
+from mrcnn.evaluation.report import Evaluation
+
+_MOST_CURVES, _MOST_CLASSES = 10, 40
+
+
+def training_curves(epochs: Sequence[Mapping[str, Any]]) -> Figure:
+    """From one dict of logs for each epoch, with its "epoch"."""
+    figure = Figure((14, 4), layout="constrained")
+    panels = {
+        "Loss": ["loss", "val_loss"],
+        "Its parts, in training": list(LOSS_NAMES),
+        "Validation AP": ["val_box_AP", "val_box_AP50", "val_mask_AP", "val_mask_AP50"],
+    }
+    for ax, (title, keys) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        for key in keys:
+            ax.plot(
+                [row["epoch"] for row in epochs], np.array([row.get(key) for row in epochs], float), ".-", label=key
+            )
+        ax.set(title=title, xlabel="Epoch", ylim=(0, None))
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        ax.legend()
+    return figure
+
+
+def _commonest(evaluation: Evaluation, limit: int) -> list[int]:
+    counts = evaluation.confusion.sum(1)
+    return sorted(sorted(evaluation.occurring(), key=lambda class_id: -counts[class_id])[:limit])
+
+
+def precision_recall_curves(evaluation: Evaluation) -> Figure:
+    figure = Figure((7, 5), layout="constrained")
+    ax, recalls = figure.subplots(), np.linspace(0, 1, 101)
+    curves = {i: curve for i, curve in enumerate(evaluation.curves, 1) if curve[0] >= 0}
+    shown = [class_id for class_id in _commonest(evaluation, _MOST_CURVES) if class_id in curves]
+    lines = [ax.plot(recalls, curves[class_id])[0] for class_id in shown]
+    labels = [f"{evaluation.class_names[class_id]} ({curves[class_id].mean():.2f})" for class_id in shown]
+    if len(curves) > 1:
+        mean = np.mean(list(curves.values()), 0)
+        lines, labels = [*lines, *ax.plot(recalls, mean, "k", linewidth=2.5)], [*labels, f"all ({mean.mean():.2f})"]
+    # Filled in afterwards, since a legend hides labels that start with an underscore.
+    legend = figure.legend(lines, ["x"] * len(lines), loc="outside right upper", title="AP50")
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, **literal(label))
+    ax.set(title="Masks at IoU 0.5", xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
+    return figure
+
+
+def confusion_matrix(evaluation: Evaluation) -> Figure:
+    ids = [*_commonest(evaluation, _MOST_CLASSES), 0]
+    counts = evaluation.confusion[np.ix_(ids, ids)]
+    side = 4 + 0.3 * len(ids)
+    figure = Figure((side, side), layout="constrained")
+    ax: Axes = figure.subplots()
+    shares = counts / np.maximum(evaluation.confusion[ids].sum(1, keepdims=True), 1)
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in np.argwhere(counts):
+        ink = "white" if shares[row, column] > 0.5 else "black"
+        ax.text(column, row, str(counts[row, column]), color=ink, ha="center", va="center")
+    names = [*(evaluation.class_names[class_id] for class_id in ids[:-1]), "(nothing)"]
+    ax.set_xticks(range(len(ids)), names, rotation=90, **literal("".join(names)))
+    ax.set_yticks(range(len(ids)), names, **literal("".join(names)))
+    part = f", the {_MOST_CLASSES} commonest classes" if len(evaluation.occurring()) > _MOST_CLASSES else ""
+    ax.set(title=f"From a score of {evaluation.min_score:g}{part}", xlabel="Detected", ylabel="True")
+    return figure

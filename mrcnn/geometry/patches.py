@@ -1,0 +1,76 @@
+"""Masks kept only inside their boxes, so that work and memory follow the objects' sizes and not the image's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mrcnn.geometry.masks import Shape, blank_stack, cut_out, minimize_patch
+
+# (top, left, bool [h, w])
+Placed = tuple[int, int, np.ndarray]
+NOTHING: Placed = (0, 0, np.zeros((0, 0), bool))
+
+
+@dataclass(frozen=True)
+class Patches:
+    """N masks of an image of `size` (height, width)."""
+
+    size: tuple[int, int]
+    boxes: np.ndarray  # int32 [N, (y1, x1, y2, x2)] in pixels, tight, and zeros for an empty mask
+    pieces: list[np.ndarray]  # bool, each of its box's size
+
+    @classmethod
+    def from_dense(cls, masks: np.ndarray) -> Patches:
+        return cls((masks.shape[0], masks.shape[1]), *cut_out(masks))
+
+    @classmethod
+    def trimmed(cls, size: tuple[int, int], placed: Iterable[Placed]) -> Patches:
+        """From pieces that lie within the image, and may have blank margins."""
+        boxes, pieces = [], []
+        for top, left, piece in placed:
+            rows, columns = np.flatnonzero(piece.any(1)), np.flatnonzero(piece.any(0))
+            y1, x1, y2, x2 = (rows[0], columns[0], rows[-1] + 1, columns[-1] + 1) if rows.size else (0, 0, 0, 0)
+            boxes.append((top + y1, left + x1, top + y2, left + x2) if rows.size else (0, 0, 0, 0))
+            pieces.append(piece[y1:y2, x1:x2].copy())
+        return cls(size, np.array(boxes, np.int32).reshape(-1, 4), pieces)
+
+    def placed(self) -> Iterable[Placed]:
+        return ((box[0], box[1], piece) for box, piece in zip(self.boxes.tolist(), self.pieces, strict=True))
+
+    def select(self, indices: np.ndarray) -> Patches:
+        return Patches(self.size, self.boxes[indices], [self.pieces[index] for index in indices])
+
+    def take(self, rows: np.ndarray, columns: np.ndarray) -> Patches:
+        """Resample: the result's pixel (y, x) is the one at (rows[y], columns[x]), and blank if that lies outside.
+
+        Within the image, each of the two must rise or fall throughout. That covers scaling, cropping and mirroring.
+        """
+
+        def resample(top: int, left: int, piece: np.ndarray) -> Placed:
+            ys = np.flatnonzero((rows >= top) & (rows < top + piece.shape[0]))
+            xs = np.flatnonzero((columns >= left) & (columns < left + piece.shape[1]))
+            if not (ys.size and xs.size):
+                return NOTHING
+            return ys[0], xs[0], piece.take(rows[ys] - top, 0).take(columns[xs] - left, 1)
+
+        return Patches.trimmed((len(rows), len(columns)), (resample(*placed) for placed in self.placed()))
+
+    def transposed(self) -> Patches:
+        return Patches(self.size[::-1], self.boxes[:, [1, 0, 3, 2]], [piece.T for piece in self.pieces])
+
+    def dense(self) -> np.ndarray:
+        """Return bool [height, width, N]."""
+        masks = blank_stack(self.size, len(self.pieces))
+        for index, (y1, x1, y2, x2) in enumerate(self.boxes.tolist()):
+            masks[y1:y2, x1:x2, index] = self.pieces[index]
+        return masks
+
+    def minimized(self, mini_shape: Shape) -> np.ndarray:
+        """Return bool [*mini_shape, N], as `minimize_mask` does. No mask may be empty."""
+        minis = blank_stack(mini_shape, len(self.pieces))
+        for index, piece in enumerate(self.pieces):
+            minis[:, :, index] = minimize_patch(piece, mini_shape)
+        return minis
