@@ -72,3 +72,8 @@ def trim_zeros_graph(boxes: tf.Tensor, name: str = "trim_zeros") -> tuple[tf.Ten
     """The rows of boxes [N, 4] that are not padding, and the bool [N] that marks them."""
     filled = is_filled(boxes)
     return tf.boolean_mask(boxes, filled, name=name), filled
+
+
+def off_the_border(boxes: tf.Tensor) -> tf.Tensor:
+    """Move edges on the far border just inside, or rounding decides whether a crop's last samples miss and read 0."""
+    return tf.where(tf.equal(boxes, 1), 1 - 1e-6, boxes)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mrcnn.network.boxes import area
+from mrcnn.network.boxes import area, off_the_border
 from mrcnn.network.tensors import Float32Layer, log2_graph, parse_image_meta_graph
 
 # The FPN paper sends a box of this side, in pixels, to P4.
@@ -60,7 +60,7 @@ class PyramidROIAlign(Float32Layer):
 
     def crop(self, boxes: tf.Tensor, images: tf.Tensor, metas: tf.Tensor, levels: Sequence[tf.Tensor]) -> tf.Tensor:
         """Crops [N, *pool_shape, depth] of `boxes` [N, 4], box i lying in the batch's image `images[i]`."""
-        boxes = tf.stop_gradient(boxes)
+        boxes = tf.stop_gradient(off_the_border(boxes))
         shape = parse_image_meta_graph(metas)["image_shape"][0]
         relative_side = tf.sqrt(tf.nn.relu(area(boxes))) / (CANONICAL_SIDE / tf.sqrt(shape[0] * shape[1]))
         # An empty box has a logarithm of minus infinity, so clip before the cast.

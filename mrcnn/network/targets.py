@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.network.boxes import box_refinement_graph, is_filled, overlaps_graph
+from mrcnn.network.boxes import box_refinement_graph, is_filled, off_the_border, overlaps_graph
 from mrcnn.network.tensors import Float32Layer, pad_rows, per_image
 
 POSITIVE_IOU = 0.5
@@ -81,7 +81,8 @@ def mask_targets(
         corner = tf.tile(boxes[:, :2], [1, 2])
         rois = tf.math.divide_no_nan(rois - corner, tf.tile(boxes[:, 2:], [1, 2]) - corner)
     masks = tf.cast(gt_masks, tf.float32)[..., None]
-    return tf.stop_gradient(tf.round(tf.image.crop_and_resize(masks, rois, instance_ids, config.MASK_SHAPE)[..., 0]))
+    crops = tf.image.crop_and_resize(masks, off_the_border(rois), instance_ids, config.MASK_SHAPE)
+    return tf.stop_gradient(tf.round(crops[..., 0]))
 
 
 def detection_targets_graph(

@@ -89,6 +89,14 @@ def test_batch_norm_keeps_the_mode_that_it_was_built_with(built_with, called_wit
     np.testing.assert_allclose(layer.get_weights()[2], moved, atol=1e-6)
 
 
+def test_a_box_that_ends_on_the_border_reads_no_zeros_from_beyond_it():
+    starts = np.random.default_rng(0).uniform(0, 0.9, (1, 300, 2))
+    boxes = tf.constant(np.concatenate([starts, np.ones_like(starts)], 2), tf.float32)
+    metas = tf.constant([[0, *[64, 64, 3] * 2, 0, 0, 64, 64, 1, 1]], tf.float32)
+    crops = PyramidROIAlign((7, 7))([boxes, metas, *(tf.ones([1, side, side, 1]) for side in (16, 8, 4, 2))])
+    np.testing.assert_allclose(crops, 1, atol=1e-6)
+
+
 def test_batch_norm_ignores_padding_and_stays_put_without_rois():
     x, layer = normal(1, 4, 2, 2, 3), BatchNorm()
     got = layer(x, training=True, counted=tf.constant([[True, True, False, False]]))
