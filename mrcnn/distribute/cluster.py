@@ -3,8 +3,8 @@
 import contextlib
 import json
 import os
+import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +16,16 @@ from mrcnn.distribute.replicas import Replicas, local_replicas
 
 _resolvers = tf.distribute.cluster_resolver
 _TF_CONFIG_EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
+# It ends quietly when its input is closed.
+_WATCHDOG = """
+import os, sys, threading
+reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
+reader.start()
+reader.join(float(sys.argv[1]))
+if reader.is_alive():
+    print(sys.argv[3], file=sys.stderr, flush=True)
+    os.kill(int(sys.argv[2]), 9)
+"""
 _joined: dict[int, Replicas] = {}
 
 
@@ -59,19 +69,13 @@ def find_cluster() -> tuple[dict[str, list[str]], str, int] | None:
 
 @contextlib.contextmanager
 def _exit_after(seconds: float, message: str) -> Iterator[None]:
-    """End the process if the block takes too long: TensorFlow's wait for the others cannot be interrupted."""
+    """Kill this process if the block takes too long.
 
-    def give_up() -> None:
-        print(f"ClusterError: {message}", file=sys.stderr, flush=True)
-        os._exit(1)
-
-    timer = threading.Timer(seconds, give_up)
-    timer.daemon = True
-    timer.start()
-    try:
+    Only another process can: TensorFlow's wait for the others cannot be interrupted, and stops Python's threads too.
+    """
+    arguments = [str(seconds), str(os.getpid()), f"ClusterError: {message}"]
+    with subprocess.Popen([sys.executable, "-I", "-S", "-c", _WATCHDOG, *arguments], stdin=subprocess.PIPE):
         yield
-    finally:
-        timer.cancel()
 
 
 def training_replicas(config: Config) -> Replicas:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.distribute.devices import claim_cpus, device_kind
+from mrcnn.network.replica_sums import sum_over_replicas
 
 
 class Replicas:
@@ -70,13 +71,6 @@ class Replicas:
 
     def _sum_over_machines(self, values: tf.Tensor) -> tf.Tensor:
         return self.run(sum_over_replicas, [values] + [tf.zeros_like(values)] * (len(self.devices) - 1))[0]
-
-
-def sum_over_replicas(value: tf.Tensor) -> tf.Tensor:
-    """Within `Replicas.run`: the sum of every replica's `value`, on each of them."""
-    context = tf.distribute.get_replica_context()
-    # A function's own argument has no device, which a reduction needs.
-    return context.all_reduce("sum", tf.identity(value)) if context.num_replicas_in_sync > 1 else value
 
 
 @functools.cache

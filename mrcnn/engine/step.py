@@ -12,10 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import LOSS_NAMES, Config
-from mrcnn.distribute.replicas import Replicas, sum_over_replicas
+from mrcnn.distribute.replicas import Replicas
 from mrcnn.engine.keras_model import KerasModel
 from mrcnn.engine.update_rules import UPDATE_RULES
 from mrcnn.network.anchors import normalised_anchors
+from mrcnn.network.replica_sums import sum_over_replicas
 from mrcnn.network.variables import flat_variables, leaf_layers, read_variable
 from mrcnn.pipeline.batches import collate
 from mrcnn.pipeline.example import Example
@@ -129,9 +130,9 @@ class TrainingStep:
     def _objective(self, batch: dict[str, tf.Tensor], training: bool) -> tuple[tf.Tensor, tf.Tensor]:
         """This replica's share of the total loss, and the whole batch's losses in the order of LOG_NAMES."""
         sums, counts = map(tf.stack, zip(*self.network.compute_losses(batch, training), strict=True))
-        all_sums, all_counts = tf.unstack(sum_over_replicas(tf.stop_gradient(tf.stack([sums, counts]))), 2)
+        all_sums, all_counts = tf.unstack(sum_over_replicas(tf.stack([sums, counts])), 2)
         weights = tf.constant([self.config.LOSS_WEIGHTS.get(name, 1.0) for name in LOSS_NAMES], tf.float32)
-        weights /= tf.maximum(tf.stop_gradient(all_counts), 1)
+        weights /= tf.maximum(all_counts, 1)
         penalty, parts = self._penalty(), weights * all_sums
         own = tf.reduce_sum(weights * sums) + penalty / self.replicas.count
         return own, tf.concat([[tf.reduce_sum(parts) + penalty], parts], 0)

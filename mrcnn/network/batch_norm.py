@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from mrcnn.network.compat import is_symbolic
+from mrcnn.network.replica_sums import differentiable_sum_over_replicas
 
 
 class BatchNorm(keras.layers.BatchNormalization):
@@ -69,7 +70,7 @@ def _moments_over_replicas(values: tf.Tensor, counted: tf.Tensor | None) -> tupl
     # In float64, since the mean of squares less the squared mean cancels most of its digits.
     count, mean, spread = (tf.cast(x, tf.float64) for x in (count, mean, spread))
     sums = tf.stack([tf.ones_like(mean) * count, mean * count, spread + count * mean**2])
-    counts, total, squares = tf.unstack(replica.all_reduce("sum", sums), 3)
+    counts, total, squares = tf.unstack(differentiable_sum_over_replicas(sums), 3)
     mean = tf.math.divide_no_nan(total, counts)
     variance = tf.nn.relu(tf.math.divide_no_nan(squares, counts) - mean**2)
     return tf.cast(mean, tf.float32), tf.cast(variance, tf.float32), tf.cast(counts[0], tf.float32)

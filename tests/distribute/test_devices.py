@@ -26,7 +26,8 @@ def test_the_environment_variable_gives_cpu_replicas_even_after_tensorflow_has_s
 import tensorflow as tf
 tf.ones(1) + 1
 from mrcnn.config import Config
-from mrcnn.distribute.replicas import local_replicas, sum_over_replicas
+from mrcnn.distribute.replicas import local_replicas
+from mrcnn.network.replica_sums import sum_over_replicas
 replicas = local_replicas(2, Config().DEVICE)
 print("sums", *map(float, tf.function(lambda: replicas.run(sum_over_replicas, [tf.ones([]), tf.ones([]) * 2]))()))
 """

@@ -53,6 +53,8 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmp_path, error_of):
 def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_run(tmp_path):
     # A checkpoint after every step, so that saving is a large share of the time.
     settings, rng = {"STEPS_PER_EPOCH": 1, "epochs": 100}, random.Random(0)
+    # With several threads the order of a sum can vary, and over 100 steps its rounding can change an ROI.
+    settings["env"] = {"TF_NUM_INTEROP_THREADS": "1"}
     complete(tmp_path / "unbroken", **settings)
     for kill in range(20):
         process = start(tmp_path / "killed", **settings)
@@ -138,7 +140,7 @@ def test_a_lost_machine_ends_the_other_and_a_restart_resumes(tmp_path, cluster, 
 
 def test_a_machine_that_never_comes_is_reported(tmp_path):
     code, output = finish(start(tmp_path, tf_config(free_ports(), 0), CLUSTER_TIMEOUT=2), seconds=120)
-    assert code == 1
+    assert code == -signal.SIGKILL
     assert "joined within CLUSTER_TIMEOUT = 2 s" in output
 
 

@@ -27,8 +27,10 @@ def gpu_kernels(op):
 
 def has_gpu_kernel(node):
     def allows(constraint):
-        value = node.attr[constraint.name]
-        return set(value.list.type or [value.type]) <= set(constraint.allowed_values.list.type)
+        value, allowed = node.attr[constraint.name], constraint.allowed_values.list
+        if allowed.s:
+            return value.s in allowed.s
+        return set(value.list.type or [value.type]) <= set(allowed.type)
 
     return any(all(map(allows, kernel.constraint)) for kernel in gpu_kernels(node.op))
 
@@ -68,7 +70,9 @@ def test_the_audit_notices_an_op_or_a_type_without_a_gpu_kernel():
 @pytest.mark.parametrize("setup", [("float32", "torch_resnet18", False), ("mixed_float16",), ("mixed_bfloat16",)])
 def test_every_op_has_a_gpu_kernel_but_the_listed_ones(setup):
     nodes = [node for graph in graphs(*setup) for node in (*graph.node, *nested_nodes(graph))]
-    assert {"Conv2DBackpropFilter", "CropAndResizeGradImage", "NonMaxSuppressionV3"} <= {node.op for node in nodes}
+    assert {"Conv2DBackpropFilter", "CropAndResize", "UnsortedSegmentSum", "NonMaxSuppressionV3"} <= {
+        node.op for node in nodes
+    }
     assert {describe(node) for node in nodes if not has_gpu_kernel(node)} <= ON_THE_HOST.keys()
 
 
