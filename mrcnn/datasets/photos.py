@@ -101,11 +101,11 @@ class PhotoFolder:
         if (exact := self._folder.joinpath(*parts)) in files:
             return exact
 
-        def likeness(file: Path) -> tuple[int, bool, bool]:
+        def likeness(file: Path) -> tuple[int, bool]:
             own = file.relative_to(self._folder).parts
             differs = [fold(a) != fold(b) for a, b in zip(reversed(own), reversed(parts), strict=False)]
             in_split = split is not None and split in map(split_named, own[:-1])
-            return [*differs, True].index(True), in_split, any("image" in fold(folder) for folder in own[:-1])
+            return [*differs, True].index(True), in_split
 
         best = max(map(likeness, files))
         if len(files := [file for file in files if likeness(file) == best]) > 1:

@@ -1,28 +1,31 @@
 """Annotation files as text and as JSON."""
 
+import contextlib
 import json
+import locale
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
-# What Windows saves "ANSI" text as, around the world.
-_CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "gb18030", "cp950", "cp932", "cp949"]
+# Western European text has its accents one or two at a time. Other scripts fill whole words with such bytes.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
 
 
 def read_text(file: Path) -> str:
-    """UTF-8, UTF-16 and UTF-32 are read for certain. Anything else is a guess, which a warning names."""
+    """UTF-8, UTF-16 and UTF-32 are read for certain. A code page is a guess, which a warning names."""
     data = file.read_bytes()
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         fault = f"{file} is not UTF-8 or UTF-16 text (see byte {error.start})"
-    guess = charset_normalizer.from_bytes(data, cp_isolation=_CODE_PAGES).best()
-    if guess is None:
-        raise ValueError(f"{fault}. Save it as UTF-8.")
-    warnings.warn(f"{fault}, and was read as {guess.encoding}. If names look wrong, save it as UTF-8.", stacklevel=2)
-    return str(guess)
+    # Detectors of encodings go wrong on a few names amid numbers. A user's own computer is the better hint.
+    for encoding in [locale.getpreferredencoding(False)] + ([] if _NOT_WESTERN.search(data) else ["cp1252"]):
+        with contextlib.suppress(UnicodeDecodeError):
+            text = data.decode(encoding)
+            warnings.warn(f"{fault}, and was read as {encoding}. If names look wrong, save it as UTF-8.", stacklevel=2)
+            return text
+    raise ValueError(f"{fault}, and its code page cannot be told. Save it as UTF-8.")
 
 
 def read_json(file: Path) -> Any:

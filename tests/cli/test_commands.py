@@ -39,7 +39,8 @@ def train(data, out, *arguments):
 
 @pytest.fixture(scope="module")
 def trained(data, tmp_path_factory):
-    assert train(data, out := tmp_path_factory.mktemp("out"), "--epochs", 3) == 0
+    out = tmp_path_factory.mktemp("out")
+    assert train(data, out, "--epochs", 3) == 0
     return out
 
 

@@ -106,7 +106,7 @@ def test_a_leveldb_with_a_history_reads_as_the_library_reads_it(tmp_path, compre
 
 def test_damage_is_an_error_and_not_a_crash_or_a_wrong_image(tmp_path, write):
     write(tmp_path / "other", [b"\xff not a datum"])
-    with pytest.raises(OSError, match="Cannot read the database .*other"):
+    with pytest.raises(OSError, match=r"Cannot read the database .*other"):
         datasets.load(tmp_path / "other")
     write(tmp_path / "cut", records())
     file = next(x for x in (tmp_path / "cut").iterdir() if x.name == "data.mdb" or x.suffix == ".ldb")

@@ -55,7 +55,7 @@ def test_random_polygons_and_both_run_length_forms_equal_pycocotoolss(tmp_path, 
 
 
 @pytest.mark.shared
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("without_warnings")
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_cocos_own_masks_equal_pycocotoolss(split):
     root = SHARED / "data/coco_small"
@@ -127,7 +127,7 @@ def test_what_is_ambiguous_or_too_large_is_refused(document, load, part, change,
 
 def test_a_photo_of_another_size_is_refused_when_it_is_loaded(tmp_path, load):
     write(tmp_path / "images/фото 0-0.png", np.zeros((20, 32), np.uint8))
-    with pytest.raises(OSError, match="0-0.png is 32 x 20 pixels, and was annotated at 64 x 40"):
+    with pytest.raises(OSError, match=r"0-0\.png is 32 x 20 pixels, and was annotated at 64 x 40"):
         load().load_mask(0)
 
 

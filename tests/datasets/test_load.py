@@ -130,7 +130,7 @@ def test_deep_nesting_and_looping_links_end_at_once(tmp_path):
 
 
 @pytest.mark.shared
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("without_warnings")
 @pytest.mark.parametrize(
     ("name", "split", "images", "instances"),
     [
@@ -165,7 +165,7 @@ def test_real_sets_have_their_counts(name, split, images, instances):
 
 
 @pytest.mark.shared
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("without_warnings")
 def test_labelmes_files_agree_with_its_own_coco_export():
     own, exported = (
         datasets.load(SHARED / "data/formats/labelme" / x) for x in ("instance_segmentation", "coco_export")
@@ -181,7 +181,7 @@ def test_labelmes_files_agree_with_its_own_coco_export():
 @pytest.mark.shared
 def test_polylines_of_photos_with_chinese_names(tmp_path):
     file = shutil.copy(SHARED / "data/formats/via/v2_polyline/via_export_json.json", tmp_path)
-    with pytest.raises(FileNotFoundError, match="三西线129#右.JPG"):
+    with pytest.raises(FileNotFoundError, match="三西线129#右"):
         datasets.load(file)
     write(tmp_path / "三西线129#右.jpg", np.zeros((1800, 2100), np.uint8))
     with pytest.warns(UserWarning, match="missing|file size"):

@@ -91,12 +91,14 @@ def test_versions_and_encodings_agree(load, encoding):
         assert labels(train) == ["écrou"]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "name"), [("cp1252", "écrou à tête"), ("cp1251", "гайка и болт с шайбой"), ("gbk", "绝缘子和螺母")]
-)
-def test_a_code_page_is_read_and_named(load, encoding, name):
-    with pytest.warns(UserWarning, match="train.via.json is not UTF-8.*read as"):
-        assert labels(load(export(region(kind=name)), encoding=encoding)[0]) == [name]
+def test_a_code_page_is_named_or_refused(load, monkeypatch):
+    with pytest.warns(UserWarning, match=r"train.via\.json is not UTF-8.*read as cp1252"):
+        assert labels(load(export(region(kind="écrou à tête")), encoding="cp1252")[0]) == ["écrou à tête"]
+    with pytest.raises(ValueError, match=r"via\.json is not UTF-8.*Save it as UTF-8"):
+        load(export(region(kind="绝缘子")), encoding="gbk")
+    monkeypatch.setattr("locale.getpreferredencoding", lambda _: "gbk")
+    with pytest.warns(UserWarning, match="read as gbk"):
+        assert labels(load(export(region(kind="绝缘子")), encoding="gbk")[0]) == ["绝缘子"]
 
 
 @pytest.mark.parametrize(("delimiter", "above"), [(",", ""), (";", "sep=;\r\n"), ("\t", "My export\r\n\r\n")])
