@@ -3,6 +3,7 @@
 import difflib
 import numbers
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -177,7 +178,7 @@ ARCHITECTURE_NAMES = (
     *("RPN_ANCHOR_SCALES", "RPN_ANCHOR_RATIOS", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV", "MEAN_PIXEL"),
 )
 
-_CHOICES = {
+_CHOICES: dict[str, tuple[Any, ...]] = {
     "DEVICE": ("auto", "cpu"),
     "PRECISION": ("float32", "mixed_float16", "mixed_bfloat16"),
     "IMAGE_RESIZE_MODE": ("square", "pad64", "crop", "none"),
@@ -212,8 +213,22 @@ def validate(config: Config) -> None:
         nearest = difflib.get_close_matches(name, SETTING_NAMES, n=1, cutoff=0.88)
         if nearest and name not in SETTING_NAMES:
             warnings.warn(f"Config.{name} is not a setting and has no effect. Did you mean {nearest[0]}?", stacklevel=3)
+    _respell(config)
     for name, expected in _faults(config):
         raise ValueError(f"Config.{name} is {getattr(config, name)!r}. Set it to {expected}.")
+
+
+def _respell(config: Config) -> None:
+    """Accept what scripts for matterport and its forks write: "ADAM", "/gpu:0", and 16.0 for a count."""
+    spellings = {name: str(getattr(config, name)).lower() for name in ("OPTIMIZER", "DEVICE")}
+    if device := re.fullmatch(r"/?(?:device:)?([cg]pu):0", spellings["DEVICE"]):
+        spellings["DEVICE"] = "cpu" if device[1] == "cpu" else "auto"
+    for name, spelling in spellings.items():
+        if spelling in _CHOICES[name] and spelling != getattr(config, name):
+            setattr(config, name, spelling)
+    for name in (*_AT_LEAST_ONE, *_AT_LEAST_ZERO):
+        if isinstance(value := getattr(config, name), float) and value.is_integer():
+            setattr(config, name, int(value))
 
 
 def _is_count(value: Any, least: int) -> bool:

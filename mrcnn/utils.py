@@ -1,6 +1,7 @@
 """matterport's import path for Dataset, geometry and metrics. Importing it does not load TensorFlow."""
 
 import importlib
+import xml.etree.ElementTree  # noqa: F401 (scripts import only xml.etree, as the old dependencies loaded the rest)
 from typing import Any
 
 from mrcnn.datasets.dataset import Dataset

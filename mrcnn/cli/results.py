@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 _PICTURES, _COLUMNS, _TILE = 12, 4, 480
 # Scoring needs the unsure detections too; the picture shows those that the model believes.
-SCORING = {"DETECTION_MIN_CONFIDENCE": 0.05, "DETECTION_CLASSES": "every"}
+SCORING: dict[str, Any] = {"DETECTION_MIN_CONFIDENCE": 0.05, "DETECTION_CLASSES": "every"}
 DRAWN_FROM = 0.5
 
 

@@ -45,6 +45,8 @@ class MeanAveragePrecisionCallback(keras.callbacks.Callback):
         if not isinstance(self.interval, int | np.integer) or self.interval < 1:
             raise ValueError(f"Expected 1 or more epochs between calculations, received {self.interval!r}.")
         # Now, rather than after hours of training.
+        if inference_model.config.IMAGE_RESIZE_MODE == "crop":
+            raise ValueError("The inference model has IMAGE_RESIZE_MODE 'crop', which cannot detect. Use 'pad64'.")
         shapes = [{key: v.shape for key, v in flat_variables(x.inner_model).items()} for x in self._models()]
         if differing := [key for key in shapes[0] | shapes[1] if shapes[0].get(key) != shapes[1].get(key)]:
             raise ValueError(

@@ -31,6 +31,8 @@ class KerasModel(keras.Model):
         super().__init__(*args, **kwargs)
         # Keras 3 would turn XLA on where there is a GPU, and XLA has no crop_and_resize.
         self.jit_compile = False
+        # Scripts for Keras 2.2 add to this. Nothing reads it.
+        self.metrics_tensors: list[Any] = []
         # In a namespace, so that Keras neither tracks nor saves them.
         self.parts = types.SimpleNamespace(mode=None, config=None, network=None, replicas=None, class_names=None)
 

@@ -20,6 +20,7 @@ from mrcnn.engine.signals import StopRequest, deferred_stop, stop_for
 from mrcnn.engine.state import Optimiser, TrainingState, schedule_factor
 from mrcnn.engine.step import LOG_NAMES, StepResult, TrainingStep
 from mrcnn.engine.update_rules import rule_and_momentum
+from mrcnn.network.compat import tell_direction
 from mrcnn.network.variables import flat_variables, read_variable
 from mrcnn.pipeline.contract import DatasetError, UnreadableImageError
 from mrcnn.pipeline.example import Example, ExampleSource
@@ -110,6 +111,8 @@ class TrainingRun:
             raise
 
     def _callbacks(self, custom: Sequence[Any], epochs: int) -> Any:
+        for callback in custom:
+            tell_direction(callback)
         own = []
         if self.replicas.is_chief:
             os.makedirs(self.owner.log_dir, exist_ok=True)

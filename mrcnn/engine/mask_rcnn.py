@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from mrcnn.config import Config, validate
 from mrcnn.distribute.cluster import training_replicas
@@ -96,6 +97,11 @@ class MaskRCNN:
         if mode not in ("training", "inference"):
             raise ValueError(f"Expected the mode 'training' or 'inference', received {mode!r}.")
         validate(config)
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                "MaskRCNN cannot be built in TensorFlow 1's graph mode. Delete disable_eager_execution() or "
+                "disable_v2_behavior(), and build it outside `with graph.as_default()` and `with Session()`."
+            )
         replicas = training_replicas(config) if mode == "training" else local_replicas(config.GPU_COUNT, config.DEVICE)
         model = build_keras_model(mode, config, replicas)
         return model if replicas.count == 1 else ParallelModel(model, len(replicas.devices), replicas=replicas)

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,13 @@ class Predictor:
 
     def __call__(self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Network.detect's results for molded `images` of one size."""
+        if not tf.executing_eagerly():
+            # Web back ends wrap detect() in `with graph.as_default()`, which holds for their own thread only.
+            with ThreadPoolExecutor(1) as elsewhere:
+                return elsewhere.submit(self._predict, images, metas).result()
+        return self._predict(images, metas)
+
+    def _predict(self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         # A replica with nothing to do repeats the first image: no convolution may see an empty batch.
         shares = np.array_split(np.arange(max(len(images), self.replicas.count)), self.replicas.count)
         anchors = self._anchors(images[0].shape[:2])

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from mrcnn.network.compat import with_lr_alias
+
 ADAM_SQUARES_DECAY, ADAM_EPSILON = 0.999, 1e-7
 
 
@@ -32,9 +34,8 @@ UPDATE_RULES = {"sgd": UpdateRule(lambda size: size, _sgd), "adam": UpdateRule(l
 
 def keras_optimizer(rule: str, learning_rate: float, momentum: float) -> Any:
     """An optimiser that takes no step, but holds the rate and the momentum where callbacks look for them."""
-    return (tf.keras.optimizers.Adam if rule == "adam" else tf.keras.optimizers.SGD)(
-        float(learning_rate), float(momentum)
-    )
+    kind = tf.keras.optimizers.Adam if rule == "adam" else tf.keras.optimizers.SGD
+    return with_lr_alias(kind)(float(learning_rate), float(momentum))
 
 
 def rule_and_momentum(optimizer: Any) -> tuple[str, float]:

@@ -1,6 +1,7 @@
 """The only module that knows how Keras 2 and Keras 3 differ."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -47,6 +48,21 @@ def weight_role(layer: Any, weight: Any) -> str:
     if isinstance(layer, keras.layers.DepthwiseConv2D) and role == "kernel":
         return "depthwise_kernel"
     return role
+
+
+@functools.cache
+def with_lr_alias(optimizer_class: Any) -> Any:
+    """The class with Keras 2's `lr`, which users' callbacks read and set."""
+    if not KERAS_3:
+        return optimizer_class
+    return type(optimizer_class.__name__, (optimizer_class,), {"lr": optimizer_class.learning_rate})
+
+
+def tell_direction(callback: Any) -> None:
+    """Keras 3 knows that only "loss" and "val_loss" should fall, and refuses to guess for the five parts."""
+    monitor = str(getattr(callback, "monitor", ""))
+    if KERAS_3 and getattr(callback, "mode", None) == "auto" and monitor.endswith("_loss"):
+        callback.mode = "min"
 
 
 def synchronise(batch_norm: Any) -> None:

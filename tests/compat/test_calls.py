@@ -61,6 +61,7 @@ def test_the_keras_model_can_be_looked_into(model, capsys):
 def test_run_graph_gives_the_stages_that_the_inspection_notebook_asks_for(model):
     layer, rois = model.keras_model.get_layer, model.keras_model.get_layer("ROI").output
     stages = ["pre_nms_anchors", "refined_anchors", "refined_anchors_clipped", "rpn_non_max_suppression"]
+    stages += ["rpn_non_max_suppression/NonMaxSuppressionV3"]
     outputs = [(name, model.ancestor(rois, f"ROI/{name}:0")) for name in stages]
     outputs += [(name, layer(name).output) for name in ("input_image", "rpn_class", "ROI", "mrcnn_detection")]
     got = model.run_graph(images=[IMAGE], outputs=outputs)
@@ -68,6 +69,7 @@ def test_run_graph_gives_the_stages_that_the_inspection_notebook_asks_for(model)
     np.testing.assert_allclose(got["pre_nms_anchors"][0], model.get_anchors(IMAGE.shape)[best], atol=1e-6)
     np.testing.assert_allclose(got["refined_anchors_clipped"], got["refined_anchors"].clip(0, 1))
     np.testing.assert_allclose(got["ROI"][0], got["refined_anchors_clipped"][0, got["rpn_non_max_suppression"]])
+    np.testing.assert_array_equal(got[stages[-1]], got["rpn_non_max_suppression"])
     np.testing.assert_allclose(modellib.unmold_image(got["input_image"][0], model.config), IMAGE)
     np.testing.assert_allclose(got["mrcnn_detection"][0, :, 5], model.detect([IMAGE])[0]["scores"], atol=1e-5)
 
@@ -106,6 +108,19 @@ def test_four_threads_can_make_the_first_call_together(model):
 
     with ThreadPoolExecutor(4) as threads:
         assert_same_detections(list(threads.map(detect, IMAGES[:4])), model.detect(IMAGES[:4]))
+
+
+def test_detect_works_inside_a_default_graph_and_building_there_is_explained(model):
+    fresh = modellib.MaskRCNN("inference", tiny_config(), None)
+    with tf.Graph().as_default():
+        inside = fresh.detect([IMAGE])
+        with pytest.raises(RuntimeError, match="disable_eager_execution"):
+            modellib.MaskRCNN("inference", tiny_config(), None)
+    assert_same_detections([*inside, *fresh.detect([IMAGE])], model.detect([IMAGE]) * 2)
+
+
+def test_element_tree_is_there_after_importing_its_package_alone():
+    assert "Element" in run_python("-c", "import xml.etree, mrcnn.utils; print(xml.etree.ElementTree.Element)")
 
 
 def test_an_inference_model_makes_no_folder(tmp_path):

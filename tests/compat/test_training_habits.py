@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from mrcnn import model as modellib
 from mrcnn import utils
@@ -25,7 +26,7 @@ def run(tmp_path_factory):
 
     class Own(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
-            rates.append(float(self.model.optimizer.learning_rate.numpy()))
+            rates.append(float(self.model.optimizer.lr.numpy()))
 
         def on_epoch_end(self, epoch, logs=None):
             second.load_weights(model.find_last(), by_name=True)
@@ -37,6 +38,8 @@ def run(tmp_path_factory):
         keras.callbacks.LearningRateScheduler(lambda epoch, rate: 0.002 if epoch == 1 else float(rate)),
         keras.callbacks.ReduceLROnPlateau("own", factor=0.5, patience=1, mode="min"),
         keras.callbacks.ModelCheckpoint(str(folder / "best.h5"), "own", save_best_only=True, mode="min"),
+        keras.callbacks.ModelCheckpoint(str(folder / "masks.h5"), "val_mrcnn_mask_loss", save_best_only=True),
+        keras.callbacks.EarlyStopping("val_rpn_bbox_loss", patience=99),
         keras.callbacks.CSVLogger(str(folder / "log.csv")),
         keras.callbacks.EarlyStopping("own", patience=2, mode="min"),
     ]
@@ -150,3 +153,29 @@ def test_other_channel_counts_and_mask_sizes_work_from_rgb_weights_to_detection(
     detector = modellib.MaskRCNN.from_checkpoint(model.find_last())
     assert tuple(detector.keras_model.get_layer("mrcnn_mask").output.shape)[2:] == (mask_side, mask_side, 4)
     assert detector.detect([data.load_image(0)])[0]["masks"].shape == (64, 64, 7)
+
+
+def test_the_map_callback_keeps_to_its_limit_and_refuses_a_model_that_cannot_detect(run, monkeypatch):
+    seen, detect = [], run.scored.detect
+    monkeypatch.setattr(run.scored, "detect", lambda images: seen.append(images) or detect(images))
+    modellib.MeanAveragePrecisionCallback(run.model, run.scored, Data(9), 1, dataset_limit=4).on_epoch_end(0)
+    assert len(seen) == 4
+    monkeypatch.setattr(run.scored.config, "IMAGE_RESIZE_MODE", "crop")
+    with pytest.raises(ValueError, match="pad64"):
+        modellib.MeanAveragePrecisionCallback(run.model, run.scored, Data(9))
+
+
+def test_crowds_masks_of_56_pixels_and_other_spellings_train_inside_a_device_scope(tmp_path):
+    class Crowded(Data):
+        def load_mask(self, image_id):
+            masks, class_ids = super().load_mask(image_id)
+            return np.dstack([masks, ~masks.any(2) & (np.arange(64) < 8)]), [*class_ids, -1]
+
+    spellings = {"GPU_COUNT": 0, "OPTIMIZER": "ADAM", "DEVICE": "/CPU:0", "TRAIN_ROIS_PER_IMAGE": 8.0}
+    config = tiny_config(MASK_POOL_SIZE=14, MASK_SHAPE=[56, 56], USE_GT_ROIS=True, **spellings)
+    with tf.device("/cpu:0"):
+        model = modellib.MaskRCNN("training", config, tmp_path)
+    model.train(Crowded(), None, 0.001, 1, "mrcnn_mask")
+    assert type(model.keras_model.optimizer).__name__ == "Adam"
+    assert model.keras_model.get_layer("mrcnn_mask").output.shape[2:4] == (56, 56)
+    assert 0.3 < model.keras_model.history.history["mrcnn_mask_loss"][0] < 1.5

@@ -142,3 +142,9 @@ def test_the_indexed_generator_covers_a_pass_in_any_order():
     batches = DataGenerator(Data(6), tiny_config(IMAGES_PER_GPU=2), True, None, 0, False)
     assert len(batches) == 3
     assert sorted(np.concatenate([batches[i][0][1][:, 0] for i in (2, 0, 1)])) == list(range(6))
+
+
+def test_the_indexed_generator_takes_augmentation_and_gives_detection_targets():
+    inputs, outputs = DataGenerator(Data(2), tiny_config(), False, Flip(1), 300, True)[1]
+    np.testing.assert_allclose(inputs[0][0] + tiny_config().MEAN_PIXEL, Data().load_image(1)[:, ::-1], atol=1e-4)
+    assert (inputs[7].shape, outputs[2].shape) == ((1, 300, 4), (1, 16, 14, 14, 4))
