@@ -129,7 +129,7 @@ def test_draw_boxes_needs_only_one_kind(scene, drawn):
 
 def test_display_images_fills_a_grid_and_keeps_single_channel_values(drawn, shown):
     features = np.array([[-3.5, 700.0]])
-    images = [features, np.full((2, 2, 3), 0.2), np.full((2, 2, 4), 65535, np.uint16), np.eye(2, dtype=bool)]
+    images = [features, np.full((2, 2, 3), 0.2), np.full((2, 2, 4), 65535, np.uint16), np.ones((2, 2), bool)]
     visualize.display_images(images, ["a", 7], cols=3, cmap="gray", interpolation="nearest")
     (figure,) = shown
     assert [ax.get_title() for ax in figure.axes] == ["a", "7", "", ""]
