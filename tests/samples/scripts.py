@@ -14,7 +14,8 @@ _SMALL = {name: value for name, value in vars(TinyConfig).items() if name.isuppe
 for _name in ("NAME", "NUM_CLASSES", "DEVICE"):
     del _SMALL[_name]
 TINY = ["--device=cpu", *(f"--set={name}={value}" for name, value in _SMALL.items())]
-FROM_SCRATCH = ["--weights=none", "--layers=all", *TINY]
+# Tracing takes most of the time, so as little is traced as will do.
+FROM_SCRATCH = ["--weights=none", "--layers=mrcnn_class_logits", *TINY, "--set=VALIDATION_STEPS=0"]
 
 
 @functools.cache

@@ -129,7 +129,9 @@ def test_a_cut_off_video_warns_and_an_unreadable_one_leaves_no_file(tmp_path):
 
 @pytest.mark.slow
 def test_train_then_splash_an_image_and_a_video(tmp_path):
-    run_sample("balloon", tmp_path, "train", f"--dataset={write_data(tmp_path / 'data')}", "--epochs=1", *FROM_SCRATCH)
+    write_data(tmp_path / "data")
+    output = run_sample("balloon", tmp_path, "train", "--dataset=data", "--epochs=1", *FROM_SCRATCH)
+    assert "Training 1 of" in output
     (checkpoint,) = checkpoints(tmp_path)
     assert read_h5(checkpoint).class_names == ["BG", "balloon"]
     make_eager(checkpoint)
