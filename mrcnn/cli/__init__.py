@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from mrcnn import __version__
 from mrcnn.cli import demo, doctor, train
+from mrcnn.cli.errors import run_reporting_errors
 
 _COMMANDS = {"demo": demo, "train": train, "doctor": doctor}
 
@@ -19,16 +20,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
-
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-        try:
-            return _COMMANDS[arguments.command].run(arguments)
-        except KeyboardInterrupt:
-            return 130
-        except (ImportError, OSError, ValueError, RuntimeError, FloatingPointError) as error:
-            if os.environ.get("MRCNN_TRACEBACK"):
-                raise
-            print(f"mrcnn {arguments.command}: {error}", file=sys.stderr)
-            return 1
+    return run_reporting_errors(lambda: _COMMANDS[arguments.command].run(arguments), f"mrcnn {arguments.command}")

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from mrcnn.cli.errors import run_reporting_errors
 from mrcnn.cli.options import positive_int
 from mrcnn.cli.settings import add_settings_option, apply_settings
 from mrcnn.config import ARCHITECTURE_NAMES, Config, validate
@@ -77,20 +78,12 @@ def folder(text: str) -> str:
 
 def run(main: Callable[[], object]) -> int:
     """Call `main` and return an exit status. Bad input gives a message, or a traceback if MRCNN_TRACEBACK is set."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-        try:
-            main()
-        except KeyboardInterrupt:
-            return 130
-        except (ImportError, OSError, ValueError, RuntimeError, FloatingPointError) as error:
-            if os.environ.get("MRCNN_TRACEBACK"):
-                raise
-            script = os.path.basename(sys.argv[0])
-            print(f"{script}: {error}\n(MRCNN_TRACEBACK=1 shows where this arose.)", file=sys.stderr)
-            return 1
-    return 0
+
+    def job() -> int:
+        main()
+        return 0
+
+    return run_reporting_errors(job, os.path.basename(sys.argv[0]))
 
 
 def build_model(arguments: argparse.Namespace, config: Config, coco_path: str) -> MaskRCNN:

@@ -154,6 +154,7 @@ class ParallelModel(keras.Model):
         finally:
             self._latest.stand_ins = {}
 
+    @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> Any:
         both = zip(self.inner_model.trainable_weights, self.trainable_weights, strict=True)
         pairs = [(tf_variable(weight), tf_variable(copy)) for weight, copy in both if copy is not weight]

@@ -58,6 +58,8 @@ class PyramidROIAlign(Float32Layer):
         super().__init__(**kwargs)
         self.pool_shape = tuple(pool_shape)
 
+    # Keras 2 rewrites what a layer calls, and in TensorFlow 2.10 that breaks zip(strict=True).
+    @tf.autograph.experimental.do_not_convert
     def crop(self, boxes: tf.Tensor, images: tf.Tensor, metas: tf.Tensor, levels: Sequence[tf.Tensor]) -> tf.Tensor:
         """Crops [N, *pool_shape, depth] of `boxes` [N, 4], box i lying in the batch's image `images[i]`."""
         boxes = tf.stop_gradient(off_the_border(boxes))

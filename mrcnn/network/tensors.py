@@ -68,6 +68,7 @@ def batch_pack_graph(x: tf.Tensor, counts: Any, num_rows: int) -> tf.Tensor:
     return tf.boolean_mask(x[:num_rows], tf.sequence_mask(counts[:num_rows], tf.shape(x)[1]))
 
 
+@tf.autograph.experimental.do_not_convert
 def batch_slice(inputs: Any, graph_fn: Callable[..., Any], batch_size: int, names: Sequence[str] | None = None) -> Any:
     """Call `graph_fn` on each of `batch_size` images of `inputs`, a tensor or a list, and stack each output."""
     tensors = inputs if isinstance(inputs, list) else [inputs]
