@@ -1,9 +1,6 @@
 """The `mrcnn` command. Each subcommand is a module with `add_arguments` and `run`, and loads TensorFlow late."""
 
 import argparse
-import os
-import sys
-import warnings
 from collections.abc import Sequence
 
 from mrcnn import __version__
