@@ -1,7 +1,7 @@
 # Training on GPUs:
 #   docker build --tag mask-rcnn .
 #   docker run --gpus all --volume "$PWD:/work" mask-rcnn mrcnn doctor
-# Another row of docs/compatibility.md: add --build-arg ROW=tf2.19 --build-arg PYTHON=3.12
+# For another row from tf2.15 on, add --build-arg ROW=tf2.19 --build-arg PYTHON=3.12
 ARG PYTHON=3.13
 
 # Only a Python. .ci/matrix mounts the wheel and the tests, and .ci/row installs them.

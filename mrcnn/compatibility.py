@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import multiprocessing
+import os
 import platform
 import re
 import warnings
@@ -12,6 +13,7 @@ from mrcnn.matrix import DEVELOPMENT, ROWS, Row
 
 Version = tuple[int, int]
 
+_PROTOBUF_IMPLEMENTATION = "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"
 _DISTRIBUTIONS = {
     "tensorflow": [f"tensorflow{suffix}" for suffix in ("", "-cpu", "-gpu", "-macos", "-rocm")] + ["tf-nightly"],
     "keras": ["keras", "keras-nightly"],
@@ -34,11 +36,13 @@ def _minor(version: str) -> Version:
 
 
 def installed_versions() -> dict[str, str]:
-    """The versions of Python, TensorFlow, Keras, NumPy and protobuf, of those that have metadata."""
+    """The versions of Python, TensorFlow, Keras, NumPy and protobuf, where known, and TensorFlow's "installer"."""
     versions = {"python": platform.python_version()}
     for package, names in _DISTRIBUTIONS.items():
         if found := next((found for name in names for found in metadata.distributions(name=name)), None):
             versions[package] = found.version
+            if package == "tensorflow":
+                versions["installer"] = (found.read_text("INSTALLER") or "").strip()
     return versions
 
 
@@ -64,10 +68,12 @@ def _faults(versions: dict[str, str]) -> list[tuple[str, list[str]]]:
         return [(f"is older than {ROWS[0].tensorflow}, the oldest supported", row.pins)]
     faults = []
     if tensorflow < (2, 18) and _minor(versions.get("numpy", "1")) >= (2, 0):
-        # OpenCV asks for NumPy 2 from 4.12 on.
-        mend = ["numpy<2", "opencv-python-headless<4.12"]
+        # Their newest versions need NumPy 2, and pip takes older ones only of what it is asked for.
+        mend = ["numpy<2", "opencv-python-headless<4.12", "scikit-image", "matplotlib"]
         faults.append((f"is built for NumPy 1, and NumPy is {versions['numpy']}", mend))
-    if tensorflow < (2, 12) and _minor(versions.get("protobuf", "3")) >= (4, 0):
+    # conda builds TensorFlow for its own protobuf, and the one written in Python takes any generated code.
+    any_protobuf = versions.get("installer") == "conda" or os.environ.get(_PROTOBUF_IMPLEMENTATION) == "python"
+    if tensorflow < (2, 12) and not any_protobuf and _minor(versions.get("protobuf", "3")) >= (4, 0):
         faults.append((f"needs protobuf 3, and protobuf is {versions['protobuf']}", ["protobuf<3.20"]))
     keras = versions.get("keras", "missing")
     if tensorflow >= (2, 16) and _minor(keras) < (3, 0):
@@ -105,7 +111,7 @@ def check_versions(versions: dict[str, str]) -> None:
 @functools.cache
 def check_installation() -> None:
     """Run `check_versions` once, before TensorFlow is imported. Loader processes leave that to their parent."""
-    if multiprocessing.current_process().name != "MainProcess":
+    if multiprocessing.current_process().name != "MainProcess" or os.environ.get("MRCNN_VERSION_CHECK") == "off":
         return
     versions = installed_versions()
     if "tensorflow" not in versions and importlib.util.find_spec("tensorflow") is None:

@@ -18,9 +18,11 @@ def pytest_collection_finish():
         claim_cpus(8)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def forbid_skipping():
     report = yield
     if report.skipped and os.environ.get("MRCNN_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"Skipped, which MRCNN_NO_SKIPS forbids: {report.longrepr}"
     return report
+
+
+pytest_runtest_makereport = pytest_make_collect_report = pytest.hookimpl(wrapper=True)(forbid_skipping)

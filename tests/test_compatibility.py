@@ -15,6 +15,7 @@ def stack(python, tensorflow, keras, numpy, **others):
     "versions",
     [
         stack("3.10.4", "2.10.0", "2.10.0", "1.23.5", protobuf="3.19.6"),
+        stack("3.10.4", "2.10.0", "2.10.0", "1.23.5", protobuf="4.21.12", installer="conda"),
         stack("3.11.7", "2.15.0.post1", "2.15.0", "1.26.4"),
         stack("3.11.7", "2.22.0", "3.16.1", "2.4.6"),
     ],
@@ -47,9 +48,15 @@ def test_an_untested_stack_names_the_nearest_row(versions, nearest):
     ("versions", "mend"),
     [
         (stack("3.10.1", "2.8.0", "2.8.0", "1.22.0"), '"tensorflow==2.10.1" "keras==2.10.0" "numpy==1.26.4"'),
-        (stack("3.12.1", "2.16.2", "3.16.0", "2.1.0"), '"numpy<2" "opencv-python-headless<4.12"'),
+        (
+            stack("3.12.1", "2.16.2", "3.16.0", "2.1.0"),
+            '"numpy<2" "opencv-python-headless<4.12" "scikit-image" "matplotlib"',
+        ),
         (stack("3.10.1", "2.10.1", "2.10.0", "1.26.4", protobuf="5.29.0"), '"protobuf<3.20"'),
-        (stack("3.10.1", "2.10.1", "2.2.4", "2.0.0"), '"numpy<2" "opencv-python-headless<4.12" "keras==2.10.*"'),
+        (
+            stack("3.10.1", "2.10.1", "2.2.4", "2.0.0"),
+            '"numpy<2" "opencv-python-headless<4.12" "scikit-image" "matplotlib" "keras==2.10.*"',
+        ),
         (stack("3.11.1", "2.15.1", "3.16.0", "1.26.4"), '"keras==2.15.*"'),
         (stack("3.12.1", "2.19.1", "2.2.4", "2.1.3"), '"keras>=3"'),
     ],

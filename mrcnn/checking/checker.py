@@ -40,7 +40,7 @@ class _Findings:
 
 def as_splits(data: Any) -> Mapping[str, Any]:
     if isinstance(data, str | os.PathLike):
-        return datasets.load_splits(data, warn=False)
+        return datasets.load_splits(data, warn=False, strict=False)
     return data if isinstance(data, Mapping) else {"all": data}
 
 
@@ -79,7 +79,7 @@ def check(data: Any, config: Config | None = None, *, limit: int | None = None) 
         problems.append(
             Problem("in_two_splits", " and ".join(files), [*files.values()][-1], " = ".join(files.values()))
         )
-    if not total.instances:
+    if total.instances == total.crowds:
         # One line says more than one for each image. A Caffe database is meant to have none.
         problems = [problem for problem in problems if problem.kind != "no_objects"]
         if not all(type(dataset) is datasets.CaffeDataset for dataset in splits.values()):

@@ -44,7 +44,7 @@ class Report:
             "splits": {name: counts.to_dict() for name, counts in self.splits.items()},
             "anchors": self.anchors._asdict(),
             "errors": len(self.errors),
-            "problems": [{"severity": problem.severity, **problem._asdict()} for problem in self.problems],
+            "problems": [problem.to_dict() for problem in self.problems],
         }
 
     def __str__(self) -> str:

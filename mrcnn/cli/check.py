@@ -19,9 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from mrcnn.checking import check, draw_sheet
     from mrcnn.datasets import load_splits
+    from mrcnn.datasets.problems import Problem
 
     config = sized_config(arguments.size)
-    splits = load_splits(arguments.data, **data_options(arguments), warn=False)
+    try:
+        splits = load_splits(arguments.data, **data_options(arguments), warn=False, strict=False)
+    except (OSError, ValueError) as error:
+        if arguments.json:
+            problem = Problem("malformed", str(arguments.data), str(arguments.data), str(error))
+            print(json.dumps({"errors": 1, "problems": [problem.to_dict()]}, indent=2))
+        raise
     config.NUM_CLASSES = next(iter(splits.values())).num_classes
     apply_settings(config, arguments.settings)
     report = check(splits, config)

@@ -12,7 +12,7 @@ from mrcnn.config import Config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a .h5 file written by this package")
     add_data_arguments(parser)
-    parser.add_argument("--split", help="train, val, test or all (default: the images that training held out)")
+    parser.add_argument("--split", help="train, val, test or all (default: val, or all of a lone val or test set)")
     parser.add_argument(
         "--min-score", type=float, default=0.5, metavar="X", help="for precision, recall and confusion (default: 0.5)"
     )
@@ -29,9 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = {"DEVICE": arguments.device or Config().DEVICE} | parse_settings(arguments.settings, Config())
     splits = datasets.load_splits(arguments.data, **data_options(arguments))
     dataset = datasets.choose_split(splits, arguments.split) if arguments.split else datasets.held_out(splits)
-    if not arguments.split:
-        total = sum(split.num_images for split in splits.values())
-        print(f"Scoring {dataset.num_images} of {total} images. --split chooses others.")
+    total = sum(split.num_images for split in splits.values())
+    print(f"Scoring {dataset.num_images} of {total} images. --split chooses among train, val, test and all.")
 
     from mrcnn.engine.scoring import open_for_scoring
 

@@ -57,7 +57,7 @@ def _check_data(splits: Mapping[str, Any], config: Config) -> "Report":
             dataset.image_info = [info for index, info in enumerate(dataset.image_info) if index not in unusable]
             dataset.prepare()
             print(f"Left out {len(unusable)} image(s) of {split} that cannot be loaded. See mrcnn check.")
-    if not report.splits["train"].instances:
+    if report.splits["train"].instances == report.splits["train"].crowds:
         raise ValueError("The training images have no objects. See mrcnn check; a Caffe database holds no masks.")
     return report
 
@@ -123,7 +123,7 @@ def run(arguments: argparse.Namespace) -> int:
     splits = {split: datasets.choose_split(found, split) for split in ("train", "val")}
     training, validation = splits.values()
     print(f"{training.num_images} training and {validation.num_images} validation images", end="")
-    print("." if validation is found.get("val") else ", held out from the same set.", end=" ")
+    print("." if validation is found.get("val") else ", held out as `mrcnn evaluate --split val` does.", end=" ")
     print(f"Classes: {', '.join(training.class_names[1:])}")
     model = (_resume if arguments.resume else _start)(arguments, splits, asked)
 

@@ -1,6 +1,8 @@
 """Recognising a dataset's format and splits from how its files lie."""
 
+import contextlib
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +11,16 @@ from typing import Any
 from mrcnn.datasets import limits
 from mrcnn.datasets.caffe import is_database
 from mrcnn.datasets.formats import coco, labelme, mask_images, via, voc, yolo
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, child, contents, files_under, fold, split_named, with_suffix
+from mrcnn.datasets.photos import (
+    IMAGE_SUFFIXES,
+    child,
+    contents,
+    files_under,
+    fold,
+    holds_images,
+    split_named,
+    with_suffix,
+)
 from mrcnn.datasets.records import Annotations
 from mrcnn.datasets.text import read_json
 
@@ -17,64 +28,91 @@ from mrcnn.datasets.text import read_json
 Found = list[tuple[str | None, Annotations]]
 
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "json", "jsons", "labels")
+_ANNOTATION_WORDS = re.compile(rb'"(shapes|regions|images|annotations)"\s*:|<annotation[ >]')
 # The rest of COCO's own download.
 _OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 
 
-def read_path(path: Path, label_values: str | None) -> Found:
+def read_path(path: Path) -> Found:
     """Read all the annotations in a file or a folder. Returns nothing where it recognises none."""
+    suffix, opened = path.suffix.lower(), set[Path]()
     if path.is_dir():
-        return _read_folder(path, label_values, limits.DEEPEST_FOLDER)
-    if is_database(path.parent) and path.suffix.lower() not in (".json", ".csv", ".xml", ".yaml", ".yml"):
-        return _read_folder(path.parent, label_values, 0)
-    if path.suffix.lower() in (".yaml", ".yml"):
+        found = _read_folder(path, opened, limits.DEEPEST_FOLDER)
+        for file in files_under(path, ".json", ".xml") if found else ():
+            if file not in opened and _ANNOTATION_WORDS.search(_start_of(file)):
+                found[0][1].report("spare_file", file, str(file.relative_to(path)))
+        return found
+    if suffix in (".yaml", ".yml"):
         description = yolo.read_description(path)
-        return list(yolo.read_described(path, description).items()) if description else []
-    root = path.parent.parent if fold(path.parent.name) in _ANNOTATION_FOLDERS else path.parent
-    return _read_files([path], path, root)
+        listed = list(yolo.read_described(path, description).items()) if description else []
+        return [*listed] or (read_path(path.parent) if description else [])
+    if suffix in (".json", ".csv", ".xml"):
+        return _read_files([path], path, _above_annotations(path.parent), opened)
+    if is_database(path.parent):
+        return _read_folder(path.parent, opened, 0)
+    raise ValueError(f"{path} is not a JSON, CSV, XML or YAML file. Pass the dataset's folder, unpacked if need be.")
 
 
-def _read_folder(folder: Path, label_values: str | None, depth: int) -> Found:
+def _start_of(file: Path) -> bytes:
+    with contextlib.suppress(OSError), open(file, "rb") as opened:
+        return opened.read(2**16).replace(b"\0", b"")
+    return b""
+
+
+def _above_annotations(folder: Path) -> Path:
+    return folder.parent if fold(folder.name) in _ANNOTATION_FOLDERS else folder
+
+
+def _read_folder(folder: Path, opened: set[Path], depth: int) -> Found:
+    """`opened` collects the annotation files that were looked at."""
     if is_database(folder):
         return [(None, Annotations("caffe", folder, folder, "record"))]
-    if described := yolo.description_in(folder):
-        return list(yolo.read_described(*described).items())
+    if (described := yolo.description_in(folder)) and (listed := yolo.read_described(*described)):
+        return list(listed.items())
     entries = contents(folder)
-    subfolders = [entry for entry in entries if entry.is_dir()]
+    subfolders = [entry for entry in entries if entry.suffix.lower() not in IMAGE_SUFFIXES and entry.is_dir()]
     for place in (folder, *(each for each in subfolders if fold(each.name) in _ANNOTATION_FOLDERS)):
-        root = folder.parent if fold(folder.name) in _ANNOTATION_FOLDERS else folder
-        if found := _read_files(with_suffix(contents(place), ".json", ".csv", ".xml"), place, root):
+        files = with_suffix(entries if place == folder else contents(place), ".json", ".csv", ".xml")
+        if found := _read_files(files, place, _above_annotations(folder), opened):
             return found
-    unnamed = [each for each in subfolders if not split_named(each.name)]
-    if any(child(each, "masks") and mask_images.lone_image_in(each) for each in unnamed):
+    if any(_holds_one_photos_masks(each) for each in subfolders):
         return [(None, mask_images.read_mask_files(folder, subfolders))]
-    return _read_pairs(folder, entries, label_values) or _read_subfolders(folder, subfolders, label_values, depth)
+    return _read_pairs(folder, entries) or _read_subfolders(folder, subfolders, opened, depth)
 
 
-def _read_subfolders(folder: Path, subfolders: Sequence[Path], label_values: str | None, depth: int) -> Found:
-    by_folder = {each: _read_folder(each, label_values, depth - 1) for each in subfolders} if depth else {}
+def _holds_one_photos_masks(folder: Path) -> bool:
+    """As against a split that happens to have one photo, with its label image."""
+    if (masks := child(folder, "masks")) is None or mask_images.lone_image_in(folder) is None:
+        return False
+    return not split_named(folder.name) or len(with_suffix(contents(masks), *IMAGE_SUFFIXES)) > 1
+
+
+def _read_subfolders(folder: Path, subfolders: Sequence[Path], opened: set[Path], depth: int) -> Found:
+    by_folder = {each: _read_folder(each, opened, depth - 1) for each in subfolders} if depth else {}
     found = [(split_named(each.name) or split, read) for each in by_folder for split, read in by_folder[each]]
-    if len(formats := {read.format for _, read in found}) > 1 and not all(split for split, _ in found):
+    all_named = all(split for split, _ in found)
+    if len(formats := {read.format for _, read in found}) > 1 and not all_named:
         places = ", ".join(each.name for each in by_folder if by_folder[each])
         raise ValueError(f"{folder} holds datasets of {len(formats)} formats, in {places}. Pass one of those folders.")
-    for each in by_folder:
-        if found and not by_folder[each] and split_named(each.name) and files_under(each, *IMAGE_SUFFIXES):
+    for each in (each for each in by_folder if found and split_named(each.name)):
+        if by_folder[each] and not all_named:
+            found[0][1].report("assumed", each, f"{each.name}/ is the {split_named(each.name)} split, by its name")
+        elif not by_folder[each] and holds_images(each):
             found[0][1].report("unlisted", each, f"all of {each.name}/, where no annotations were found")
     return found
 
 
-def _read_pairs(folder: Path, entries: Sequence[Path], label_values: str | None) -> Found:
+def _read_pairs(folder: Path, entries: Sequence[Path]) -> Found:
     """YOLO's text files or label images: in a folder beside images/ or, for YOLO, beside each photo."""
     if (image_folder := child(folder, "images")) is None:
-        images, stems = with_suffix(entries, *IMAGE_SUFFIXES), {x.stem for x in with_suffix(entries, ".txt")}
-        return [(None, yolo.read_folder(folder, images))] if any(image.stem in stems for image in images) else []
+        stems = {file.stem for file in with_suffix(entries, ".txt")}
+        if any(image.stem in stems for image in with_suffix(entries, *IMAGE_SUFFIXES)):
+            return [(None, yolo.read_folder(folder, files_under(folder, *IMAGE_SUFFIXES)))]
+        return []
     for label_folder in filter(None, (child(folder, name) for name in mask_images.MASK_FOLDERS)):
         images_by_split = _by_split(files_under(image_folder, *IMAGE_SUFFIXES), image_folder)
         if masks := _by_split(files_under(label_folder, *IMAGE_SUFFIXES), label_folder):
-            return [
-                (split, mask_images.read_label_images(folder, images_by_split[split], files, label_values))
-                for split, files in masks.items()
-            ]
+            return [(x, mask_images.read_label_images(folder, images_by_split[x], own)) for x, own in masks.items()]
         if files_under(label_folder, ".txt"):
             return [(split, yolo.read_folder(folder, images)) for split, images in images_by_split.items()]
     return []
@@ -88,11 +126,22 @@ def _by_split(files: Sequence[Path], folder: Path) -> dict[str | None, list[Path
     return groups
 
 
-def _read_files(files: Sequence[Path], source: Path, root: Path) -> Found:
+def _read_files(files: Sequence[Path], source: Path, root: Path, opened: set[Path]) -> Found:
     """Read JSON, CSV and XML files. `source` names them all, and the photos are somewhere under `root`."""
+    opened.update(files)
+    files = [file for file in files if file.is_file() and file.stat().st_size]
     if any(fold(file.name).startswith("instances_") for file in files):
         files = [file for file in files if not fold(file.name).startswith(_OTHER_COCO_TASKS)]
     candidates: dict[str | None, list[Annotations]] = defaultdict(list)
+    unparsed = Annotations("", source, root, "file")
+
+    def voc_documents(chosen: Sequence[Path]) -> Iterator[tuple[Path, Any]]:
+        for file in chosen:
+            document = None
+            with unparsed.surviving(file):
+                document = voc.parse(file)
+            if document is not None:
+                yield file, document
 
     def labelme_documents() -> Iterator[tuple[Path, Any]]:
         """Reads the other formats on the way, so that each file is parsed once and none is kept."""
@@ -100,30 +149,35 @@ def _read_files(files: Sequence[Path], source: Path, root: Path) -> Found:
             if file.suffix.lower() == ".xml":
                 continue
             is_csv = file.suffix.lower() == ".csv"
-            document = (via.read_csv(file) if via.is_csv(file) else None) if is_csv else read_json(file)
+            document = None
+            with unparsed.surviving(file):
+                document = (via.read_csv(file) if via.is_csv(file) else None) if is_csv else read_json(file)
             if labelme.is_labelme(document):
                 yield file, document
             elif reader := coco if coco.is_coco(document) else via if via.is_via(document) else None:
                 candidates[split_named(file.stem)].append(reader.read(file, document, root))
 
-    if (shapes := labelme.read(source, labelme_documents(), root)).photos:
+    if (shapes := labelme.read(source, labelme_documents(), root)).photos or shapes.problems:
         candidates[None].append(shapes)
     xml_files = with_suffix(files, ".xml")
     listed = voc.listed_splits(root) if xml_files and source.is_dir() else {}
     by_split: dict[Any, list[Path]]
     by_split = {split: [file for file in xml_files if fold(file.stem) in stems] for split, stems in listed.items()}
     for split, chosen in (by_split or {None: xml_files}).items():
-        documents = ((file, document) for file in chosen if (document := voc.parse(file)) is not None)
-        if (objects := voc.read(source, documents, root)).photos:
+        if (objects := voc.read(source, voc_documents(chosen), root)).photos or objects.problems:
             candidates[split].append(objects)
             for stem in sorted(listed.get(split or "", set()) - {fold(file.stem) for file in chosen}):
                 objects.report("missing", stem, f"{stem}.xml")
 
     # A file for everything, beside files for the splits that were cut from it.
-    spare = candidates.pop(None, []) if {"train", "val"} <= set(candidates) else []
+    spare = candidates.pop(None, []) if "train" in candidates and len(set(candidates) - {None}) > 1 else []
     found = [(split, _the_one(alternatives)) for split, alternatives in candidates.items()]
     for each in spare:
         found[0][1].report("spare_file", each.source, each.source.name)
+    if unparsed.problems and not found:
+        raise ValueError(unparsed.problems[0].detail)
+    if found:
+        found[0][1].problems += unparsed.problems
     return found
 
 

@@ -50,19 +50,32 @@ def load(
 
 
 def load_splits(
-    path: FilePath, *, class_attribute: str | None = None, label_values: str | None = None, warn: bool = True
+    path: FilePath,
+    *,
+    class_attribute: str | None = None,
+    label_values: str | None = None,
+    warn: bool = True,
+    strict: bool = True,
 ) -> dict[str, Dataset]:
-    """`load` for each split that the data itself has, in one reading. Images of no split are under "all"."""
+    """`load` for each split that the data itself has, in one reading. Images of no split are under "all".
+
+    Without `warn`, problems are only listed. Without `strict`, so are malformed annotations, as far as others load.
+    """
     root = Path(os.path.abspath(os.path.expanduser(path)))
     if not root.exists():
         raise FileNotFoundError(f"There is no {root}. Pass a dataset's folder or its annotation file.")
     if label_values not in (None, *mask_images.LABEL_VALUES):
         raise ValueError(f"label_values: expected one of {mask_images.LABEL_VALUES}, received {label_values!r}.")
     with _collector_paused():
-        found = layout.read_path(root, label_values)
+        found = layout.read_path(root)
         if not found:
             held = f" It holds {some([x.name for x in contents(root)]) or 'nothing'}." if root.is_dir() else ""
             raise FileNotFoundError(f"Found no annotations in {root}.{held} Expected {_FORMATS}.")
+        malformed = [x.detail for _, each in found for x in each.problems if x.kind == "malformed"]
+        if malformed and (strict or not any(each.photos for _, each in found)):
+            raise ValueError(malformed[0] + (f" `mrcnn check` lists {len(malformed) - 1} more." * bool(malformed[1:])))
+        if label_images := [annotations for _, annotations in found if annotations.format == "labels"]:
+            mask_images.interpret(label_images, label_values)
         by_split: dict[str, list[Annotations]] = defaultdict(list)
         for split, annotations in sorted(found, key=lambda each: ("train", None, "val", "test").index(each[0])):
             by_split[split or UNSPLIT].append(annotations)
@@ -92,11 +105,11 @@ def _assemble(
     files = [annotations for split in by_split.values() for annotations in split]
     for split, own in by_split.items():
         for annotations in own:
-            vetting.vet(annotations, split)
+            vetting.vet(annotations, split, root)
     vetting.report_unlisted(files)
     problems = [problem for annotations in files for problem in annotations.problems]
     photos = {split: [photo for each in own for photo in each.photos] for split, own in by_split.items()}
-    if not any(photos.values()) or photos.get("train") == []:
+    if not any(photos.values()):
         lost = [problem.detail for problem in problems if problem.kind in ("missing", "unreadable")]
         raise FileNotFoundError(
             f"None of the images that {files[0].source} lists is readable in {files[0].image_folder}: "
@@ -109,7 +122,8 @@ def _assemble(
         instances = [instance for photo in own_photos for instance in photo.instances]
         for instance in instances:
             instance.label = instance.label or only_class
-        used[split] = {instance.label for instance in instances}
+        if own_photos:
+            used[split] = {instance.label for instance in instances}
     classes = _number_classes(files, set().union(*used.values())) or {1: only_class}
     problems += _doubtful_classes(root, used)
     datasets = {split: AnnotatedDataset(files[0].format, classes, own) for split, own in photos.items() if own}

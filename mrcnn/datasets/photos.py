@@ -66,6 +66,10 @@ def files_under(folder: Path, *suffixes: str) -> list[Path]:
     return [Path(*entry) for entry in _walk(folder) if os.path.splitext(entry[1])[1].lower() in suffixes]
 
 
+def holds_images(folder: Path) -> bool:
+    return any(os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES for _, name in _walk(folder))
+
+
 def names_listed_in(*folders: Path) -> list[str]:
     """The lines of the first classes.txt or the like in these folders."""
     files = (child(folder, "classes.txt", "labels.txt", "class_names.txt", "obj.names") for folder in folders)
@@ -80,7 +84,13 @@ class PhotoFolder:
         self._folder = folder
         self._by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._by_stem: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        for entry in _walk(folder):
+        entries = list(_walk(folder))
+        photo_folders = {parent for parent, name in entries if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES}
+        below = {parent: Path(parent).relative_to(folder).parts for parent in photo_folders}
+        self._folder_names = {fold(parts[-1]) for parts in below.values() if parts}
+        self._splits = {parent: set(map(split_named, parts)) - {None} for parent, parts in below.items()}
+        self._all_splits = set[str | None]().union(*self._splits.values())
+        for entry in entries:
             name = fold(entry[1])
             self._by_name[name].append(entry)
             stem, suffix = os.path.splitext(name)
@@ -95,7 +105,13 @@ class PhotoFolder:
         parts = written.strip().replace("\\", "/").split("/")
         name = fold(parts[-1])
         entries = self._by_name.get(name) or self._by_name.get(fold(urllib.parse.unquote(parts[-1])))
-        files = [Path(*entry) for entry in entries or self._by_stem.get(name) or []]
+        entries = entries or self._by_stem.get(name) or []
+        # Where the photo's own folder is here, a namesake in another is not the photo.
+        if len(parts) > 1 and fold(parts[-2]) in self._folder_names:
+            entries = [entry for entry in entries if fold(os.path.basename(entry[0])) == fold(parts[-2])]
+        elif split in self._all_splits:
+            entries = [entry for entry in entries if split in (self._splits.get(entry[0]) or {split})]
+        files = [Path(*entry) for entry in entries]
         if len(files) < 2:
             return files[0] if files else None
         if (exact := self._folder.joinpath(*parts)) in files:

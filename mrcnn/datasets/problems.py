@@ -12,6 +12,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
+    "malformed": Kind("error", "annotations cannot be read"),
     "unreadable": Kind("error", "images or masks cannot be read. Copy them again, or remove them"),
     "size_mismatch": Kind("error", "images are not of the size of their masks. Restore the originals, or label these"),
     "contract": Kind("error", "the dataset gives what training cannot take"),
@@ -34,7 +35,7 @@ KINDS = {
     ),
     "no_area": Kind("warning", "points and lines have no area and were left out. Draw outlines, or delete them"),
     "ignored": Kind("warning", "shapes labelled __ignore__ or _background_ are no objects, and were left out"),
-    "spare_file": Kind("warning", "there are annotation files for the splits, so these others were not read"),
+    "spare_file": Kind("warning", "other annotation files were left out. To read one, pass it or its folder"),
     "boxes_only": Kind("warning", "objects have only a box, which became a rectangular mask", counted=False),
     "assumed": Kind("warning", "the files leave something open, so check that this is right", counted=False),
     "unlearnable": Kind(
@@ -57,6 +58,9 @@ class Problem(NamedTuple):
     @property
     def severity(self) -> str:
         return KINDS[self.kind].severity
+
+    def to_dict(self) -> dict[str, str]:
+        return {"severity": self.severity, **self._asdict()}
 
 
 def some(items: Sequence[str], limit: int = 5) -> str:

@@ -52,6 +52,15 @@ class Annotations:
     def report(self, kind: str, file: object, detail: str | None = None) -> None:
         self.problems.append(Problem(kind, str(self.source), str(file), detail or str(file)))
 
+    @contextlib.contextmanager
+    def surviving(self, file: Path) -> Iterator[None]:
+        """Record a fault in one part of the annotations and go on, so that all can be listed at once."""
+        try:
+            with blaming(file):
+                yield
+        except ValueError as error:
+            self.report("malformed", file, str(error))
+
     def report_boxes(self, count: int) -> None:
         if count:
             self.report("boxes_only", self.source, f"{count} {self.noun}(s)")

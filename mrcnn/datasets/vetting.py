@@ -5,15 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mrcnn.datasets.images import read_header
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, PhotoFolder, contents, with_suffix
+from mrcnn.datasets.photos import IMAGE_SUFFIXES, PhotoFolder, contents, holds_images, with_suffix
 from mrcnn.datasets.records import Annotations, Instance, Photo
 from mrcnn.datasets.regions import MaskFile, Outline, covers_pixels
 
 _BORDER_SLACK = 2  # pixels; clicks on the border land just past it
 
 
-def vet(annotations: Annotations, split: str | None) -> None:
-    """Give every photo its path and size. An image is opened only if its size is not stated."""
+def vet(annotations: Annotations, split: str | None, root: Path) -> None:
+    """Give every photo its path and size. An image is opened only if its size is not stated.
+
+    Annotations that are kept apart from all images look for them further up, as far as `root`.
+    """
+    while root in annotations.image_folder.parents and not holds_images(annotations.image_folder):
+        annotations.image_folder = annotations.image_folder.parent
     searched = any(photo.path is None for photo in annotations.photos)
     folder = PhotoFolder(annotations.image_folder) if searched else None
     by_path: dict[Path, Photo] = {}

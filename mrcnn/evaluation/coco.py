@@ -53,17 +53,31 @@ class Records(NamedTuple):
     detections: list[Record]
 
 
-def gather(dataset: Any, detect: Callable[[np.ndarray], Mapping[str, Any]], class_map: np.ndarray) -> Records:
-    """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's."""
+def gather(
+    dataset: Any,
+    detect: Callable[[np.ndarray], Mapping[str, Any]],
+    class_map: np.ndarray,
+    unreadable: list[OSError] | None = None,
+) -> Records:
+    """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's.
+
+    Given a list as `unreadable`, an image that cannot be read adds its error there and is left out.
+    """
     if not len(dataset.image_ids):
         raise ValueError("dataset: expected at least one image, received none. Add images, then call prepare().")
     records = Records([], [], [])
     for number, image_id in enumerate(dataset.image_ids, 1):
-        image = dataset.load_image(image_id)
-        size = image.shape[:2]
+        try:
+            image = dataset.load_image(image_id)
+            size = image.shape[:2]
+            # Each stack of masks is encoded and dropped before the next is made, so memory holds one at a time.
+            records.objects.extend(_objects(dataset, image_id, number, size))
+        except OSError as error:
+            if unreadable is None:
+                raise
+            unreadable.append(error)
+            continue
         records.images.append({"id": number, "height": size[0], "width": size[1]})
-        # Each stack of masks is encoded and dropped before the next is made, so memory holds one at a time.
-        records.objects.extend(_objects(dataset, image_id, number, size))
         found = _detections(detect(image), len(class_map), image_id, number, size)
         records.detections.extend({**each, "category_id": int(class_map[each["category_id"]])} for each in found)
     return records

@@ -110,7 +110,12 @@ def evaluate_detector(
     if not 0 <= min_score <= 1:
         raise ValueError(f"min_score: expected a score from 0 to 1, received {min_score}.")
     names, class_map = _common_classes(list(dataset.class_names), class_names)
-    records = coco.gather(dataset, detect, class_map)
+    unreadable: list[OSError] = []
+    records = coco.gather(dataset, detect, class_map, unreadable)
+    if unreadable and not records.images:
+        raise unreadable[0]
+    if unreadable:
+        warnings.warn(f"{len(unreadable)} image(s) are not scored: {some(list(map(str, unreadable)), 3)}", stacklevel=2)
     if unknown := sorted({each["category_id"] for each in records.objects} - set(class_map.tolist())):
         listed = some([names[class_id] for class_id in unknown])
         warnings.warn(f"The model does not know these classes of the data, so they score 0: {listed}.", stacklevel=2)
@@ -136,9 +141,12 @@ def evaluate_detector(
 
 def _common_classes(of_data: list[str], of_model: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
     """All the names, and the position among them of each of the model's classes."""
-    # A lone class is named after its folder, which proves nothing.
-    if of_model is None or list(of_model[1:]) == of_data[1:] or len(of_model) == len(of_data) == 2:
+    if of_model is None or list(of_model[1:]) == of_data[1:]:
         return of_data, np.arange(len(of_data))
+    # A lone class is often named after its folder.
+    if len(of_model) == len(of_data) == 2:
+        warnings.warn(f"The model's one class, {of_model[1]}, is taken for the data's {of_data[1]}.", stacklevel=3)
+        return of_data, np.arange(2)
     if not set(of_model[1:]) & set(of_data[1:]):
         raise ValueError(
             f"The model's classes ({some(of_model[1:])}) and the data's ({some(of_data[1:]) or 'none'}) have no name "

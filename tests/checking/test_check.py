@@ -59,6 +59,17 @@ def test_every_problem_comes_with_its_file(tmp_path, capsys):
     assert all(name in text for name in found.values())
 
 
+def test_every_malformed_file_is_listed(tmp_path, capsys):
+    exports.labelme(tmp_path, ".", scenes(0))
+    write(tmp_path / "фото 0-0.json", '{"shapes": [')
+    write(tmp_path / "фото 0-2.json", {"shapes": [{"label": "bolt", "points": "none"}]})
+    code, output = run(capsys, tmp_path, "--json")
+    files = sorted(x["file"][-8:] for x in json.loads(output)["problems"] if x["kind"] == "malformed")
+    assert (code, json.loads(output)["images"], files) == (1, 1, ["0-0.json", "0-2.json"])
+    code, output = run(capsys, tmp_path / "фото 0-0.json", "--json")
+    assert (code, json.loads(output)["errors"]) == (1, 1)
+
+
 def test_an_empty_mask_file_is_found(tmp_path):
     exports.mask_files(tmp_path, "train", scenes(0))
     write(tmp_path / "stage1_train/фото 0-1/masks/1.png", np.zeros((40, 64), np.uint8))

@@ -82,6 +82,20 @@ def test_a_class_with_the_id_0_is_a_class(document, load):
     assert contents_of(load()) == PHOTOS
 
 
+def test_cvats_painted_masks_are_objects_and_its_boxes_can_be_turned(document, load):
+    painted = rle.encode(np.asfortranarray(exports.mask_of((1, 2, 5, 9)), np.uint8))
+    painted["counts"] = painted["counts"].decode()
+    facts = {"image_id": 0, "category_id": 2}
+    document["annotations"] = [
+        {**facts, "iscrowd": 1, "segmentation": painted, "attributes": {"occluded": False}},
+        {**facts, "bbox": [10, 18, 20, 4], "attributes": {"occluded": False, "rotation": 90.0}},
+    ]
+    with pytest.warns(UserWarning, match="read as objects|only a box"):
+        dataset = load()
+    assert dataset.load_mask(0)[1].tolist() == [1, 1]
+    assert contents_of(dataset)["фото 0-0"] == [("bolt", (1, 2, 5, 9)), ("bolt", (18, 10, 22, 30))]
+
+
 def test_a_box_alone_becomes_a_rectangle_with_a_notice(document, load):
     x1, y1, x2, y2 = PHOTOS["фото 0-0"][0][1]
     document["annotations"][0] |= {"segmentation": [], "bbox": [x1, y1, x2 - x1, y2 - y1]}

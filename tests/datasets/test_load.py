@@ -13,7 +13,7 @@ from tests.datasets import exports
 from tests.datasets.exports import WRITERS, contents_of, scenes, write
 from tests.support import SHARED
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*(each connected area|each value of)")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*each connected area")
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -69,6 +69,31 @@ def test_photos_of_one_name_go_to_their_own_split(tmp_path):
         exports.coco(tmp_path, split, {"1": scenes(seed)[f"фото {seed}-0"]})
     for split in ("train", "val"):
         assert f"{split}2017" in datasets.load(tmp_path, split).image_info[0]["path"]
+
+
+def test_a_missing_photo_is_not_replaced_by_a_namesake(tmp_path):
+    for split in ("train", "val"):
+        exports.coco(tmp_path, split, scenes(0))
+    (tmp_path / "val2017/фото 0-1.png").unlink()
+    with pytest.warns(UserWarning, match="missing.*0-1"):
+        assert datasets.load(tmp_path, "val").num_images == 2
+
+
+def test_cocos_download_opens_with_the_photos_of_one_split(tmp_path):
+    for seed, split in enumerate(("train", "val")):
+        exports.coco(tmp_path, split, scenes(seed))
+    shutil.rmtree(tmp_path / "train2017")
+    with pytest.warns(UserWarning, match="missing"):
+        assert contents_of(datasets.load(tmp_path)) == scenes(1)
+
+
+def test_annotations_that_are_not_read_are_named(tmp_path):
+    exports.labelme(tmp_path, ".", scenes(0))
+    exports.labelme(tmp_path, "day 2", scenes(1, 1))
+    write(tmp_path / "notes.json", "")
+    write(tmp_path / "config.yaml", "size: !!python/tuple [1, 2]")
+    with pytest.warns(UserWarning, match="were left out.*day 2.фото 1-0"):
+        assert contents_of(datasets.load(tmp_path)) == scenes(0)
 
 
 def test_a_split_without_annotations_is_reported(tmp_path):

@@ -122,6 +122,26 @@ def test_label_images_that_could_be_of_classes_are_asked_about(tmp_path):
     assert datasets.load(tmp_path / "cells", label_values="objects").load_mask(0)[0].sum((0, 1)).tolist() == [12, 12]
 
 
+def test_label_images_are_read_alike_in_all_splits(tmp_path):
+    for split, labels in (("train", mask_of(LEFT) + 2 * mask_of(RIGHT)), ("val", 2 * mask_of(LEFT))):
+        write(tmp_path / split / "images/a.png", BLACK)
+        write(tmp_path / split / "masks/a.png", labels.astype(np.uint8))
+    assert contents_of(datasets.load(tmp_path, "val", label_values="classes")) == {"a": [("2", LEFT)]}
+    write(tmp_path / "labels.txt", "__ignore__\n_background_\nbolt\nnut\n")
+    with pytest.warns(UserWarning, match="1 is bolt, 2 is nut"):
+        assert contents_of(datasets.load(tmp_path, "val")) == {"a": [("nut", LEFT)]}
+
+
+def test_yolos_other_split_names_and_a_strangers_yaml_above(tmp_path):
+    write(tmp_path / "coco.yaml", "names: [person, bicycle]")
+    for seed, split in enumerate(("Train", "Validation")):
+        exports.yolo(tmp_path / "set", split, scenes(seed))
+    write(tmp_path / "set/data.yaml", "Train: Train/images\nvalid: Validation/images\nnames: [bolt, écrou]")
+    assert contents_of(datasets.load(tmp_path / "set", "val")) == scenes(1)
+    assert contents_of(datasets.load(tmp_path / "set/Train")) == scenes(0)
+    assert datasets.load((tmp_path / "set/Train").rename(tmp_path / "mine")).class_names == ["BG", "0", "1"]
+
+
 def test_a_jpeg_label_image_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"a\.jpg is a JPEG"):
         labelled(tmp_path, BLACK, "jpg")

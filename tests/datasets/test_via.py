@@ -187,8 +187,9 @@ def test_photos_are_found_by_names_from_another_computer(load, root):
     shutil.copy(root / "val/a.jpg", root / "train/é #1.jpg")
     with pytest.raises(ValueError, match="could be"):
         load_via_splits(root)
-    with pytest.warns(UserWarning, match="not listed"):
-        load(export(region(), filename="é #1.jpg"))
+    shutil.copy(root / "val/a.jpg", root / "train/b.jpg")
+    with pytest.warns(UserWarning, match=r"not listed.*b\.jpg"):
+        assert load(export(region(), filename="é #1.jpg"))[0].image_info[0]["path"] == str(root / "train/é #1.jpg")
 
 
 def test_exif_rotated_photo(load, root):
@@ -205,7 +206,7 @@ def test_wrong_folders_are_explained(load, root):
     with pytest.raises(FileNotFoundError, match=r"Found no annotations.*holds train, val.*Expected COCO, VIA"):
         load_via_splits(root)
     with pytest.raises(FileNotFoundError, match=r"None of the images.*gone\.jpg"):
-        load(export(filename="gone.jpg"))
+        load(export(filename="gone.jpg"), export(filename="gone.jpg"))
     (root / "train/project.json").write_text(json.dumps({"_via_img_metadata": export(region())}))
     load(export(region()))
     with pytest.raises(ValueError, match=r"several.*project\.json, via\.json"):

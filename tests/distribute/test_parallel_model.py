@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from mrcnn.distribute.replicas import local_replicas
+from mrcnn.model import BatchNorm
 from mrcnn.parallel_model import ParallelModel
 
 RNG = np.random.default_rng(0)
@@ -68,8 +69,12 @@ def test_each_replica_computes_its_own_rows_on_its_own_device():
 @pytest.mark.parametrize("built_in_scope", [False, True])
 @pytest.mark.parametrize("batch_norm", [False, True])
 def test_fit_equals_fit_on_one_device(built_in_scope, batch_norm):
+    # Keras 2.10's own layer cannot be synchronised.
+    can_synchronise = hasattr(keras.layers.BatchNormalization(), "synchronized")
+    layer = keras.layers.BatchNormalization if can_synchronise else BatchNorm
+
     def build():
-        return regressor(*[keras.layers.BatchNormalization(momentum=0.5)] * batch_norm)
+        return regressor(*[layer(momentum=0.5)] * batch_norm)
 
     def fit(model):
         model.compile(tf.keras.optimizers.SGD(0.5, momentum=0.9, global_clipnorm=0.1), "mse", metrics=["mae"])

@@ -21,7 +21,7 @@ def read(file: Path, document: dict[str, Any], image_folder: Path) -> Annotation
     result = Annotations("coco", file, image_folder, "annotation")
     with blaming(file):
         photos, categories = _photos(_entries(document, "images")), _entries(document, "categories")
-        names, boxes, used = _category_names(categories), 0, set()
+        names, boxes, painted, used = _category_names(categories), 0, 0, set()
         for position, entry in enumerate(_entries(document, "annotations"), 1):
             number, category = entry.get("id", position), _key(entry.get("category_id"))
             if (photo := photos.get(_key(entry.get("image_id")))) is None:
@@ -33,11 +33,18 @@ def read(file: Path, document: dict[str, Any], image_folder: Path) -> Annotation
                     raise ValueError(f'has the "category_id" {category!r}, which is not among the "categories"')
                 parts = _segmentation(entry.get("segmentation"), photo)
                 if not parts:
-                    parts, boxes = [_box(entry.get("bbox"))], boxes + 1
+                    parts, boxes = [_box(entry.get("bbox"), _attributes(entry).get("rotation"))], boxes + 1
             except ValueError as error:
-                raise ValueError(f"annotation {number} of {photo.name} {error}") from None
+                with result.surviving(file):
+                    raise ValueError(f"annotation {number} of {photo.name} {error}") from None
+                continue
             used.add(category)
-            photo.instances.append(Instance(number, names.get(category), parts, entry.get("iscrowd") in (1, "1")))
+            crowd = entry.get("iscrowd") in (1, "1")
+            if crowd and "occluded" in _attributes(entry):
+                crowd, painted = False, painted + 1
+            photo.instances.append(Instance(number, names.get(category), parts, crowd))
+    if painted:
+        result.report("assumed", file, f"CVAT marks every painted mask as a crowd, so {painted} were read as objects")
     result.report_boxes(boxes)
     result.photos = list({id(photo): photo for photo in photos.values()}.values())
     # Roboflow lists the group of all classes as a class, and others list the background.
@@ -118,7 +125,16 @@ def _runs(value: dict[str, Any], photo: Photo) -> CocoRuns:
     return runs
 
 
-def _box(value: Any) -> Outline:
+def _attributes(entry: dict[str, Any]) -> dict[str, Any]:
+    """CVAT's own additions."""
+    return entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
+
+
+def _box(value: Any, degrees: Any) -> Outline:
     if not isinstance(value, list) or len(value) != 4:
         raise ValueError(f'should have a "segmentation", or four numbers as its "bbox", not {reprlib.repr(value)}')
-    return CocoOutline.through(polygons.rectangle(*Outline(value).points))
+    corners = polygons.rectangle(*Outline(value).points)
+    if degrees and isinstance(degrees, int | float) and abs(degrees) <= 360:
+        cos, sin, centre = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), corners.mean(0)
+        corners = (corners - centre) @ [[cos, sin], [-sin, cos]] + centre
+    return CocoOutline.through(corners)

@@ -12,7 +12,7 @@ import numpy as np
 from mrcnn.datasets import polygons
 from mrcnn.datasets.images import decode_image
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, names_listed_in
-from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
+from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, stated_size
 from mrcnn.datasets.regions import Outline, Part, Runs
 from mrcnn.datasets.text import read_json
 
@@ -44,11 +44,14 @@ def read(source: Path, documents: Iterable[tuple[Path, dict[str, Any]]], image_f
     result = Annotations("labelme", source, image_folder, "shape")
     names = names_listed_in(source if source.is_dir() else source.parent)
     result.classes = dict(enumerate((name for name in names if name not in _NOT_OBJECTS), 1))
+    kinds = list[Any]()
     for file, document in documents:
-        with blaming(file):
+        with result.surviving(file):
             photo = _photo(file, document)
             _add_shapes(photo, document["shapes"] or [], result)
-        result.photos.append(photo)
+            kinds += [shape.get("shape_type") for shape in document["shapes"] or []]
+            result.photos.append(photo)
+    result.report_boxes(len(kinds) * all(kind == "rectangle" for kind in kinds))
     return result
 
 

@@ -1,6 +1,7 @@
 """Masks kept as pictures: one label image for each photo, or one file for each object."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import numpy as np
 from skimage import measure
 
 from mrcnn.datasets.images import read_image, read_palette_indices
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, child, contents, fold, names_listed_in, with_suffix
+from mrcnn.datasets.photos import IMAGE_SUFFIXES, child, contents, fold, names_listed_in, split_named, with_suffix
+from mrcnn.datasets.problems import some
 from mrcnn.datasets.records import Annotations, Instance, Photo
 from mrcnn.datasets.regions import MaskFile, Runs
 
@@ -16,6 +18,7 @@ MASK_FOLDERS = ("masks", "labels", "annotations", "instances")
 LABEL_VALUES = ("objects", "classes")
 _ARGUMENT = "label_values= (--label-values on the command line)"
 _MASK_ENDING = re.compile(r"[-_. ](masks?|labels?|seg|gt|instances?)$")
+_BACKGROUND = re.compile("_*(background|bg|unlabell?ed|void|none)_*", re.IGNORECASE)
 _VOID = 255
 
 
@@ -48,64 +51,75 @@ def objects_in(labels: np.ndarray) -> dict[int, Runs]:
     return {value: Runs(own.ravel()) for value, own in zip(distinct.tolist(), each, strict=True) if value > 0}
 
 
-def read_label_images(source: Path, images: Sequence[Path], masks: Sequence[Path], meaning: str | None) -> Annotations:
-    """Pair `images` and `masks` by name. `meaning` is one of LABEL_VALUES, or None to tell from the files."""
+def read_label_images(source: Path, images: Sequence[Path], masks: Sequence[Path]) -> Annotations:
+    """Pair `images` and `masks` by name. Each connected area is labelled with its value, until `interpret`."""
     result = Annotations("labels", source, source, "object")
-    names = names_listed_in(source, masks[0].parent, source.parent)
-    if names and not re.fullmatch("_*(background|bg)_*", names[0].lower()):
-        names.insert(0, "background")
-    result.classes = dict(enumerate(names[1:], 1)) if meaning != "objects" else {}
+    names = names_listed_in(source, masks[0].parent, *([source.parent] if split_named(source.name) else []))
+    names = [name for name in names if name != "__ignore__"]
+    result.classes = dict(enumerate(names[1:] if names and _BACKGROUND.fullmatch(names[0]) else names, 1))
     by_stem: dict[str, Path] = {}
     for image in images:
         if by_stem.setdefault(fold(image.stem), image) != image:
             raise ValueError(f"{by_stem[fold(image.stem)]} and {image} would share one label image. Rename one.")
-    values, scattered = set(), []
-    read: list[tuple[Photo, Path, list[Instance]]] = []
     for file in masks:
         stem = fold(file.stem)
         if (image_file := by_stem.get(stem) or by_stem.get(_MASK_ENDING.sub("", stem))) is None:
             result.report("missing", file, f"the image of {file.name}")
             continue
         try:
-            labels = read_labels(file)
+            with result.surviving(file):
+                labels = read_labels(file)
+                areas = objects_in(measure.label(labels, connectivity=2))
+                instances = [Instance(n, int(labels.flat[runs.known[0]]), [runs]) for n, runs in areas.items()]
+                result.photos.append(Photo(image_file.name, instances, (labels.shape[0], labels.shape[1]), image_file))
         except OSError as error:
             result.report("unreadable", file, str(error))
-            continue
-        objects, blobs = objects_in(labels), objects_in(measure.label(labels, connectivity=2))
-        values |= set(objects)
-        scattered += [file.name] * (len(blobs) > 2 * len(objects))
-        photo = Photo(image_file.name, [], (labels.shape[0], labels.shape[1]), image_file)
-        photo.instances = [Instance(value, None, [runs]) for value, runs in objects.items()]
-        read.append((photo, file, [Instance(n, int(labels.flat[x.known[0]]), [x]) for n, x in blobs.items()]))
-
-    two_tone = meaning is None and len(values) == 1 and not result.classes
-    if meaning == "classes" or result.classes or two_tone:
-        for photo, file, instances in read:
-            photo.instances = instances
-            for instance in instances:
-                instance.label = _class_of(instance.label, result.classes, len(values), file)
-        if meaning is None:
-            result.report("assumed", source, f"each connected area is one object; see {_ARGUMENT}")
-    elif meaning is None and len(scattered) > len(read) / 2:
-        raise ValueError(
-            f"In most label images of {source}, such as {scattered[0]}, one value covers many separate areas. "
-            f'Set {_ARGUMENT} to "classes" if a value is a class, or to "objects" if it is one object.'
-        )
-    elif meaning is None:
-        result.report("assumed", source, f"each value of a label image is one object; see {_ARGUMENT}")
-    result.photos = [photo for photo, _, _ in read]
     return result
 
 
-def _class_of(value: int, classes: dict[int, str], distinct: int, file: Path) -> str | None:
+def interpret(files: Sequence[Annotations], meaning: str | None) -> None:
+    """Decide, for all splits alike, what the values stand for: one of LABEL_VALUES, or None to tell from the files."""
+    photos, first = [photo for file in files for photo in file.photos], files[0]
+    values = {instance.label for photo in photos for instance in photo.instances}
+    classes = next((file.classes for file in files if file.classes), {}) if meaning != "objects" else {}
+    for file in files:
+        file.classes = classes
+    if meaning == "classes" or classes or (meaning is None and len(values) == 1):
+        for photo in photos:
+            for instance in photo.instances:
+                instance.label = _class_of(instance.label, classes, len(values), photo)
+        named = f" ({some([f'{value} is {name}' for value, name in classes.items()], 3)})" if classes else ""
+        assumed = f"a label image's values are classes{named}, and each connected area is one object"
+    else:
+        scattered = [x for x in photos if len(x.instances) > 2 * len({instance.label for instance in x.instances})]
+        if meaning is None and len(scattered) > len(photos) / 2:
+            raise ValueError(
+                f"In most label images of {first.source}, such as that of {scattered[0].name}, one value covers many "
+                f'separate areas. Set {_ARGUMENT} to "classes" if a value is a class, or "objects" if it is one object.'
+            )
+        for photo in photos:
+            photo.instances = _joined_by_value(photo.instances)
+        assumed = "each value of a label image is one object"
+    if meaning is None:
+        first.report("assumed", first.source, f"{assumed}; see {_ARGUMENT}")
+
+
+def _joined_by_value(areas: Sequence[Instance]) -> list[Instance]:
+    switches = defaultdict(list)
+    for area in areas:
+        switches[area.label].append(area.parts[0].switches(0, 0))
+    return [Instance(value, None, [Runs(np.sort(np.concatenate(own)))]) for value, own in sorted(switches.items())]
+
+
+def _class_of(value: int, classes: dict[int, str], distinct: int, photo: Photo) -> str | None:
     if not classes:
         return str(value) if distinct > 1 else None
     if len(classes) == distinct == 1:
         return classes[1]
     if value not in classes:
         raise ValueError(
-            f"{file} holds the value {value}, but the list of classes ends at {len(classes)}. Add the class, "
-            f'or set {_ARGUMENT} to "objects" if each value is one object.'
+            f"The label image of {photo.path} holds the value {value}, but the list of classes ends at {len(classes)}. "
+            f'Add the class, or set {_ARGUMENT} to "objects" if each value is one object.'
         )
     return classes[value]
 

@@ -25,9 +25,11 @@ def is_via(document: Any) -> bool:
 
 def read(file: Path, document: Any, image_folder: Path) -> Annotations:
     """Each label is a dict of the region's filled attributes, until `name_classes` chooses one."""
-    with blaming(file):
-        photos = [_photo(key, record) for key, record in _records(document).items() if record]
-    return Annotations("via", file, image_folder, "region", photos)
+    result = Annotations("via", file, image_folder, "region")
+    for key, record in _records(document).items():
+        with result.surviving(file):
+            result.photos += [_photo(key, record)] if record else []
+    return result
 
 
 def is_csv(file: Path) -> bool:

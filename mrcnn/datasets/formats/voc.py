@@ -9,8 +9,8 @@ import numpy as np
 
 from mrcnn.datasets import polygons
 from mrcnn.datasets.formats.mask_images import objects_in, read_labels
-from mrcnn.datasets.photos import child, contents, fold
-from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
+from mrcnn.datasets.photos import child, contents, fold, split_named, with_suffix
+from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, stated_size
 from mrcnn.datasets.regions import Outline, Regions, at_full_size
 from mrcnn.datasets.text import read_text
 from mrcnn.geometry.boxes import compute_overlaps
@@ -34,8 +34,10 @@ def listed_splits(root: Path) -> dict[str, set[str]]:
     """The stems that ImageSets/ lists for each split. The segmentation task's lists come first."""
     sets = child(root, "ImageSets")
     folder = sets and (child(sets, "Segmentation", "Main") or sets)
-    files = {split: folder and child(folder, f"{split}.txt") for split in ("train", "val", "test")}
-    lines = {split: read_text(file).splitlines() for split, file in files.items() if file}
+    # The lists for single classes have names such as cat_train.txt.
+    lists = [file for file in with_suffix(contents(folder), ".txt") if file.stem.isalpha()] if folder else []
+    files = {"train": child(folder, "trainval.txt") if folder else None} | {split_named(x.stem): x for x in lists}
+    lines = {split: read_text(file).splitlines() for split, file in files.items() if split and file}
     return {split: {fold(line.strip()) for line in listed if line.strip()} for split, listed in lines.items()}
 
 
@@ -44,7 +46,7 @@ def read(source: Path, documents: Iterable[tuple[Path, ElementTree.Element]], ro
     mask_folder = child(root, "SegmentationObject")
     mask_files = {fold(file.stem): file for file in contents(mask_folder)} if mask_folder else {}
     for file, document in documents:
-        with blaming(file):
+        with result.surviving(file):
             written = (document.findtext("filename") or "").strip()
             # Files get renamed, and the name inside stays.
             name = written if fold(Path(written.replace("\\", "/")).stem) == fold(file.stem) else file.stem
@@ -54,7 +56,7 @@ def read(source: Path, documents: Iterable[tuple[Path, ElementTree.Element]], ro
             boxes += sum(entry.find("polygon") is None for entry in entries)
             if fold(file.stem) in mask_files:
                 boxes -= _give_masks(photo, mask_files[fold(file.stem)], result)
-        result.photos.append(photo)
+            result.photos.append(photo)
     result.report_boxes(max(boxes, 0))
     return result
 

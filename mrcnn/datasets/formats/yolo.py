@@ -1,5 +1,7 @@
 """YOLO's text files, one for each photo, with a line for each object: its class, then a polygon or a box."""
 
+import os
+import re
 import reprlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +20,7 @@ from mrcnn.datasets.photos import (
     split_named,
     with_suffix,
 )
-from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming
+from mrcnn.datasets.records import Annotations, Instance, Photo, as_text
 from mrcnn.datasets.regions import Outline
 from mrcnn.datasets.text import read_text
 
@@ -29,8 +31,11 @@ _NOT_LABELS = ("classes", "labels", "class_names", "readme")
 
 def read_description(file: Path) -> dict[str, Any] | None:
     """Return a dataset's YAML file, or None if it describes something else."""
+    text = read_text(file)
+    if not re.search(r"\b(names|nc)\W*:", text):
+        return None
     try:
-        document = yaml.safe_load(read_text(file))
+        document = yaml.safe_load(text)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
     return document if isinstance(document, dict) and {"names", "nc"} & set(document) else None
@@ -45,9 +50,13 @@ def description_in(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 
 def read_described(file: Path, description: dict[str, Any]) -> dict[str, Annotations]:
     """The splits that a YAML file lists."""
-    splits = {}
+    splits: dict[str, Annotations] = {}
+    listed = {split_named(str(key)): value for key, value in description.items() if str(key).isalpha() and value}
     for split in ("train", "val", "test"):
-        written = description.get(split) or []
+        written = listed.get(split, [])
+        if split != "train" and written and written == listed.get("train") and splits:
+            splits["train"].report("assumed", file, f"{split} repeats train, so it is no split of its own")
+            continue
         if not all(isinstance(each, str) for each in (written if isinstance(written, list) else [written])):
             raise ValueError(f'{file}: "{split}" should be a path or a list of paths, not {reprlib.repr(written)}.')
         result = Annotations("yolo", file, file.parent, "line", classes=_class_names(file, description))
@@ -60,13 +69,16 @@ def read_described(file: Path, description: dict[str, Any]) -> dict[str, Annotat
 
 
 def read_folder(source: Path, images: Sequence[Path]) -> Annotations:
-    """Images whose labels have no YAML file of their own. The classes come from one above them, or a classes.txt."""
-    result, shape = Annotations("yolo", source, source, "line"), None
-    if described := description_in(source.parent):
-        result.classes, shape = _class_names(*described), described[1].get("kpt_shape")
-    else:
-        result.classes = dict(enumerate(names_listed_in(source, child(source, "labels") or source, source.parent)))
-    return _read_images(images, result, shape)
+    """Images that no YAML file lists. The classes are the nearest that are named; above, only for a split's folder."""
+    result = Annotations("yolo", source, source, "line")
+    for folder in [source, child(source, "labels") or source] + ([source.parent] if split_named(source.name) else []):
+        if described := description_in(folder):
+            result.classes = _class_names(*described)
+            return _read_images(images, result, described[1].get("kpt_shape"))
+        if names := names_listed_in(folder):
+            result.classes = dict(enumerate(names))
+            break
+    return _read_images(images, result, None)
 
 
 def _class_names(file: Path, description: dict[str, Any]) -> dict[Any, str]:
@@ -81,6 +93,8 @@ def _class_names(file: Path, description: dict[str, Any]) -> dict[Any, str]:
 
 def _locate(written: str, *folders: Path) -> Path | None:
     """The longest ending of a path that exists in one of `folders`: the rest is from another computer."""
+    if os.path.isabs(written.strip()) and os.path.exists(written.strip()):
+        return Path(written.strip())
     parts = [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".")]
     # Not so short that it loses the split: train/images must not become images.
     splits = [position for position, part in enumerate(parts) if split_named(part)]
@@ -95,12 +109,15 @@ def _locate(written: str, *folders: Path) -> Path | None:
 
 
 def _images_at(written: str, folder: Path, root: str, result: Annotations) -> list[Path]:
-    bases = [folder, *filter(None, [_locate(root, folder)])]
+    stated = [folder / root] if root and os.path.isdir(folder / root) else []
+    bases = [*stated, folder, *filter(None, [_locate(root, folder)])]
     if (found := _locate(written, *bases)) is None:
         result.report("missing", written)
         return []
     if found.is_dir():
         return files_under(found, *IMAGE_SUFFIXES)
+    if found.suffix.lower() in IMAGE_SUFFIXES:
+        return [found]
     listed = {line: _locate(line, found.parent, *bases) for line in read_text(found).splitlines() if line.strip()}
     for line in (line for line, path in listed.items() if path is None):
         result.report("missing", line)
@@ -130,7 +147,7 @@ def _read_images(images: Sequence[Path], result: Annotations, keypoint_shape: An
         # An image without a label file is one of the background, by YOLO's rule.
         if file := labels.get((image.parent, fold(image.stem))):
             used.add(file)
-            with blaming(file):
+            with result.surviving(file):
                 for number, line in enumerate(read_text(file).splitlines(), 1):
                     if fields := line.split():
                         is_box = has_points or len(fields) == 5
