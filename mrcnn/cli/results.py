@@ -26,7 +26,8 @@ def score_and_write(model: "MaskRCNN", dataset: Any, out: Path, min_score: float
             # The best come first.
             count = np.count_nonzero(found["scores"] >= min_score)
             boxes, class_ids, sure = (found[key][:count] for key in ("rois", "class_ids", "scores"))
-            tiles.append(sheets.tile(draw_instances(image, boxes, found["masks"][..., :count], class_ids, names, sure)))
+            masks, style = found["masks"][..., :count], sheets.uncluttered(int(count))
+            tiles.append(sheets.tile(draw_instances(image, boxes, masks, class_ids, names, sure, **style)))
         return found
 
     # Before the long part, in case it cannot be made.

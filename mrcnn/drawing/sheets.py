@@ -1,6 +1,7 @@
 """Contact sheets: many pictures on one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -8,7 +9,12 @@ from PIL import Image, ImageOps
 from mrcnn.drawing.fonts import render_text
 
 TILE = 480
-_COLUMNS, _TEXT = 4, 13
+_COLUMNS, _TEXT, _MOST_CAPTIONS = 4, 13, 25
+
+
+def uncluttered(count: int) -> dict[str, Any]:
+    """Keywords for `draw_instances` that leave out boxes and captions where there are so many that they hide all."""
+    return {"show_bbox": False, "captions": [""] * count} if count > _MOST_CAPTIONS else {}
 
 
 def tile(picture: np.ndarray, caption: str = "") -> Image.Image:
