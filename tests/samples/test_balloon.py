@@ -68,7 +68,7 @@ def test_masks_cover_the_drawn_squares_and_unmarked_photos_are_left_out(tmp_path
 
 def test_a_missing_photo_or_folder_is_named(tmp_path):
     (write_data(tmp_path) / "val" / "8.png").unlink()
-    with pytest.raises(FileNotFoundError, match=r"lists 8\.png, which is missing"):
+    with pytest.warns(UserWarning, match=r"missing.*8\.png"):
         load(tmp_path, "val")
     with pytest.raises(FileNotFoundError, match="no test/"):
         load(tmp_path, "test")
