@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 for name in ("MRCNN_DEVICE", "TF_CONFIG", "SLURM_STEP_NUM_TASKS"):
     os.environ.pop(name, None)
+# A job in the background inherits an ignored Ctrl-C, which tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
