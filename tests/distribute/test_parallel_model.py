@@ -87,7 +87,8 @@ def test_fit_equals_fit_on_one_device(built_in_scope, batch_norm):
     want, got = fit(alone), fit(parallel)
     assert got.keys() == want.keys()
     # Keras 2 moves a shared average once for each replica, which only approximates one move.
-    rough = batch_norm and not built_in_scope and keras.__version__ < "3"
+    # And our layer's variance is unbiased by the count of rows, which the last batch has once on each replica.
+    rough = batch_norm and (layer is BatchNorm or (not built_in_scope and keras.__version__ < "3"))
     for name in want if not rough else ("loss", "mae"):
         np.testing.assert_allclose(got[name], want[name], rtol=1e-4)
     for mine, its in zip(inner.trainable_weights, alone.trainable_weights, strict=True):
