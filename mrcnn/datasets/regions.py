@@ -54,9 +54,11 @@ class Outline:
             self.points = points = _numbers(values)
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"should have a list of numbers as its outline, not {reprlib.repr(values)}") from None
-        if len(points) % 2 or not math.isfinite(sum(points)):
+        # A list is quicker to go through than an array.
+        numbers = points.tolist()
+        if len(points) % 2 or not math.isfinite(sum(numbers)):
             raise ValueError(f"should have pairs of finite numbers as its outline, not {reprlib.repr(values)}")
-        xs, ys = points[::2], points[1::2]
+        xs, ys = numbers[::2], numbers[1::2]
         self.bounds = x1, y1, x2, y2 = (min(xs), min(ys), max(xs), max(ys)) if points else (0, 0, 0, 0)
         if len(xs) > limits.MOST_VERTICES:
             raise ValueError(f"has {len(xs):,} vertices, and the limit is {limits.MOST_VERTICES:,}")

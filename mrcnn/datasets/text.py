@@ -8,6 +8,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import orjson
+
+# Bytes. Files beyond it are not merged by hand, and go unchecked for repeated keys.
+_LARGE_FILE = 2**25
 # Western European text has its accents one or two at a time. Other scripts fill whole words with such bytes.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}")
 
@@ -29,6 +33,10 @@ def read_text(file: Path) -> str:
 
 
 def read_json(file: Path) -> Any:
+    if file.stat().st_size > _LARGE_FILE:
+        # Several times as fast. What it refuses, such as another encoding, is read or explained below.
+        with contextlib.suppress(orjson.JSONDecodeError):
+            return orjson.loads(file.read_bytes())
     text = read_text(file)
     try:
         return parse_json(text)

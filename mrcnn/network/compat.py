@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 KERAS_3 = int(keras.__version__.split(".")[0]) >= 3
@@ -16,6 +17,10 @@ if keras.backend.backend() != "tensorflow":
         f"mask-rcnn needs Keras's TensorFlow backend, and Keras is set to {keras.backend.backend()}. "
         "Set the environment variable KERAS_BACKEND=tensorflow before Python starts."
     )
+
+if KERAS_3 and np.__version__.startswith("1."):
+    # Keras 3.16 passes NumPy 2's copy=None here, so its own callbacks fail to read a learning rate on NumPy 1.
+    keras.Variable.__array__ = lambda self, dtype=None, copy=None: np.array(self.numpy(), dtype)
 
 
 def is_symbolic(value: Any) -> bool:

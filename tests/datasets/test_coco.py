@@ -75,6 +75,12 @@ def test_the_quirks_of_other_tools_change_nothing(document, load):
     assert (contents_of(load()), load().class_names) == (PHOTOS, ["BG", "bolt", "écrou"])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_parser_for_large_files_gives_the_same(tmp_path, document, monkeypatch, encoding):
+    monkeypatch.setattr("mrcnn.datasets.text._LARGE_FILE", 0)
+    assert contents_of(datasets.load(write(tmp_path / "result.json", document, encoding))) == PHOTOS
+
+
 def test_a_class_with_the_id_0_is_a_class(document, load):
     document["categories"][0]["id"] = 0
     for entry in document["annotations"]:
