@@ -34,13 +34,14 @@ class Part(Protocol):
     def switches(self, height: int, width: int) -> np.ndarray: ...
 
 
-def _numbers(values: Any) -> array[float]:
+def _numbers(values: Any) -> tuple[array[float], list[float]]:
+    """Packed, to keep, and as a list, which is quicker to go through."""
     if not isinstance(values, list):
         raise TypeError
     try:
-        return array("d", values)
+        return array("d", values), values
     except TypeError:  # some tools write numbers as text
-        return array("d", map(float, values))
+        return _numbers([float(value) for value in values])
 
 
 class Outline:
@@ -51,15 +52,13 @@ class Outline:
 
     def __init__(self, values: Any) -> None:
         try:
-            self.points = points = _numbers(values)
+            self.points, numbers = _numbers(values)
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"should have a list of numbers as its outline, not {reprlib.repr(values)}") from None
-        # A list is quicker to go through than an array.
-        numbers = points.tolist()
-        if len(points) % 2 or not math.isfinite(sum(numbers)):
+        if len(numbers) % 2 or not math.isfinite(sum(numbers, 0.0)):
             raise ValueError(f"should have pairs of finite numbers as its outline, not {reprlib.repr(values)}")
         xs, ys = numbers[::2], numbers[1::2]
-        self.bounds = x1, y1, x2, y2 = (min(xs), min(ys), max(xs), max(ys)) if points else (0, 0, 0, 0)
+        self.bounds = x1, y1, x2, y2 = (min(xs), min(ys), max(xs), max(ys)) if numbers else (0, 0, 0, 0)
         if len(xs) > limits.MOST_VERTICES:
             raise ValueError(f"has {len(xs):,} vertices, and the limit is {limits.MOST_VERTICES:,}")
         if max(-x1, -y1, x2, y2) > limits.FURTHEST_VERTEX:

@@ -101,7 +101,7 @@ def _segmentation(value: Any, photo: Photo) -> list[Part]:
     if not isinstance(value, list):
         raise ValueError(f'should have polygons or run lengths as its "segmentation", not {reprlib.repr(value)}')
     # VIA writes its one polygon without the outer list.
-    if not isinstance(value[0], list | dict):
+    if not isinstance(value[0], (list, dict)):
         return [CocoOutline(value)]
     return [_runs(part, photo) if isinstance(part, dict) else CocoOutline(part) for part in value if part]
 
