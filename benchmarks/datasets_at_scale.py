@@ -1,5 +1,6 @@
 """Time the readers on a crowded photo and on a large index, each in a fresh process. Needs Linux and 1 GB of disk."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -54,10 +55,10 @@ def measure(label: str, job: Callable[[Path], object], folder: Path) -> None:
     print(f"{label}: {time.perf_counter() - started:.2f} s, {megabytes('VmHWM') - before:.0f} MB", flush=True)
 
 
-def training_example(folder: Path) -> object:
+def training_example(folder: Path, augmentation: object = None) -> object:
     config = Config()
     config.NUM_CLASSES = 2
-    return load_image_gt(datasets.load(folder), config, 0, augmentation=[Flip(1), ScaleJitter()], use_mini_mask=True)
+    return load_image_gt(datasets.load(folder), config, 0, augmentation=augmentation, use_mini_mask=True)
 
 
 def in_a_process(function: Callable[..., object], *arguments: object) -> None:
@@ -70,6 +71,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         in_a_process(write_coco, crowded := Path(scratch, "crowded"), 1, 450, (4000, 3000), 150)
         in_a_process(measure, "4000 x 3000 with 450 objects, ready to train at 1024", training_example, crowded)
+        augmented = functools.partial(training_example, augmentation=[Flip(1), ScaleJitter()])
+        in_a_process(measure, "The same, flipped and rescaled", augmented, crowded)
         for count in (25_000, 100_000):
             in_a_process(write_coco, index := Path(scratch, str(count)), count, 8 * count, (640, 480), 60)
             in_a_process(measure, f"Opening {count:,} images with {8 * count:,} objects", datasets.load, index)
