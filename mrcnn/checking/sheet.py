@@ -46,7 +46,7 @@ def _tile(dataset: Any, split: str, image_id: int) -> Image.Image:
     rows, columns = (((np.arange(max(int(n * scale), 1)) + 0.5) / scale).astype(int).clip(0, n - 1) for n in masks.size)
     small, picture = masks.take(rows, columns), np.asarray(Image.fromarray(image).resize((len(columns), len(rows))))
     names = [dataset.class_names[abs(x)] + " (crowd)" * bool(x < 0) for x in class_ids]
-    style = {"captions": names} | sheets.uncluttered(len(names))
+    style: dict[str, Any] = {"captions": names} | sheets.uncluttered(len(names))
     drawn = draw_instances(picture, small.boxes, small.dense(), abs(class_ids), dataset.class_names, **style)
     info = dataset.image_info[image_id]
     return sheets.tile(drawn, f"{split}: {Path(str(info.get('path') or info['id'])).name}")
