@@ -134,40 +134,12 @@ def _read_files(files: Sequence[Path], source: Path, root: Path, opened: set[Pat
         files = [file for file in files if not fold(file.name).startswith(_OTHER_COCO_TASKS)]
     candidates: dict[str | None, list[Annotations]] = defaultdict(list)
     unparsed = Annotations("", source, root, "file")
-
-    def voc_documents(chosen: Sequence[Path]) -> Iterator[tuple[Path, Any]]:
-        for file in chosen:
-            document = None
-            with unparsed.surviving(file):
-                document = voc.parse(file)
-            if document is not None:
-                yield file, document
-
-    def labelme_documents() -> Iterator[tuple[Path, Any]]:
-        """Reads the other formats on the way, so that each file is parsed once and none is kept."""
-        for file in sorted(files, key=lambda file: file.suffix.lower() == ".csv"):
-            if file.suffix.lower() == ".xml":
-                continue
-            is_csv = file.suffix.lower() == ".csv"
-            document = None
-            with unparsed.surviving(file):
-                document = (via.read_csv(file) if via.is_csv(file) else None) if is_csv else read_json(file)
-            if labelme.is_labelme(document):
-                yield file, document
-            elif reader := coco if coco.is_coco(document) else via if via.is_via(document) else None:
-                candidates[split_named(file.stem)].append(reader.read(file, document, root))
-
-    if (shapes := labelme.read(source, labelme_documents(), root)).photos or shapes.problems:
-        candidates[None].append(shapes)
     xml_files = with_suffix(files, ".xml")
-    listed = voc.listed_splits(root) if xml_files and source.is_dir() else {}
-    by_split: dict[Any, list[Path]]
-    by_split = {split: [file for file in xml_files if fold(file.stem) in stems] for split, stems in listed.items()}
-    for split, chosen in (by_split or {None: xml_files}).items():
-        if (objects := voc.read(source, voc_documents(chosen), root)).photos or objects.problems:
-            candidates[split].append(objects)
-            for stem in sorted(listed.get(split or "", set()) - {fold(file.stem) for file in chosen}):
-                objects.report("missing", stem, f"{stem}.xml")
+    for split, annotations in (
+        *_read_json_and_csv([file for file in files if file.suffix.lower() != ".xml"], unparsed),
+        *_read_voc(xml_files, unparsed),
+    ):
+        candidates[split].append(annotations)
 
     # A file for everything, beside files for the splits that were cut from it.
     spare = candidates.pop(None, []) if "train" in candidates and len(set(candidates) - {None}) > 1 else []
@@ -179,6 +151,48 @@ def _read_files(files: Sequence[Path], source: Path, root: Path, opened: set[Pat
     if found:
         found[0][1].problems += unparsed.problems
     return found
+
+
+def _read_json_and_csv(files: Sequence[Path], unparsed: Annotations) -> Found:
+    """COCO, VIA and LabelMe. `unparsed` gives the source and the root, and collects the files that do not parse."""
+    found: Found = []
+
+    def labelme_documents() -> Iterator[tuple[Path, Any]]:
+        """Reads the other formats on the way, so that each file is parsed once and none is kept."""
+        for file in sorted(files, key=lambda file: file.suffix.lower() == ".csv"):
+            is_csv = file.suffix.lower() == ".csv"
+            document = None
+            with unparsed.surviving(file):
+                document = (via.read_csv(file) if via.is_csv(file) else None) if is_csv else read_json(file)
+            if labelme.is_labelme(document):
+                yield file, document
+            elif reader := coco if coco.is_coco(document) else via if via.is_via(document) else None:
+                found.append((split_named(file.stem), reader.read(file, document, unparsed.image_folder)))
+
+    shapes = labelme.read(unparsed.source, labelme_documents(), unparsed.image_folder)
+    return [*found, (None, shapes)] if shapes.photos or shapes.problems else found
+
+
+def _read_voc(files: Sequence[Path], unparsed: Annotations) -> Iterator[tuple[str | None, Annotations]]:
+    """Pascal VOC's files, by the splits that its lists give. `unparsed` is as for `_read_json_and_csv`."""
+    source, root = unparsed.source, unparsed.image_folder
+
+    def documents(chosen: Sequence[Path]) -> Iterator[tuple[Path, Any]]:
+        for file in chosen:
+            document = None
+            with unparsed.surviving(file):
+                document = voc.parse(file)
+            if document is not None:
+                yield file, document
+
+    listed = voc.listed_splits(root) if files and source.is_dir() else {}
+    by_split: dict[Any, Sequence[Path]]
+    by_split = {split: [file for file in files if fold(file.stem) in stems] for split, stems in listed.items()}
+    for split, chosen in (by_split or {None: files}).items():
+        if (objects := voc.read(source, documents(chosen), root)).photos or objects.problems:
+            for stem in sorted(listed.get(split or "", set()) - {fold(file.stem) for file in chosen}):
+                objects.report("missing", stem, f"{stem}.xml")
+            yield split, objects
 
 
 def _the_one(alternatives: Sequence[Annotations]) -> Annotations:

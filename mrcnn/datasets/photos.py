@@ -36,8 +36,12 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
+def names_in(folder: Path | str) -> list[str]:
+    return [name for name in sorted(os.listdir(folder)) if not _is_hidden(name)]
+
+
 def contents(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(os.listdir(folder)) if not _is_hidden(name)]
+    return [folder / name for name in names_in(folder)]
 
 
 def child(folder: Path, *names: str) -> Path | None:

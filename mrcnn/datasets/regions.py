@@ -57,8 +57,9 @@ class Outline:
             raise ValueError(f"should have a list of numbers as its outline, not {reprlib.repr(values)}") from None
         if len(numbers) % 2 or not math.isfinite(sum(numbers, 0.0)):
             raise ValueError(f"should have pairs of finite numbers as its outline, not {reprlib.repr(values)}")
-        xs, ys = numbers[::2], numbers[1::2]
-        self.bounds = x1, y1, x2, y2 = (min(xs), min(ys), max(xs), max(ys)) if numbers else (0, 0, 0, 0)
+        # Sorting has a fast path for floats, which min and max lack.
+        xs, ys = sorted(numbers[::2]), sorted(numbers[1::2])
+        self.bounds = x1, y1, x2, y2 = (xs[0], ys[0], xs[-1], ys[-1]) if numbers else (0, 0, 0, 0)
         if len(xs) > limits.MOST_VERTICES:
             raise ValueError(f"has {len(xs):,} vertices, and the limit is {limits.MOST_VERTICES:,}")
         if max(-x1, -y1, x2, y2) > limits.FURTHEST_VERTEX:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mrcnn.datasets.images import read_header
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, PhotoFolder, contents, holds_images, with_suffix
+from mrcnn.datasets.photos import IMAGE_SUFFIXES, PhotoFolder, holds_images, names_in
 from mrcnn.datasets.records import Annotations, Instance, Photo
 from mrcnn.datasets.regions import MaskFile, Outline, covers_pixels
 
@@ -82,14 +82,14 @@ def _fault(instance: Instance, height: int, width: int) -> str | None:
 
 def report_unlisted(files: Sequence[Annotations]) -> None:
     """Report the images that lie among the listed ones, and that no split lists."""
-    listed = {photo.path for each in files for photo in each.photos}
-    listed |= {Path(problem.file) for each in files for problem in each.problems}
+    # As text throughout: pathlib would take seconds over 100,000 names.
+    photos = [(each, photo, str(photo.path)) for each in files for photo in each.photos if photo.path]
+    listed = {path for _, _, path in photos} | {problem.file for each in files for problem in each.problems}
     # An embedded photo often lies beside its annotations too.
-    embedded = {photo.path.with_suffix("") for each in files for photo in each.photos if photo.embedded and photo.path}
-    folders = {
-        photo.path.parent: each for each in files if each.format != "yolo" for photo in each.photos if photo.path
-    }
+    embedded = {os.path.splitext(path)[0] for _, photo, path in photos if photo.embedded}
+    folders = {os.path.dirname(path): each for each, _, path in photos if each.format != "yolo"}
     for folder, annotations in folders.items():
-        for image in with_suffix(contents(folder), *IMAGE_SUFFIXES):
-            if image not in listed and image.with_suffix("") not in embedded:
-                annotations.report("unlisted", image, image.name)
+        for name in names_in(folder):
+            stem, suffix = os.path.splitext(image := os.path.join(folder, name))
+            if image not in listed and suffix.lower() in IMAGE_SUFFIXES and stem not in embedded:
+                annotations.report("unlisted", image, name)

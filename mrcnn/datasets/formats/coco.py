@@ -1,6 +1,7 @@
 """COCO's JSON, as COCO, CVAT, Roboflow, Label Studio, LabelMe and VIA write it."""
 
 import reprlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from mrcnn.datasets import polygons
 from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
 from mrcnn.datasets.regions import CocoOutline, CocoRuns, Outline, Part
+from mrcnn.datasets.text import LazyList
 
 _BACKGROUND_NAMES = ("_background_", "__background__", "background", "bg")
 
@@ -20,7 +22,7 @@ def is_coco(document: Any) -> bool:
 def read(file: Path, document: dict[str, Any], image_folder: Path) -> Annotations:
     result = Annotations("coco", file, image_folder, "annotation")
     with blaming(file):
-        photos, categories = _photos(_entries(document, "images")), _entries(document, "categories")
+        photos, categories = _photos(_entries(document, "images")), list(_entries(document, "categories"))
         names, boxes, painted, used = _category_names(categories), 0, 0, set()
         for position, entry in enumerate(_entries(document, "annotations"), 1):
             number, category = entry.get("id", position), _key(entry.get("category_id"))
@@ -55,11 +57,14 @@ def read(file: Path, document: dict[str, Any], image_folder: Path) -> Annotation
     return result
 
 
-def _entries(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
+def _entries(document: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
     entries = document.get(name) or []
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries if entry):
+    if not isinstance(entries, list | LazyList):
         raise ValueError(f'"{name}" should be a list of objects, but is {reprlib.repr(entries)}')
-    return [entry for entry in entries if entry]
+    for entry in filter(None, entries):
+        if not isinstance(entry, dict):
+            raise ValueError(f'"{name}" should be a list of objects, but holds {reprlib.repr(entry)}')
+        yield entry
 
 
 def _key(value: Any) -> Any:
@@ -70,7 +75,7 @@ def _key(value: Any) -> Any:
     return int(text) if text.isdecimal() and text == str(int(text)) else text
 
 
-def _photos(entries: list[dict[str, Any]]) -> dict[Any, Photo]:
+def _photos(entries: Iterable[dict[str, Any]]) -> dict[Any, Photo]:
     photos: dict[Any, Photo] = {}
     for entry in entries:
         name, key = entry.get("file_name") or entry.get("coco_url"), _key(entry.get("id"))
