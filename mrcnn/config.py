@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from mrcnn.conventions import MATTERPORT, conventions_of
+
 LOSS_NAMES = ("rpn_class_loss", "rpn_bbox_loss", "mrcnn_class_loss", "mrcnn_bbox_loss", "mrcnn_mask_loss")
 # The coarsest pyramid level has this stride, so the network's input must be a multiple of it.
 SIZE_MULTIPLE = 64
@@ -78,6 +80,7 @@ class Config:
     BACKBONE_STRIDES: Sequence[int] = [4, 8, 16, 32, 64]
     TOP_DOWN_PYRAMID_SIZE = 256
     TRAIN_BN: bool | None = False
+    CONVENTIONS: Any = MATTERPORT
 
     # Region proposals
     RPN_ANCHOR_SCALES: Sequence[float] = (32, 64, 128, 256, 512)
@@ -168,7 +171,7 @@ DERIVED_NAMES = tuple(_DERIVED)
 # These shape a model's layers.
 LAYOUT_NAMES = (
     *("BACKBONE", "NUM_CLASSES", "IMAGE_CHANNEL_COUNT", "TOP_DOWN_PYRAMID_SIZE", "RPN_ANCHOR_STRIDE", "RPN_HEAD_WIDTH"),
-    *("POOL_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE", "MASK_POOL_SIZE", "MASK_HEAD_WIDTH", "MASK_SHAPE"),
+    *("POOL_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE", "MASK_POOL_SIZE", "MASK_HEAD_WIDTH", "MASK_SHAPE", "CONVENTIONS"),
 )
 # A change to one of these reaches no model that is built already.
 BUILT_IN_NAMES = (*LAYOUT_NAMES, "TRAIN_BN", "PRECISION", "GPU_COUNT", "RPN_NMS_THRESHOLD", "POST_NMS_ROIS_TRAINING")
@@ -181,7 +184,7 @@ ARCHITECTURE_NAMES = (
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "DEVICE": ("auto", "cpu"),
     "PRECISION": ("float32", "mixed_float16", "mixed_bfloat16"),
-    "IMAGE_RESIZE_MODE": ("square", "pad64", "crop", "none"),
+    "IMAGE_RESIZE_MODE": ("square", "fit", "pad64", "crop", "none"),
     "DATA_START_METHOD": (None, "fork", "spawn"),
     "DETECTION_CLASSES": ("best", "every"),
     "OPTIMIZER": ("sgd", "adam"),
@@ -214,6 +217,7 @@ def validate(config: Config) -> None:
         if nearest and name not in SETTING_NAMES:
             warnings.warn(f"Config.{name} is not a setting and has no effect. Did you mean {nearest[0]}?", stacklevel=3)
     _respell(config)
+    conventions_of(config)
     for name, expected in _faults(config):
         raise ValueError(f"Config.{name} is {getattr(config, name)!r}. Set it to {expected}.")
 
@@ -262,7 +266,9 @@ def _faults(config: Config) -> Iterator[tuple[str, str]]:
     side = "IMAGE_MIN_DIM" if config.IMAGE_RESIZE_MODE in ("crop", "pad64") else "IMAGE_MAX_DIM"
     length = getattr(config, side) or 0
     fixed_size = config.IMAGE_RESIZE_MODE in ("square", "crop")
-    if config.IMAGE_RESIZE_MODE != "none" and (length % SIZE_MULTIPLE or (fixed_size and length <= 0)):
+    if config.IMAGE_RESIZE_MODE == "fit" and length < 1:
+        yield side, "the limit of the long side, in pixels"
+    if config.IMAGE_RESIZE_MODE not in ("none", "fit") and (length % SIZE_MULTIPLE or (fixed_size and length <= 0)):
         nearest = max(round(length / SIZE_MULTIPLE), 1) * SIZE_MULTIPLE
         yield side, f"a multiple of {SIZE_MULTIPLE}, such as {nearest}, so that the pyramid's levels line up"
     if np.size(config.MEAN_PIXEL) not in (1, config.IMAGE_CHANNEL_COUNT):

@@ -2,6 +2,7 @@
 
 # Scripts reach it through this module too, as `modellib.utils`.
 from mrcnn import utils
+from mrcnn.conventions import Conventions
 from mrcnn.distribute.cluster import ClusterError
 from mrcnn.distribute.devices import DeviceError
 from mrcnn.engine.callbacks import MeanAveragePrecisionCallback
@@ -11,6 +12,7 @@ from mrcnn.engine.mask_rcnn import MaskRCNN
 from mrcnn.engine.scoring import evaluate
 from mrcnn.geometry.anchors import compute_backbone_shapes
 from mrcnn.geometry.image_meta import compose_image_meta, mold_image, parse_image_meta, unmold_image
+from mrcnn.network.backbones import Backbone, backbone_names, register_backbone
 from mrcnn.network.backbones.resnet import conv_block, identity_block, resnet_graph
 from mrcnn.network.batch_norm import BatchNorm
 from mrcnn.network.boxes import (
@@ -45,8 +47,10 @@ from mrcnn.pipeline.rpn_targets import build_rpn_targets
 from mrcnn.pipeline.workers import LoaderError
 
 __all__ = [
+    "Backbone",
     "BatchNorm",
     "ClusterError",
+    "Conventions",
     "DataGenerator",
     "DatasetError",
     "DetectionLayer",
@@ -62,6 +66,7 @@ __all__ = [
     "ScaleJitter",
     "UnreadableImageError",
     "apply_box_deltas_graph",
+    "backbone_names",
     "batch_pack_graph",
     "build_detection_targets",
     "build_fpn_mask_graph",
@@ -90,6 +95,7 @@ __all__ = [
     "parse_image_meta",
     "parse_image_meta_graph",
     "refine_detections_graph",
+    "register_backbone",
     "resnet_graph",
     "rpn_bbox_loss_graph",
     "rpn_class_loss_graph",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from mrcnn.config import ARCHITECTURE_NAMES, LOSS_NAMES, Config
+from mrcnn.conventions import MATTERPORT, as_conventions
 
 if TYPE_CHECKING:
     from mrcnn.checking import Report
@@ -44,7 +45,9 @@ def for_weights(weights: "StoredWeights") -> dict[str, Any]:
         )
     settings: dict[str, Any] = {"BACKBONE": weights.backbone}
     if weights.config:
-        return settings | {name: weights.config[name] for name in ARCHITECTURE_NAMES}
+        settings |= {name: weights.config[name] for name in ARCHITECTURE_NAMES if name in weights.config}
+        settings["CONVENTIONS"] = conventions = as_conventions(settings.get("CONVENTIONS", MATTERPORT))
+        return settings | ({"IMAGE_RESIZE_MODE": "fit"} if conventions.pytorch_resizing else {})
     if has_heads(weights):
         return settings | {"RPN_ANCHOR_SCALES": Config.RPN_ANCHOR_SCALES}
     if weights.backbone in ("torch_resnet18", "torch_resnet34"):

@@ -22,14 +22,12 @@ from mrcnn.cli.errors import run_reporting_errors
 from mrcnn.cli.options import add_device_option, positive_int
 from mrcnn.cli.settings import add_settings_option, apply_settings
 from mrcnn.config import ARCHITECTURE_NAMES, Config, validate
-from mrcnn.weights.downloads import download_trained_weights, imagenet_weights_path
+from mrcnn.weights.downloads import download_trained_weights
 from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored import StoredWeights
 
 if TYPE_CHECKING:
     from mrcnn.engine.mask_rcnn import Detections, MaskRCNN
-
-_BY_CLASS = ["mrcnn_class_logits", "mrcnn_bbox_fc", "mrcnn_mask"]
 
 
 class Stage(NamedTuple):
@@ -120,7 +118,9 @@ def _weights_path(name: str, config: Config, logs: str, coco_path: str) -> str |
 
             return runs.last_checkpoint(logs, runs.run_name(config))
         case "imagenet":
-            return imagenet_weights_path()
+            from mrcnn.engine.pretrained import imagenet_weights_for
+
+            return imagenet_weights_for(config)
         case "coco":
             if not os.path.exists(coco_path):
                 download_trained_weights(coco_path)
@@ -135,11 +135,13 @@ def _compare(stored: StoredWeights, config: Config, training: bool) -> list[str]
     bias = stored.groups.get("mrcnn_class_logits", {}).get("mrcnn_class_logits/bias")
     new_classes = training and bias is not None and len(bias) != config.NUM_CLASSES
     saved, own = stored.config or {}, config_to_json(config)
+    if "CONVENTIONS" in saved:  # load_weights explains a difference
+        saved = saved | {"CONVENTIONS": own["CONVENTIONS"]}
     names = [name for name in ARCHITECTURE_NAMES if name in saved and not (new_classes and name == "NUM_CLASSES")]
     if changed := [f"{name}={saved[name]}".replace(" ", "") for name in names if saved[name] != own[name]]:
         flags = " ".join(f"--set {shlex.quote(setting)}" for setting in changed)
         warnings.warn(f"{stored.source} was trained with other settings. To match them, add: {flags}", stacklevel=3)
-    return _BY_CLASS if new_classes else []
+    return stored.layers_by_class() if new_classes else []
 
 
 def train_in_stages(

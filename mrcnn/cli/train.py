@@ -1,6 +1,7 @@
 """Fine-tune on a dataset of any format, track its validation AP, and score the model."""
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Mapping
@@ -15,10 +16,10 @@ from mrcnn.config import Config, validate
 if TYPE_CHECKING:
     from mrcnn.checking import Report
     from mrcnn.engine.mask_rcnn import MaskRCNN
+    from mrcnn.weights.stored import StoredWeights
 
 _WEIGHTS, _EPOCHS = "timm/resnet18.a1_in1k", 12
 _CHECKED_IMAGES, _TRACKED_IMAGES = 2000, 200
-_BY_CLASS = ["mrcnn_class_logits", "mrcnn_bbox_fc", "mrcnn_mask"]
 # The recipe provides for these.
 _HARMLESS = ("no_objects", "too_many")
 
@@ -26,7 +27,9 @@ _HARMLESS = ("no_objects", "too_many")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_data_arguments(parser)
     parser.add_argument(
-        "--weights", default=_WEIGHTS, metavar="W", help="a .h5 checkpoint or a backbone (default: %(default)s)"
+        "--weights",
+        metavar="W",
+        help=f"a checkpoint, a foreign file or a name (default: {_WEIGHTS}, or the ImageNet weights of BACKBONE)",
     )
     options.add_size_option(parser)
     parser.add_argument(
@@ -62,14 +65,23 @@ def _check_data(splits: Mapping[str, Any], config: Config) -> "Report":
     return report
 
 
-def _start(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapping[str, Any]) -> "MaskRCNN":
+def _starting_weights(name: str | None, asked: Mapping[str, Any]) -> "StoredWeights":
     from mrcnn.weights.sources import open_weights
 
-    config, weights, names = (
-        options.sized_config(arguments.size),
-        open_weights(arguments.weights),
-        splits["train"].class_names,
-    )
+    if (name or "imagenet") != "imagenet" or os.path.exists(name or ""):
+        return open_weights(str(name))
+    if "BACKBONE" not in asked:
+        return open_weights(_WEIGHTS)
+    from mrcnn.engine.pretrained import imagenet_weights_for
+
+    config = Config()
+    config.BACKBONE = asked["BACKBONE"]
+    return open_weights(imagenet_weights_for(config))
+
+
+def _start(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapping[str, Any]) -> "MaskRCNN":
+    config, names = options.sized_config(arguments.size), splits["train"].class_names
+    weights = _starting_weights(arguments.weights, asked)
     new_heads = not recipe.has_heads(weights)
     options.apply_training_options(config, arguments, recipe.BATCH_SIZE)
     _update(config, recipe.FINE_TUNING, recipe.for_weights(weights), {"NUM_CLASSES": max(len(names), 2)}, asked)
@@ -80,7 +92,7 @@ def _start(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapp
 
     model = MaskRCNN("training", config, arguments.out)
     # Not load_weights: a checkpoint from a run folder is a starting point here, not a run to continue.
-    model.inner_model.assign(weights, None if new_heads or weights.class_names == names else _BY_CLASS)
+    model.inner_model.assign(weights, None if new_heads or weights.class_names == names else weights.layers_by_class())
     images = {split: dataset.num_images for split, dataset in splits.items()}
     batch_size = config.BATCH_SIZE * model.inner_model.parts.replicas.machines
     _update(config, recipe.for_length(images, batch_size, config, new_heads), asked)

@@ -1,6 +1,7 @@
 """The Keras model behind MaskRCNN.keras_model, which reads and writes matterport's .h5 format."""
 
 import os
+import re
 import types
 import warnings
 from collections.abc import Sequence
@@ -11,10 +12,13 @@ import numpy as np
 
 from mrcnn.config import BUILT_IN_NAMES, Config
 from mrcnn.distribute.replicas import Replicas
+from mrcnn.engine.pretrained import from_keras_application
 from mrcnn.engine.stored_config import config_to_json
 from mrcnn.network.assembly import Network
+from mrcnn.network.backbones.applications import APPLICATIONS
 from mrcnn.network.initial_weights import start_for_fine_tuning
 from mrcnn.network.variables import flat_variables, named_variables, read_variable, synchronise_batch_norm
+from mrcnn.weights.backbones import HEAD_LAYERS
 from mrcnn.weights.h5 import write_h5
 from mrcnn.weights.matching import match_weights
 from mrcnn.weights.report import LoadReport, abbreviate
@@ -64,7 +68,7 @@ class KerasModel(keras.Model):
         self, filepath: FilePath, by_name: bool = False, skip_mismatch: bool = False, **_: Any
     ) -> LoadReport:
         """Load by weight name, whatever `by_name` says. `skip_mismatch` excludes the layers whose shapes differ."""
-        stored = open_weights(filepath)
+        stored = self.open_weights(filepath)
         exclude = []
         if skip_mismatch:
             shapes = {key: tuple(variable.shape) for key, variable in flat_variables(self).items()}
@@ -72,13 +76,20 @@ class KerasModel(keras.Model):
             exclude = sorted({key.rpartition("/")[0] for key, x in arrays if shapes.get(key, x.shape) != x.shape})
         return self.assign(stored, exclude)
 
+    def open_weights(self, filepath: FilePath) -> StoredWeights:
+        """`open_weights`, and for a backbone of keras.applications, Keras's own file of it too."""
+        backbone = self._backbone_name()
+        stored = open_weights(filepath)
+        ours = stored.backbone or stored.config or any(re.fullmatch(HEAD_LAYERS, name) for name in stored.groups)
+        return stored if ours or backbone not in APPLICATIONS else from_keras_application(backbone, os.fspath(filepath))
+
     def assign(self, stored: StoredWeights, exclude: Sequence[str] | str | None) -> LoadReport:
         """Take every weight that `stored` has by name, or on an error none, and print what was done."""
         wanted = {
             group: {key: tuple(variable.shape) for key, variable in variables.items()}
             for group, variables in named_variables(self).items()
         }
-        arrays, report = match_weights(stored, wanted, exclude, self._backbone_name())
+        arrays, report = match_weights(stored, wanted, exclude, self._backbone_name(), self.parts.network.conventions)
         variables = flat_variables(self)
         for key, array in arrays.items():
             variables[key].assign(array.astype(variables[key].dtype.as_numpy_dtype, copy=False))

@@ -21,13 +21,15 @@ from mrcnn.engine import inspection, predictor, runs
 from mrcnn.engine.inspection import log
 from mrcnn.engine.keras_model import FilePath, KerasModel, build_keras_model
 from mrcnn.engine.preparation import fit_generator, start_training
+from mrcnn.engine.pretrained import imagenet_weights_for
 from mrcnn.engine.state import TrainingState
 from mrcnn.engine.stored_config import config_from_json
 from mrcnn.engine.update_rules import keras_optimizer
 from mrcnn.geometry.anchors import image_anchors
 from mrcnn.network.anchors import normalised_anchors
+from mrcnn.network.backbones.stages import layers_from_stage
 from mrcnn.network.variables import leaf_layers
-from mrcnn.weights.downloads import imagenet_weights_path
+from mrcnn.weights.backbones import HEAD_LAYERS
 from mrcnn.weights.h5 import read_training_state
 from mrcnn.weights.report import LoadReport, abbreviate
 from mrcnn.weights.sources import open_weights
@@ -35,8 +37,7 @@ from mrcnn.weights.stored import StoredWeights
 
 Detections = dict[str, np.ndarray]
 
-_HEADS = "(mrcnn|rpn|fpn)_.*"
-LAYER_GROUPS = {"heads": _HEADS, **{f"{n}+": f"(res|bn)[{n}-5].*|{_HEADS}" for n in (3, 4, 5)}, "all": ".*"}
+LAYER_GROUPS = {"heads": HEAD_LAYERS, **{f"{n}+": f"(res|bn)[{n}-5].*|{HEAD_LAYERS}" for n in (3, 4, 5)}, "all": ".*"}
 
 
 class MaskRCNN:
@@ -115,12 +116,12 @@ class MaskRCNN:
     def load_weights(
         self, filepath: FilePath, by_name: bool = False, exclude: Sequence[str] | None = None
     ) -> LoadReport:
-        """Load a .h5 file, or a pretrained backbone such as "timm/resnet18.a1_in1k", and print and return a report.
+        """Load a .h5, PyTorch or Detectron file, or a name like "timm/resnet18.a1_in1k". Prints and returns a report.
 
         Weights are always matched by name, whatever `by_name` says. `exclude` names layers to leave as they are.
         A checkpoint in a run folder makes `train` continue that run.
         """
-        return self._load(open_weights(filepath), filepath, exclude)
+        return self._load(self.inner_model.open_weights(filepath), filepath, exclude)
 
     def _load(self, stored: StoredWeights, filepath: FilePath, exclude: Sequence[str] | None) -> LoadReport:
         path = os.path.abspath(filepath) if os.path.exists(filepath) else os.fspath(filepath)
@@ -139,8 +140,8 @@ class MaskRCNN:
         return report
 
     def get_imagenet_weights(self) -> str:
-        """Download Keras's ImageNet ResNet-50 if it is not cached, and return its path."""
-        return imagenet_weights_path()
+        """Download the backbone's ImageNet weights if they are not cached, and return their path."""
+        return imagenet_weights_for(self.config)
 
     def set_log_dir(self, model_path: FilePath | None = None) -> None:
         """Start a new run, or take the folder and epoch of the checkpoint `model_path` if it lies in a run folder."""
@@ -210,7 +211,7 @@ class MaskRCNN:
             no_augmentation_sources: the sources whose images are not augmented.
         """
         self._require_mode("training", "train")
-        self.set_trainable(LAYER_GROUPS.get(layers, layers))
+        self.set_trainable(self._layer_regex(layers))
         if not self.inner_model.trainable_weights:
             raise ValueError(
                 f"layers={layers!r} matches no layer. Use {', '.join(LAYER_GROUPS)} or a regular expression."
@@ -218,6 +219,14 @@ class MaskRCNN:
         self.compile(learning_rate, self.config.LEARNING_MOMENTUM)
         options = {"augmentation": augmentation, "no_augmentation_sources": no_augmentation_sources}
         start_training(self, self.config, (train_dataset, val_dataset), epochs, custom_callbacks or (), **options)
+
+    def _layer_regex(self, layers: str) -> str:
+        """A stage is known by the backbone's graph, whatever its layers are called."""
+        if layers not in ("3+", "4+", "5+"):
+            return LAYER_GROUPS.get(layers, layers)
+        network = self.inner_model.parts.network
+        names = layers_from_stage(network.inputs[0], network.stages, int(layers[0]))
+        return "|".join([LAYER_GROUPS[layers], *map(re.escape, sorted(names))])
 
     def _require_mode(self, mode: str, method: str) -> None:
         if self.mode != mode:
@@ -233,7 +242,10 @@ class MaskRCNN:
         self, detections: np.ndarray, mrcnn_mask: np.ndarray, original_image_shape: Any, image_shape: Any, window: Any
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """From one image's network outputs to pixel boxes [N, 4], class ids [N], scores [N] and masks [H, W, N]."""
-        return predictor.unmold_detections(detections, mrcnn_mask, original_image_shape, image_shape, window)
+        continuous = self.inner_model.parts.network.conventions.continuous_boxes
+        return predictor.unmold_detections(
+            detections, mrcnn_mask, original_image_shape, image_shape, window, continuous
+        )
 
     def detect(self, images: Sequence[np.ndarray], verbose: int = 0) -> list[Detections]:
         """Find the objects in any number of images, of any sizes, with values from 0 to 255.

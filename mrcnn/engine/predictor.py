@@ -10,14 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
+from mrcnn.conventions import conventions_of
 from mrcnn.distribute.replicas import Replicas
 from mrcnn.geometry.boxes import denorm_boxes, norm_boxes
 from mrcnn.geometry.image_meta import compose_image_meta, mold_image
-from mrcnn.geometry.masks import unmold_masks
-from mrcnn.network.anchors import normalised_anchors
+from mrcnn.geometry.masks import unmold_masks, unmold_masks_as_pytorch
 from mrcnn.network.assembly import Network
 from mrcnn.pipeline.contract import conform_image
-from mrcnn.pipeline.example import resize_for
+from mrcnn.pipeline.placement import resize_for
 
 
 class Predictor:
@@ -30,7 +30,7 @@ class Predictor:
         self._traced: Any = None
 
     def _placed_anchors(self, size: tuple[int, int]) -> list[tf.Tensor]:
-        return self.replicas.place([normalised_anchors(self.network.config, size)] * self.replicas.count)
+        return self.replicas.place([self.network.anchors(size)] * self.replicas.count)
 
     def traced(self) -> Any:
         config = self.network.config
@@ -74,7 +74,8 @@ def mold_inputs(images: Sequence[Any], config: Config) -> tuple[np.ndarray, np.n
         image = conform_image(image, config, f"image {index}")
         if image.dtype.kind == "f" and not np.isfinite(image).all():
             raise ValueError(f"Image {index} has NaN or infinite pixels. Replace them, as np.nan_to_num does.")
-        resized, window, scale, _, _ = resize_for(config, image)
+        unrounded = conventions_of(config).pytorch_resizing
+        resized, window, scale, _, _ = resize_for(config, image.astype(np.float32) if unrounded else image)
         molded.append(mold_image(resized, config))
         metas.append(
             compose_image_meta(0, image.shape, resized.shape, window, scale, np.zeros(config.NUM_CLASSES, int))
@@ -86,7 +87,12 @@ def mold_inputs(images: Sequence[Any], config: Config) -> tuple[np.ndarray, np.n
 
 
 def unmold_detections(
-    detections: np.ndarray, class_masks: np.ndarray, original_shape: Any, molded_shape: Any, window: Any
+    detections: np.ndarray,
+    class_masks: np.ndarray,
+    original_shape: Any,
+    molded_shape: Any,
+    window: Any,
+    continuous: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """One image's pixel boxes [N, 4], class ids [N], scores [N] and masks bool [H, W, N], at its original size.
 
@@ -94,8 +100,15 @@ def unmold_detections(
     `window` that the image fills in the molded one.
     """
     count = int(np.cumprod(detections[:, 4] > 0).sum())
-    corners = norm_boxes(np.asarray(window), molded_shape[:2]).reshape(2, 2)
+    corners = norm_boxes(np.asarray(window), molded_shape[:2], continuous=continuous).reshape(2, 2)
     within = (detections[:count, :4] - np.tile(corners[0], 2)) / np.tile(corners[1] - corners[0], 2)
+    if continuous:
+        size = np.tile(original_shape[:2], 2)
+        exact, class_ids = within * size.astype(np.float32), detections[:count, 4].astype(np.int32)
+        near = np.minimum(np.rint(exact[:, :2]), size[:2] - 1)
+        boxes = np.hstack([near, np.maximum(np.rint(exact[:, 2:]), near + 1)]).astype(np.int32)
+        masks = unmold_masks_as_pytorch(class_masks[np.arange(count), :, :, class_ids], exact, original_shape)
+        return boxes, class_ids, detections[:count, 5], masks
     boxes = denorm_boxes(within, original_shape[:2])
     rows = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1))
     class_ids = detections[rows, 4].astype(np.int32)

@@ -38,8 +38,9 @@ def start_training(
     owner.class_names = parts.class_names = [str(name) for name in datasets[0].class_names]
     state = owner.training_state = _state_to_continue(owner.training_state, owner.epoch, config, parts.replicas)
     rois = 0 if config.USE_RPN_ROIS else config.POST_NMS_ROIS_TRAINING
+    common = {"random_rois": rois, "batch_size": config.BATCH_SIZE * parts.replicas.machines}
     sources = [
-        ExampleSource(dataset, config, state.seed, role=role, random_rois=rois, **options if role == "training" else {})
+        ExampleSource(dataset, config, state.seed, role=role, **common, **options if role == "training" else {})
         for role, dataset in by_role.items()
     ]
     TrainingRun(owner, state, config).run(sources, epochs, callbacks)

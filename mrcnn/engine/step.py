@@ -15,7 +15,6 @@ from mrcnn.config import LOSS_NAMES, Config
 from mrcnn.distribute.replicas import Replicas
 from mrcnn.engine.keras_model import KerasModel
 from mrcnn.engine.update_rules import UPDATE_RULES
-from mrcnn.network.anchors import normalised_anchors
 from mrcnn.network.replica_sums import sum_over_replicas
 from mrcnn.network.variables import flat_variables, leaf_layers, read_variable
 from mrcnn.pipeline.batches import collate
@@ -98,7 +97,7 @@ class TrainingStep:
         return self.replicas.place([np.float32(value)] * len(self.replicas.devices))
 
     def _placed_anchors(self, size: tuple[int, int]) -> list[tf.Tensor]:
-        return self.replicas.place([normalised_anchors(self.network.config, size)] * len(self.replicas.devices))
+        return self.replicas.place([self.network.anchors(size)] * len(self.replicas.devices))
 
     def _shards(self, examples: Sequence[Example]) -> list[dict[str, tf.Tensor]]:
         each = len(examples) // len(self.replicas.devices)

@@ -1,15 +1,20 @@
 """A Config as the JSON values that a checkpoint carries, and back."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from mrcnn.config import DERIVED_NAMES, SETTING_NAMES, Config
+from mrcnn.conventions import as_conventions, conventions_of
 
 _FUNCTION = "function"
 # These describe the machine that trained the model, not the model.
 _OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "DATA_WORKERS", "DATA_START_METHOD")
-_ARRAYS = ("MEAN_PIXEL", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV")
+_READERS: dict[str, Any] = {
+    **dict.fromkeys(("MEAN_PIXEL", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV"), np.array),
+    "CONVENTIONS": as_conventions,
+}
 
 
 def _plain(value: Any) -> Any:
@@ -26,7 +31,8 @@ def _plain(value: Any) -> Any:
 
 def config_to_json(config: Config) -> dict[str, Any]:
     """The settings alone: a subclass's own attributes may hold paths or secrets. A function leaves only its name."""
-    return {name: _plain(getattr(config, name)) for name in SETTING_NAMES if name not in DERIVED_NAMES}
+    settings = {name: getattr(config, name) for name in SETTING_NAMES if name not in DERIVED_NAMES}
+    return _plain(settings | {"CONVENTIONS": dataclasses.asdict(conventions_of(config))})
 
 
 def config_from_json(stored: dict[str, Any], overrides: dict[str, Any], source: str) -> Config:
@@ -41,7 +47,7 @@ def config_from_json(stored: dict[str, Any], overrides: dict[str, Any], source: 
                     f"holds no code. Pass it again: from_checkpoint(path, BACKBONE={value[_FUNCTION]})."
                 )
         elif name in SETTING_NAMES and name not in _OF_THE_MACHINE:
-            setattr(config, name, np.array(value) if name in _ARRAYS else value)
+            setattr(config, name, _READERS[name](value) if name in _READERS else value)
     for name, value in overrides.items():
         setattr(config, name, value)
     return config

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mrcnn.conventions import conventions_of
+
 if TYPE_CHECKING:
     from mrcnn.config import Config
 
@@ -78,6 +80,13 @@ def compute_backbone_shapes(config: Config, image_shape: Sequence[int] | np.ndar
     return np.ceil(np.divide(image_shape[:2], np.reshape(config.BACKBONE_STRIDES, (-1, 1)))).astype(int)
 
 
+def anchor_grids(config: Config, image_shape: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Return [levels with anchors, (rows, columns, anchors in a cell)]: how `image_anchors` is laid out."""
+    per_cell = [np.size(scale) * np.size(config.RPN_ANCHOR_RATIOS) for scale in config.RPN_ANCHOR_SCALES]
+    cells = -(-compute_backbone_shapes(config, image_shape)[: len(per_cell)] // config.RPN_ANCHOR_STRIDE)
+    return np.column_stack([cells, per_cell])
+
+
 def image_anchors(config: Config, image_shape: Sequence[int] | np.ndarray) -> np.ndarray:
     """Return the pixel anchors, float64 [A, 4], of a moulded image of (height, width, ...) pixels.
 
@@ -89,15 +98,33 @@ def image_anchors(config: Config, image_shape: Sequence[int] | np.ndarray) -> np
         tuple(map(tuple, compute_backbone_shapes(config, image_shape).tolist())),
         tuple(config.BACKBONE_STRIDES),
         config.RPN_ANCHOR_STRIDE,
+        tuple(map(int, image_shape[:2])) if conventions_of(config).whole_pixel_anchors else None,
     )
 
 
 # Bounded because "pad64" meets many image sizes, and the anchors of one 1024 x 1024 image take 8 MB.
 @lru_cache(maxsize=8)
-def _cached_anchors(scales: tuple, ratios: tuple, shapes: tuple, strides: tuple, anchor_stride: int) -> np.ndarray:
-    anchors = generate_pyramid_anchors(scales, ratios, shapes, strides, anchor_stride)
+def _cached_anchors(
+    scales: tuple, ratios: tuple, shapes: tuple, strides: tuple, anchor_stride: int, whole_pixels_in: tuple | None
+) -> np.ndarray:
+    if whole_pixels_in is None:
+        anchors = generate_pyramid_anchors(scales, ratios, shapes, strides, anchor_stride)
+    else:
+        levels = zip(scales, shapes, strict=False)
+        anchors = np.vstack(
+            [_whole_pixel_anchors(x, ratios, shape, whole_pixels_in, anchor_stride) for x, shape in levels]
+        )
     anchors.flags.writeable = False
     return anchors
+
+
+def _whole_pixel_anchors(
+    scales: tuple, ratios: tuple, shape: tuple, image_size: tuple, anchor_stride: int
+) -> np.ndarray:
+    """torchvision's. Where the coarsest map rounds up, its step is short of the stride: 61 at 800 pixels."""
+    cells = np.mgrid[: shape[0] : anchor_stride, : shape[1] : anchor_stride].reshape(2, -1).T
+    centres = np.tile(cells * (np.array(image_size) // shape), 2)
+    return (centres[:, None] + np.rint(generate_anchors(scales, ratios, (1, 1), 1, 1))).reshape(-1, 4)
 
 
 def best_anchor_overlaps(

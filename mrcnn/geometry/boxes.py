@@ -141,13 +141,15 @@ def _corners_and_extent(boxes: ArrayLike, shape: ArrayLike) -> tuple[np.ndarray,
     return corners, np.tile(size - 1, 2)
 
 
-def norm_boxes(boxes: ArrayLike, shape: ArrayLike) -> np.ndarray:
+def norm_boxes(boxes: ArrayLike, shape: ArrayLike, *, continuous: bool = False) -> np.ndarray:
     """Turn pixel boxes [..., 4] in an image of `shape` (height, width) into normalised float32 ones.
 
-    0 is the first pixel and 1 the last.
+    0 is the first pixel and 1 the last or, with `continuous`, they are the image's edges.
     """
     corners, extent = _corners_and_extent(boxes, shape)
-    return ((corners - _FAR_CORNER) / np.maximum(extent, 1)).astype(np.float32)
+    return (corners / (extent + 1) if continuous else (corners - _FAR_CORNER) / np.maximum(extent, 1)).astype(
+        np.float32
+    )
 
 
 def denorm_boxes(boxes: ArrayLike, shape: ArrayLike) -> np.ndarray:

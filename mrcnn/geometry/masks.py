@@ -9,6 +9,7 @@ import mmap
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -196,3 +197,16 @@ def unmold_masks(masks: ArrayLike, boxes: ArrayLike, image_shape: Shape) -> np.n
         )
     require_same_count(masks=len(probabilities), boxes=len(corners))
     return _paste_all(probabilities, corners, image_shape, 0.5)
+
+
+def unmold_masks_as_pytorch(masks: np.ndarray, boxes: np.ndarray, image_shape: Shape) -> np.ndarray:
+    """`unmold_masks` for float pixel boxes: each mask gets a blank rim, and covers its grown box's whole pixels."""
+    result = blank_stack(image_shape, len(boxes))
+    centres, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    halves = halves * np.float32((masks.shape[1] + 2) / masks.shape[1])
+    grown = np.hstack([centres - halves, centres + halves]).astype(int) + np.array([0, 0, 1, 1])
+    for index, (y1, x1, y2, x2) in enumerate(grown.tolist()):
+        stretched = cv2.resize(np.pad(masks[index], 1), (x2 - x1, y2 - y1))[max(-y1, 0) :, max(-x1, 0) :]
+        place = result[max(y1, 0) : y2, max(x1, 0) : x2, index]
+        place[:] = stretched[: place.shape[0], : place.shape[1]] >= 0.5
+    return result

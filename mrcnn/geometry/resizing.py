@@ -12,7 +12,7 @@ from mrcnn.geometry.interpolation import bilinear, with_scikit_image
 Rectangle = tuple[int, int, int, int]
 Padding = list[tuple[int, int]]
 
-_MODES = ("none", "square", "pad64", "crop")
+_MODES = ("none", "square", "fit", "pad64", "crop")
 _EDGE_MODES = ("constant", "edge", "symmetric", "reflect", "wrap")
 
 
@@ -76,7 +76,7 @@ def resizing_scale(
 ) -> float:
     """Return the factor by which `resize_image` scales an image of `size` (height, width)."""
     scale = 1 if mode == "none" else max(1, (min_dim or 0) / min(size), min_scale or 0)
-    too_long = mode == "square" and max_dim and scaled_length(max(size), scale) > max_dim
+    too_long = mode in ("square", "fit") and max_dim and scaled_length(max(size), scale) > max_dim
     return max_dim / max(size) if max_dim and too_long else scale
 
 
@@ -93,10 +93,10 @@ def resize_image(
 
     Args:
         min_dim: enlarge until the short side has this many pixels.
-        max_dim: in "square" mode, the limit of the long side, which overrides `min_dim` and `min_scale`.
+        max_dim: in "square" and "fit" mode, the limit of the long side, which overrides `min_dim` and `min_scale`.
         min_scale: scale by this factor at least.
-        mode: "square" pads to `max_dim` x `max_dim`; "pad64" pads each side to a multiple of 64; "crop" cuts out
-            `min_dim` x `min_dim` at random; "none" returns the image as it is.
+        mode: "square" pads to `max_dim` x `max_dim`; "fit" and "pad64" pad each side to a multiple of 64;
+            "crop" cuts out `min_dim` x `min_dim` at random; "none" returns the image as it is.
         rng: places the crop. Without it, Python's `random` module does.
 
     Returns:
@@ -138,8 +138,8 @@ def _check_request(image: np.ndarray, min_dim: int | None, max_dim: int | None, 
             f"image: expected a non-empty [height, width] or [height, width, channels] array, received shape "
             f"{image.shape}. Pass one decoded image at a time."
         )
-    if mode == "square" and (max_dim or 0) < 1:
-        raise ValueError(f'max_dim: expected a size in pixels for "square", received {max_dim}. Set IMAGE_MAX_DIM.')
+    if mode in ("square", "fit") and (max_dim or 0) < 1:
+        raise ValueError(f'max_dim: expected a size in pixels for "{mode}", received {max_dim}. Set IMAGE_MAX_DIM.')
     if mode == "crop" and (min_dim or 0) < 1:
         raise ValueError(f'min_dim: expected a size in pixels for "crop", received {min_dim}. Set IMAGE_MIN_DIM.')
     if mode == "pad64" and min_dim and min_dim % 64:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import SIZE_MULTIPLE, Config
+from mrcnn.conventions import conventions_of
 from mrcnn.geometry.anchors import image_anchors
 from mrcnn.geometry.boxes import norm_boxes
 from mrcnn.network.tensors import Float32Layer
@@ -21,7 +22,8 @@ def normalised_anchors(config: Config, image_shape: Sequence[int]) -> np.ndarray
             f"The network needs sides that are multiples of {SIZE_MULTIPLE // 2}, but the image is {height} x {width} "
             f"after IMAGE_RESIZE_MODE = {config.IMAGE_RESIZE_MODE!r}. Use 'pad64' or 'square'."
         )
-    return norm_boxes(image_anchors(config, image_shape), (height, width))
+    continuous = conventions_of(config).continuous_boxes
+    return norm_boxes(image_anchors(config, image_shape), (height, width), continuous=continuous)
 
 
 class AnchorsLayer(Float32Layer):

@@ -14,9 +14,11 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import BUILT_IN_NAMES, LOSS_NAMES, Config
+from mrcnn.conventions import conventions_of
 from mrcnn.network import losses
-from mrcnn.network.anchors import AnchorsLayer
-from mrcnn.network.backbones import build_backbone
+from mrcnn.network.anchors import AnchorsLayer, normalised_anchors
+from mrcnn.network.backbones import backbone_of, build_backbone
+from mrcnn.network.backbones.alignment import align_stages
 from mrcnn.network.boxes import norm_boxes_graph
 from mrcnn.network.detections import DetectionLayer
 from mrcnn.network.fpn import build_pyramid
@@ -66,11 +68,14 @@ class Network:
     def __init__(self, mode: str, config: Config) -> None:
         # Layers read settings when they are traced, which may be long after the user has reused the object.
         self.config = config = copy.copy(config)
+        self.conventions = conventions = conventions_of(config)
         training = mode == "training"
         with _building(config):
             image = keras.Input((None, None, int(config.IMAGE_SHAPE[2])), name="input_image")
             metas = keras.Input((config.IMAGE_META_SIZE,), name="input_image_meta")
-            levels = build_pyramid(build_backbone(image, config), config.TOP_DOWN_PYRAMID_SIZE)
+            self.stages = build_backbone(image, config)
+            aligned, self.smallest_side = align_stages(image, self.stages, config, backbone_of(config).exact)
+            levels = build_pyramid(aligned, config.TOP_DOWN_PYRAMID_SIZE)
             self.pyramid = keras.Model(image, levels, name="pyramid")
             self.rpn = build_rpn_model(
                 config.RPN_ANCHOR_STRIDE,
@@ -85,9 +90,11 @@ class Network:
             count = config.POST_NMS_ROIS_TRAINING if training else config.POST_NMS_ROIS_INFERENCE
             self.proposals = ProposalLayer(count, config.RPN_NMS_THRESHOLD, config, name="ROI")
             classes, train_bn = config.NUM_CLASSES, config.TRAIN_BN
-            self.box_head = BoxHead(config.POOL_SIZE, classes, train_bn, config.FPN_CLASSIF_FC_LAYERS_SIZE)
+            self.box_head = BoxHead(config.POOL_SIZE, classes, train_bn, config.FPN_CLASSIF_FC_LAYERS_SIZE, conventions)
             doublings = round(math.log2(config.MASK_SHAPE[0] / config.MASK_POOL_SIZE))
-            self.mask_head = MaskHead(config.MASK_POOL_SIZE, classes, train_bn, doublings, config.MASK_HEAD_WIDTH)
+            self.mask_head = MaskHead(
+                config.MASK_POOL_SIZE, classes, train_bn, doublings, config.MASK_HEAD_WIDTH, conventions
+            )
             self.detections = DetectionLayer(config, name="mrcnn_detection")
             wire = self._wire_training if training else self._wire_inference
             self.inputs, self.outputs = wire(image, metas, levels)
@@ -105,6 +112,21 @@ class Network:
                 )
         vars(self.config).update(config.to_dict() | built)
 
+    def anchors(self, size: tuple[int, int]) -> np.ndarray:
+        """Normalised anchors [A, 4] for molded images of `size` (height, width)."""
+        if min(size) < self.smallest_side:
+            raise ValueError(
+                f"The backbone needs sides of {self.smallest_side} pixels or more, and an image is {size[0]} x "
+                f"{size[1]} after resizing. Raise IMAGE_MIN_DIM, or use IMAGE_RESIZE_MODE = 'square'."
+            )
+        return normalised_anchors(self.config, size)
+
+    def _normalise(self, boxes: Any, images: Any) -> tf.Tensor:
+        return norm_boxes_graph(boxes, tf.shape(images)[1:3], continuous=self.conventions.continuous_boxes)
+
+    def _propose(self, probs: Any, deltas: Any, anchors: Any, metas: Any) -> Any:
+        return self.proposals([probs, deltas, anchors, *[metas] * self.conventions.proposals_per_level])
+
     def _with_anchors(self, levels: list[Any]) -> list[Any]:
         return levels[: len(self.config.RPN_ANCHOR_SCALES)]
 
@@ -115,7 +137,7 @@ class Network:
 
     def _find_objects(self, metas: Any, anchors: Any, levels: list[Any], **head_arguments: Any) -> list[Any]:
         _, rpn_probs, rpn_deltas = self._dense_rpn(levels)
-        rois = self.proposals([rpn_probs, rpn_deltas, anchors])
+        rois = self._propose(rpn_probs, rpn_deltas, anchors, metas)
         _, probs, deltas = self.box_head(rois, metas, levels, **head_arguments)
         return [self.detections([rois, probs, deltas, metas]), probs, deltas, rois, rpn_probs, rpn_deltas]
 
@@ -140,10 +162,12 @@ class Network:
         ]
 
         def normalised(boxes: Any, name: str) -> Any:
-            return _function_layer(lambda x: norm_boxes_graph(x[0], tf.shape(x[1])[1:3]), name)([boxes, image])
+            return _function_layer(lambda x: self._normalise(*x), name)([boxes, image])
 
         rpn_logits, rpn_probs, rpn_deltas = rpn_outputs = self._dense_rpn(levels)
-        candidates = proposals = self.proposals([rpn_probs, rpn_deltas, AnchorsLayer(config, name="anchors")(image)])
+        candidates = proposals = self._propose(
+            rpn_probs, rpn_deltas, AnchorsLayer(config, name="anchors")(image), metas
+        )
         if not config.USE_RPN_ROIS:
             inputs.append(keras.Input((config.POST_NMS_ROIS_TRAINING, 4), dtype="int32", name="input_roi"))
             candidates = normalised(inputs[-1], "normalised_rois")
@@ -183,7 +207,7 @@ class Network:
         """The losses of one replica's `batch` (see pipeline.batches.collate), in the order of LOSS_NAMES."""
         config, metas = self.config, batch["metas"]
         images = tf.cast(batch["images"], tf.float32) - np.asarray(config.MEAN_PIXEL, np.float32)
-        gt_boxes = norm_boxes_graph(batch["gt_boxes"], tf.shape(images)[1:3])
+        gt_boxes = self._normalise(batch["gt_boxes"], images)
         levels = self.pyramid(images, training=training)
 
         proposals, origins = self._training_proposals(batch, levels, gt_boxes)
@@ -192,7 +216,7 @@ class Network:
         slots, labels = positive_slots(config), batch["anchor_labels"]
         class_ids, instance_ids, rois = (x[:, :slots] for x in (sample.class_ids, sample.instance_ids, sample.rois))
         parents = tf.gather(origins, sample.proposal_ids[:, :slots], batch_dims=1)
-        from_rpn = parents < tf.shape(batch["anchors"])[0]
+        from_rpn = (parents < tf.shape(batch["anchors"])[0]) & (not self.conventions.proposals_per_level)
         parents = tf.where(from_rpn, parents, 0)
         anchor_ids, labelled = tf.concat([batch["anchor_ids"], parents], 1), labels.shape[1]
         rpn_logits, rpn_deltas = rpn_at_anchors(self.rpn, self._with_anchors(levels), anchor_ids)
@@ -221,10 +245,13 @@ class Network:
 
         if self.config.USE_RPN_ROIS:
             _, probs, deltas = map(tf.stop_gradient, self._dense_rpn(levels))
-            propose = partial(self.proposals.propose, anchors=batch["anchors"])
-            proposals, origins = per_image(propose, [probs, deltas], (tf.float32, tf.int32))
+
+            def propose(own_probs: tf.Tensor, own_deltas: tf.Tensor, meta: tf.Tensor) -> Any:
+                return self.proposals.propose(own_probs, own_deltas, batch["anchors"], meta)
+
+            proposals, origins = per_image(propose, [probs, deltas, batch["metas"]], (tf.float32, tf.int32))
         else:
-            proposals = norm_boxes_graph(batch["rois"], tf.shape(batch["images"])[1:3])
+            proposals = self._normalise(batch["rois"], batch["images"])
             origins = numbered(proposals, 0)
         if self.config.USE_GT_ROIS:
             origins = tf.concat([origins, numbered(gt_boxes, proposals.shape[1])], 1)

@@ -4,8 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-# A box may grow e**20 times: far past any image, and still far from float32's overflow.
-MAX_LOG_GROWTH = 20.0
+from mrcnn.conventions import MATTERPORT
 
 
 def _centre_and_size(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -17,10 +16,12 @@ def area(boxes: tf.Tensor) -> tf.Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
-def apply_box_deltas_graph(boxes: tf.Tensor, deltas: tf.Tensor) -> tf.Tensor:
+def apply_box_deltas_graph(
+    boxes: tf.Tensor, deltas: tf.Tensor, *, max_log_growth: float = MATTERPORT.max_log_growth
+) -> tf.Tensor:
     """Move and stretch `boxes` by `deltas`."""
     centre, size = _centre_and_size(boxes)
-    new_size = size * tf.exp(tf.minimum(deltas[..., 2:], MAX_LOG_GROWTH))
+    new_size = size * tf.exp(tf.minimum(deltas[..., 2:], max_log_growth))
     corner = centre + deltas[..., :2] * size - 0.5 * new_size
     return tf.concat([corner, corner + new_size], -1)
 
@@ -51,8 +52,10 @@ def _scale_and_shift(shape: Any) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.tile(tf.cast(shape, tf.float32) - 1, [2]), tf.constant([0.0, 0.0, 1.0, 1.0])
 
 
-def norm_boxes_graph(boxes: tf.Tensor, shape: Any) -> tf.Tensor:
-    """Pixel boxes to normalised ones, in an image of `shape` (height, width)."""
+def norm_boxes_graph(boxes: tf.Tensor, shape: Any, *, continuous: bool = False) -> tf.Tensor:
+    """Pixel boxes to normalised ones, in an image of `shape` (height, width), as `norm_boxes` does."""
+    if continuous:
+        return tf.cast(boxes, tf.float32) / tf.tile(tf.cast(shape, tf.float32), [2])
     scale, shift = _scale_and_shift(shape)
     return (tf.cast(boxes, tf.float32) - shift) / scale
 
@@ -77,3 +80,9 @@ def trim_zeros_graph(boxes: tf.Tensor, name: str = "trim_zeros") -> tuple[tf.Ten
 def off_the_border(boxes: tf.Tensor) -> tf.Tensor:
     """Move edges on the far border just inside, or rounding decides whether a crop's last samples miss and read 0."""
     return tf.where(tf.equal(boxes, 1), 1 - 1e-6, boxes)
+
+
+def cell_centres(boxes: tf.Tensor, cells: Any) -> tf.Tensor:
+    """The boxes through the first and the last centre of the `cells` (rows, columns) that tile each of `boxes`."""
+    half_cell = (boxes[..., 2:] - boxes[..., :2]) / (2 * tf.cast(cells, tf.float32))
+    return tf.concat([boxes[..., :2] + half_cell, boxes[..., 2:] - half_cell], -1)

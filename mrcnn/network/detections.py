@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.network.boxes import apply_box_deltas_graph, area, clip_boxes_graph, norm_boxes_graph
-from mrcnn.network.tensors import Float32Layer, pad_rows, parse_image_meta_graph, per_image
+from mrcnn.conventions import conventions_of
+from mrcnn.network.boxes import apply_box_deltas_graph, area, clip_boxes_graph
+from mrcnn.network.tensors import Float32Layer, normalised_windows, pad_rows, per_image
 
 
 def refine_detections_graph(
@@ -25,7 +26,9 @@ def refine_detections_graph(
         eligible &= class_ids == tf.argmax(probs, 1, tf.int32)[:, None]
     pairs = tf.where(eligible)  # [candidates, (ROI, class)]
     own_deltas = tf.gather_nd(deltas, pairs) * tf.constant(config.BBOX_STD_DEV, tf.float32)
-    boxes = clip_boxes_graph(apply_box_deltas_graph(tf.gather(rois, pairs[:, 0]), own_deltas), window)
+    growth = conventions_of(config).max_log_growth
+    boxes = apply_box_deltas_graph(tf.gather(rois, pairs[:, 0]), own_deltas, max_log_growth=growth)
+    boxes = clip_boxes_graph(boxes, window)
     rows = tf.concat([boxes, tf.cast(pairs[:, 1:], tf.float32), tf.gather_nd(probs, pairs)[:, None]], 1)
     # A box found in the padding has no area left by now, and must not use up a slot.
     rows = tf.boolean_mask(rows, area(boxes) > 0)
@@ -47,8 +50,7 @@ class DetectionLayer(Float32Layer):
         self.config = config or Config()
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        meta = parse_image_meta_graph(inputs[3])
-        windows = norm_boxes_graph(meta["window"], meta["image_shape"][0, :2])
+        windows = normalised_windows(inputs[3], conventions_of(self.config).continuous_boxes)
 
         def refine(rois: tf.Tensor, probs: tf.Tensor, deltas: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
             return refine_detections_graph(rois, probs, deltas, window, self.config)

@@ -6,24 +6,33 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mrcnn.conventions import MATTERPORT, Conventions
 from mrcnn.network.batch_norm import BatchNorm
 from mrcnn.network.roi_align import PyramidROIAlign
 from mrcnn.network.roi_layers import RoiConv, RoiDeconv, RoiDense
 
 
+class _Block:
+    """A layer, batch norm if the conventions have it, and a ReLU."""
+
+    def __init__(self, layer: Any, train_bn: bool | None, conventions: Conventions) -> None:
+        self.layer, self.relu = layer, keras.layers.Activation("relu")
+        name = layer.name.replace("conv", "bn")
+        self.norm = BatchNorm(forced_training=train_bn, name=name) if conventions.head_batch_norm else None
+
+    def __call__(self, x: Any, **norm_arguments: Any) -> Any:
+        x = self.layer(x)
+        return self.relu(self.norm(x, **norm_arguments) if self.norm else x)
+
+
 class BoxHead:
     """Classifies each ROI and refines its box."""
 
-    def __init__(self, pool_size: int, num_classes: int, train_bn: bool | None, width: int) -> None:
-        self.align = PyramidROIAlign((pool_size, pool_size), name="roi_align_classifier")
-        self.blocks = [
-            (
-                RoiDense(width, name=f"mrcnn_class_conv{number}"),
-                BatchNorm(forced_training=train_bn, name=f"mrcnn_class_bn{number}"),
-                keras.layers.Activation("relu"),
-            )
-            for number in (1, 2)
-        ]
+    def __init__(
+        self, pool_size: int, num_classes: int, train_bn: bool | None, width: int, conventions: Conventions = MATTERPORT
+    ) -> None:
+        self.align = PyramidROIAlign((pool_size, pool_size), conventions=conventions, name="roi_align_classifier")
+        self.blocks = [_Block(RoiDense(width, name=f"mrcnn_class_conv{n}"), train_bn, conventions) for n in (1, 2)]
         self.squeeze = keras.layers.Reshape((-1, width), name="pool_squeeze")
         self.classify = keras.layers.Dense(num_classes, dtype="float32", name="mrcnn_class_logits")
         self.softmax = keras.layers.Activation("softmax", dtype="float32", name="mrcnn_class")
@@ -33,8 +42,8 @@ class BoxHead:
     def __call__(self, rois: Any, metas: Any, levels: Sequence[Any], training: bool | None = None) -> tuple[Any, ...]:
         """For rois [batch, N, 4]: logits and probabilities [batch, N, classes], deltas [batch, N, classes, 4]."""
         x = self.align([rois, metas, *levels[:4]])
-        for dense, norm, relu in self.blocks:
-            x = relu(norm(dense(x), training=training))
+        for block in self.blocks:
+            x = block(x, training=training)
         x = self.squeeze(x)
         logits = self.classify(x)
         return logits, self.softmax(logits), self.by_class(self.refine(x))
@@ -44,17 +53,17 @@ class MaskHead:
     """Predicts a mask of side `pool_size * 2 ** doublings` inside each ROI."""
 
     def __init__(
-        self, pool_size: int, num_classes: int, train_bn: bool | None, doublings: int = 1, width: int = 256
+        self,
+        pool_size: int,
+        num_classes: int,
+        train_bn: bool | None,
+        doublings: int = 1,
+        width: int = 256,
+        conventions: Conventions = MATTERPORT,
     ) -> None:
-        self.align = PyramidROIAlign((pool_size, pool_size), name="roi_align_mask")
-        self.blocks = [
-            (
-                RoiConv(width, 3, name=f"mrcnn_mask_conv{number}"),
-                BatchNorm(forced_training=train_bn, name=f"mrcnn_mask_bn{number}"),
-                keras.layers.Activation("relu"),
-            )
-            for number in (1, 2, 3, 4)
-        ]
+        self.align = PyramidROIAlign((pool_size, pool_size), conventions=conventions, name="roi_align_mask")
+        convs = [RoiConv(width, 3, name=f"mrcnn_mask_conv{number}") for number in (1, 2, 3, 4)]
+        self.blocks = [_Block(conv, train_bn, conventions) for conv in convs]
         # Further doublings start as plain enlargement, so weights trained without them still give their masks.
         self.deconvs = [RoiDeconv(width, "relu", name="mrcnn_mask_deconv")] + [
             RoiDeconv(width, "relu", start_as_repeat=True, name=f"mrcnn_mask_deconv{number}")
@@ -63,8 +72,8 @@ class MaskHead:
         self.output = RoiConv(num_classes, 1, "sigmoid", dtype="float32", name="mrcnn_mask")
 
     def _features(self, x: Any, **norm_arguments: Any) -> Any:
-        for conv, norm, relu in self.blocks:
-            x = relu(norm(conv(x), **norm_arguments))
+        for block in self.blocks:
+            x = block(x, **norm_arguments)
         for deconv in self.deconvs:
             x = deconv(x)
         return x

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.network.boxes import apply_box_deltas_graph, clip_boxes_graph
-from mrcnn.network.tensors import Float32Layer, pad_rows, per_image
+from mrcnn.conventions import conventions_of
+from mrcnn.network.boxes import apply_box_deltas_graph, area, clip_boxes_graph
+from mrcnn.network.tensors import Float32Layer, normalised_windows, pad_rows, parse_image_meta_graph, per_image
 
 
 class Candidates(NamedTuple):
-    """One image's best anchors, best first, at each stage up to non-maximum suppression."""
+    """One image's best anchors, best first overall or in each level, at each stage up to suppression."""
 
     anchor_ids: tf.Tensor  # [N]
     pre_nms_anchors: tf.Tensor  # [N, 4]
@@ -21,7 +22,8 @@ class Candidates(NamedTuple):
 
 
 class ProposalLayer(Float32Layer):
-    """Takes [probabilities [batch, A, 2], deltas [batch, A, 4], anchors [batch, A, 4]].
+    """Takes [probabilities [batch, A, 2], deltas [batch, A, 4], anchors [batch, A, 4]], and with the convention
+    `proposals_per_level` also the image metas.
 
     Gives proposals [batch, proposal_count, 4], best first and padded with zeros.
     """
@@ -32,23 +34,54 @@ class ProposalLayer(Float32Layer):
         self.nms_threshold = nms_threshold
         self.config = config or Config()
 
-    def refine(self, anchors: tf.Tensor, deltas: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """`anchors` moved by the RPN's `deltas`, and the same cut to the image."""
-        moved = apply_box_deltas_graph(anchors, deltas * tf.constant(self.config.RPN_BBOX_STD_DEV, tf.float32))
-        return moved, clip_boxes_graph(moved, [0, 0, 1, 1])
+    def refine(self, anchors: tf.Tensor, deltas: tf.Tensor, window: Any = (0, 0, 1, 1)) -> tuple[tf.Tensor, tf.Tensor]:
+        """`anchors` moved by the RPN's `deltas`, and the same cut to `window`."""
+        deltas *= tf.constant(self.config.RPN_BBOX_STD_DEV, tf.float32)
+        moved = apply_box_deltas_graph(anchors, deltas, max_log_growth=conventions_of(self.config).max_log_growth)
+        return moved, clip_boxes_graph(moved, window)
 
-    def candidates(self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor) -> Candidates:
+    def candidates(self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any = None) -> Candidates:
         # A NaN would leave the order undefined; it still shows in the losses.
         scores = tf.where(tf.math.is_nan(probs[:, 1]), 0.0, probs[:, 1])
-        scores, anchor_ids = tf.math.top_k(scores, tf.minimum(self.config.PRE_NMS_LIMIT, tf.shape(scores)[0]))
+        if conventions_of(self.config).proposals_per_level:
+            return self._candidates_per_level(scores, deltas, anchors, meta)
+        scores, anchor_ids = self._best(scores, self.config.PRE_NMS_LIMIT)
         best = tf.gather(anchors, anchor_ids)
         moved, clipped = self.refine(best, tf.gather(deltas, anchor_ids))
         kept = tf.image.non_max_suppression(clipped, scores, self.proposal_count, self.nms_threshold)
         return Candidates(anchor_ids, best, moved, clipped, kept)
 
-    def propose(self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    @staticmethod
+    def _best(scores: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.math.top_k(scores, tf.minimum(count, tf.shape(scores)[0]))
+
+    @tf.autograph.experimental.do_not_convert
+    def _candidates_per_level(self, scores: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any) -> Candidates:
+        if meta is None:
+            raise ValueError("With the convention proposals_per_level, ProposalLayer needs the metas as a 4th input.")
+        config, levels = self.config, []
+        window = normalised_windows(meta[None], conventions_of(config).continuous_boxes)[0]
+        size = tf.cast(parse_image_meta_graph(meta[None])["image_shape"][0, :2], tf.int32)
+        first_anchor = first_candidate = tf.constant(0)
+        for stride in config.BACKBONE_STRIDES[: len(config.RPN_ANCHOR_SCALES)]:
+            step = int(stride * config.RPN_ANCHOR_STRIDE)
+            count = tf.reduce_prod((size + step - 1) // step) * len(config.RPN_ANCHOR_RATIOS)
+            own_scores, ids = self._best(scores[first_anchor : first_anchor + count], config.PRE_NMS_LIMIT)
+            best = tf.gather(anchors, ids := ids + first_anchor)
+            moved, clipped = self.refine(best, tf.stop_gradient(tf.gather(deltas, ids)), window)
+            own_scores = tf.where(area(clipped) > 0, own_scores, -1.0)
+            kept = tf.image.non_max_suppression(clipped, own_scores, self.proposal_count, self.nms_threshold, -0.5)
+            levels.append(Candidates(ids, best, moved, clipped, kept + first_candidate))
+            first_anchor, first_candidate = first_anchor + count, first_candidate + tf.shape(ids)[0]
+        found = Candidates(*(tf.concat(parts, 0) for parts in zip(*levels, strict=True)))
+        order = self._best(tf.gather(scores, tf.gather(found.anchor_ids, found.kept)), self.proposal_count)[1]
+        return found._replace(kept=tf.gather(found.kept, order))
+
+    def propose(
+        self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """One image's proposals [proposal_count, 4] and the anchor that each came from [proposal_count]."""
-        found = self.candidates(probs, deltas, anchors)
+        found = self.candidates(probs, deltas, anchors, meta)
         boxes, anchor_ids = (tf.gather(x, found.kept) for x in (found.refined_anchors_clipped, found.anchor_ids))
         # crop_and_resize refuses a box that is not finite, which would end the run instead of skipping the step.
         boxes = tf.where(tf.math.is_finite(boxes), boxes, 0.0)

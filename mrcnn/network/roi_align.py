@@ -1,11 +1,13 @@
 """ROI align over the feature pyramid."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from mrcnn.network.boxes import area, off_the_border
+from mrcnn.conventions import MATTERPORT, as_conventions
+from mrcnn.network.boxes import area, cell_centres, off_the_border
 from mrcnn.network.tensors import Float32Layer, log2_graph, parse_image_meta_graph
 
 # The FPN paper sends a box of this side, in pixels, to P4.
@@ -51,34 +53,58 @@ def _spread(
     return [tf.reshape(part, tf.shape(x)) for part, x in zip(tf.split(sums, counts, num=len(maps)), maps, strict=True)]
 
 
+def _repeat_last_cells(level: tf.Tensor) -> tf.Tensor:
+    level = tf.concat([level, level[:, -1:]], 1)
+    return tf.concat([level, level[:, :, -1:]], 2)
+
+
+def _crop_levels(
+    levels: Sequence[tf.Tensor], chosen: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, grid: Sequence[int]
+) -> tf.Tensor:
+    """Samples [N, *grid, depth] from corner to corner of each box, on its `chosen` level."""
+
+    @tf.custom_gradient
+    def cropped(*maps: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        members = [tf.where(tf.equal(chosen, index))[:, 0] for index in range(len(maps))]
+        crops = [
+            tf.image.crop_and_resize(level, tf.gather(boxes, rows), tf.gather(images, rows), grid)
+            for level, rows in zip(maps, members, strict=True)
+        ]
+        in_order = tf.gather(tf.concat(crops, 0), tf.argsort(tf.concat(members, 0)))
+        return in_order, lambda upstream: _spread(upstream, boxes, images, chosen, maps)
+
+    return cropped(*levels)
+
+
 class PyramidROIAlign(Float32Layer):
     """Takes [boxes [batch, N, 4], image metas, P2, P3, P4, P5]; gives crops [batch, N, *pool_shape, depth]."""
 
-    def __init__(self, pool_shape: Sequence[int], **kwargs: Any) -> None:
+    def __init__(self, pool_shape: Sequence[int], *, conventions: Any = MATTERPORT, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.pool_shape = tuple(pool_shape)
+        self.conventions = as_conventions(conventions)
 
     # Keras 2 rewrites what a layer calls, and in TensorFlow 2.10 that breaks zip(strict=True).
     @tf.autograph.experimental.do_not_convert
     def crop(self, boxes: tf.Tensor, images: tf.Tensor, metas: tf.Tensor, levels: Sequence[tf.Tensor]) -> tf.Tensor:
         """Crops [N, *pool_shape, depth] of `boxes` [N, 4], box i lying in the batch's image `images[i]`."""
-        boxes = tf.stop_gradient(off_the_border(boxes))
+        boxes, samples = tf.stop_gradient(off_the_border(boxes)), self.conventions.roi_samples
         shape = parse_image_meta_graph(metas)["image_shape"][0]
-        relative_side = tf.sqrt(tf.nn.relu(area(boxes))) / (CANONICAL_SIDE / tf.sqrt(shape[0] * shape[1]))
+        above_p4 = log2_graph(tf.sqrt(tf.nn.relu(area(boxes))) / (CANONICAL_SIDE / tf.sqrt(shape[0] * shape[1])))
+        above_p4 = tf.floor(above_p4 + 1e-6) if self.conventions.floor_roi_level else tf.round(above_p4)
         # An empty box has a logarithm of minus infinity, so clip before the cast.
-        chosen = tf.cast(tf.clip_by_value(2 + tf.round(log2_graph(relative_side)), 0, 3), tf.int32)
+        chosen = tf.cast(tf.clip_by_value(2 + above_p4, 0, 3), tf.int32)
+        maps = [tf.cast(level, tf.float32) for level in levels[:4]]
+        if not samples:
+            return _crop_levels(maps, chosen, boxes, images, self.pool_shape)
 
-        @tf.custom_gradient
-        def cropped(*maps: tf.Tensor) -> tuple[tf.Tensor, Any]:
-            members = [tf.where(tf.equal(chosen, index))[:, 0] for index in range(len(maps))]
-            crops = [
-                tf.image.crop_and_resize(level, tf.gather(boxes, rows), tf.gather(images, rows), self.pool_shape)
-                for level, rows in zip(maps, members, strict=True)
-            ]
-            in_order = tf.gather(tf.concat(crops, 0), tf.argsort(tf.concat(members, 0)))
-            return in_order, lambda upstream: _spread(upstream, boxes, images, chosen, maps)
-
-        return cropped(*(tf.cast(level, tf.float32) for level in levels[:4]))
+        # A box spans a cell at least. With the last cell repeated, a map's corners are the image's.
+        one_cell = 1 / tf.cast(tf.gather(tf.stack([tf.shape(level)[1:3] for level in maps]), chosen), tf.float32)
+        boxes = tf.concat([boxes[:, :2], tf.maximum(boxes[:, 2:], boxes[:, :2] + one_cell)], 1)
+        maps = [_repeat_last_cells(level) for level in maps]
+        grid = tuple(side * samples for side in self.pool_shape)
+        crops = _crop_levels(maps, chosen, cell_centres(boxes, grid), images, grid)
+        return tf.nn.avg_pool2d(crops, samples, samples, "VALID")
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         boxes, metas, *levels = inputs
@@ -92,4 +118,5 @@ class PyramidROIAlign(Float32Layer):
         return (*input_shape[0][:2], *self.pool_shape, input_shape[2][-1])
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "pool_shape": self.pool_shape}
+        own = {"pool_shape": self.pool_shape, "conventions": dataclasses.asdict(self.conventions)}
+        return {**super().get_config(), **own}

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.network.boxes import box_refinement_graph, is_filled, off_the_border, overlaps_graph
+from mrcnn.conventions import conventions_of
+from mrcnn.network.boxes import box_refinement_graph, cell_centres, is_filled, off_the_border, overlaps_graph
 from mrcnn.network.tensors import Float32Layer, pad_rows, per_image
 
 POSITIVE_IOU = 0.5
@@ -81,6 +82,13 @@ def mask_targets(
         corner = tf.tile(boxes[:, :2], [1, 2])
         rois = tf.math.divide_no_nan(rois - corner, tf.tile(boxes[:, 2:], [1, 2]) - corner)
     masks = tf.cast(gt_masks, tf.float32)[..., None]
+    if conventions_of(config).continuous_boxes:
+        # With a blank rim, the masks' edges lie half a pixel inside the corners that crop_and_resize goes by.
+        size, masks = (
+            tf.tile(tf.cast(tf.shape(masks)[1:3], tf.float32), [2]),
+            tf.pad(masks, [(0, 0), *[(1, 1)] * 2, (0, 0)]),
+        )
+        rois = (cell_centres(rois, config.MASK_SHAPE) * size + 0.5) / (size + 1)
     crops = tf.image.crop_and_resize(masks, off_the_border(rois), instance_ids, config.MASK_SHAPE)
     return tf.stop_gradient(tf.round(crops[..., 0]))
 

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from mrcnn.geometry.image_meta import META_COLUMNS
+from mrcnn.network.boxes import norm_boxes_graph
 
 FEWEST_ROIS = 4
 
@@ -57,6 +58,12 @@ def pack_slots(filled: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 def parse_image_meta_graph(meta: tf.Tensor) -> dict[str, tf.Tensor]:
     """Name the columns of [batch, meta size]; see `compose_image_meta`. The window is in pixels."""
     return {name: meta[:, place] for name, place in META_COLUMNS.items()}
+
+
+def normalised_windows(metas: tf.Tensor, continuous: bool) -> tf.Tensor:
+    """[batch, 4]: the part of each image that is not padding."""
+    meta = parse_image_meta_graph(metas)
+    return norm_boxes_graph(meta["window"], meta["image_shape"][0, :2], continuous=continuous)
 
 
 def log2_graph(x: tf.Tensor) -> tf.Tensor:

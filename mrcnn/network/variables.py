@@ -19,7 +19,7 @@ def leaf_layers(layer: Any) -> Iterator[Any]:
         yield layer
 
 
-def _own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
+def own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
     """Yield ("layer/role", weight). A role that a compound layer repeats gets a number."""
     seen: dict[str, int] = {}
     for weight in layer.weights:
@@ -35,7 +35,7 @@ def named_variables(model: Any, trainable: bool | None = None) -> dict[str, dict
         group.name: {
             key: tf_variable(weight)
             for layer in leaf_layers(group)
-            for key, weight in _own_weights(layer)
+            for key, weight in own_weights(layer)
             if trainable is None or trainable == (id(weight) in trained)
         }
         for group in model.layers

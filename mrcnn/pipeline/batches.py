@@ -1,11 +1,17 @@
 """Stacking examples into the arrays that the network takes."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
+from mrcnn.config import Config
+from mrcnn.geometry.anchors import anchor_grids, image_anchors
+from mrcnn.geometry.boxes import apply_box_deltas, box_refinement
+from mrcnn.geometry.image_meta import META_COLUMNS
 from mrcnn.pipeline.contract import DatasetError
 from mrcnn.pipeline.example import Example
+from mrcnn.pipeline.placement import blank_canvas
 
 
 def stack_padded(arrays: Sequence[np.ndarray], rows: int, dtype: type) -> np.ndarray:
@@ -22,8 +28,35 @@ def check_same_size(examples: Sequence[Example]) -> None:
             raise DatasetError(
                 f"Images {examples[0].image_id} and {example.image_id} share a batch, but are "
                 f"{examples[0].image.shape} and {example.image.shape} after resizing. "
-                "Use IMAGE_RESIZE_MODE 'square' or 'crop', or one image a batch."
+                "Use IMAGE_RESIZE_MODE 'fit', 'square' or 'crop', or one image a batch."
             )
+
+
+def padded_to(example: Example, size: tuple[int, int], config: Config) -> Example:
+    """`example` with more padding below and to the right, and its anchors numbered as in an image of `size`."""
+    height, width, channels = old_shape = example.image.shape
+    if (height, width) == size:
+        return example
+    image, meta, masks = (
+        blank_canvas(config, (*size, channels), example.image.dtype),
+        example.meta.copy(),
+        example.gt_masks,
+    )
+    image[:height, :width], meta[META_COLUMNS["image_shape"]] = example.image, image.shape
+    if not config.USE_MINI_MASK:
+        masks = np.pad(masks, [(0, 0), (0, size[0] - height), (0, size[1] - width)])
+
+    old, new = anchor_grids(config, old_shape), anchor_grids(config, size)
+    old_starts, new_starts = (np.cumsum([0, *grids.prod(1)]) for grids in (old, new))
+    level = np.searchsorted(old_starts, example.anchor_ids, "right") - 1
+    row, place = np.divmod(example.anchor_ids - old_starts[level], old[level, 1:].prod(1))
+    ids = (new_starts[level] + row * new[level, 1:].prod(1) + place).astype(np.int32)
+    # Under some conventions an anchor moves with the image's size.
+    deltas, positive, scale = example.anchor_deltas.copy(), example.anchor_labels > 0, config.RPN_BBOX_STD_DEV
+    before, after = image_anchors(config, old_shape)[example.anchor_ids], image_anchors(config, size)[ids]
+    if (moved := positive & (before != after).any(1)).any():
+        deltas[moved] = box_refinement(after[moved], apply_box_deltas(before[moved], deltas[moved] * scale)) / scale
+    return dataclasses.replace(example, image=image, meta=meta, gt_masks=masks, anchor_ids=ids, anchor_deltas=deltas)
 
 
 def collate(examples: Sequence[Example]) -> dict[str, np.ndarray]:

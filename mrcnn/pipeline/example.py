@@ -12,10 +12,9 @@ import numpy as np
 from mrcnn.config import Config
 from mrcnn.geometry.anchors import image_anchors
 from mrcnn.geometry.image_meta import compose_image_meta
-from mrcnn.geometry.masks import resizing_sources
-from mrcnn.geometry.resizing import resize_image
 from mrcnn.pipeline import augmentation as augmenting
 from mrcnn.pipeline.contract import active_classes, read_image, read_instances, reading_masks
+from mrcnn.pipeline.placement import mask_sources, resize_for, shape_groups
 from mrcnn.pipeline.roi_targets import generate_random_rois
 from mrcnn.pipeline.rpn_targets import sample_anchors
 
@@ -46,13 +45,6 @@ class NoObjects:
     unlabelled: bool
 
 
-def resize_for(config: Config, image: np.ndarray) -> tuple[Any, ...]:
-    """`resize_image` with the configured sizes."""
-    return resize_image(
-        image, config.IMAGE_MIN_DIM, config.IMAGE_MAX_DIM, config.IMAGE_MIN_SCALE, config.IMAGE_RESIZE_MODE
-    )
-
-
 def _read(dataset: Any, config: Config, image_id: int) -> tuple[np.ndarray, Any, np.ndarray]:
     image = read_image(dataset, config, image_id)
     return image, *read_instances(dataset, config, image_id, image.shape)
@@ -62,9 +54,9 @@ def _prepare(
     dataset: Any, config: Config, image_id: int, raw: Sequence[Any], augmentation: Any, use_mini_mask: bool
 ) -> GroundTruth:
     original, masks, class_ids = raw
-    image, window, scale, padding, crop = resize_for(config, original)
+    image, window, scale, _, _ = resized = resize_for(config, original)
     with reading_masks(dataset, image_id):
-        masks = masks.take(*resizing_sources(original.shape, scale, padding, crop))
+        masks = masks.take(*mask_sources(config, original.shape, resized))
     if augmentation is not None:
         # Without resizing this is still the dataset's own array, which an augmentation may write into.
         image, masks = augmenting.augment_patches(augmentation, image.copy() if image is original else image, masks)
@@ -132,7 +124,9 @@ class ExampleSource:
         augmentation: Any = None,
         no_augmentation_sources: Sequence[str] | None = None,
         random_rois: int = 0,
+        batch_size: int = 1,
     ) -> None:
+        """`batch_size` counts all machines. In "fit" mode, that many draws in a row are of like shape."""
         self.dataset, self.config, self.role = dataset, config, role
         self.image_ids = np.array(dataset.image_ids)
         self.shuffle, self.random_rois = shuffle, random_rois
@@ -140,13 +134,27 @@ class ExampleSource:
         self.no_augmentation_sources = no_augmentation_sources or ()
         self._entropy = [seed, role != "training"]
         self._pass, self._order = -1, self.image_ids
+        self._batch_size = batch_size if config.IMAGE_RESIZE_MODE == "fit" else 1
+        self._groups = shape_groups(dataset, self.image_ids) if self._batch_size > 1 else None
 
     def image_id(self, draw: int) -> int:
         number, position = divmod(draw, len(self.image_ids))
         if self.shuffle and number != self._pass:
             self._pass = number
-            self._order = np.random.default_rng([*self._entropy, 1, number]).permutation(self.image_ids)
+            self._order = self.image_ids[self._shuffled(number)]
         return int(self._order[position])
+
+    def _shuffled(self, number: int) -> np.ndarray:
+        """The positions in `image_ids` of a pass."""
+        rng, size = np.random.default_rng([*self._entropy, 1, number]), self._batch_size
+        order = rng.permutation(len(self.image_ids))
+        if self._groups is None:
+            return order
+        # The pass's first images complete the last one's batch, and its last ones begin the next one's.
+        start = min(-number * len(order) % size, len(order))
+        end = start + (len(order) - start) // size * size
+        batches = order[start:end][np.argsort(self._groups[order[start:end]], kind="stable")].reshape(-1, size)
+        return np.concatenate([order[:start], rng.permutation(batches).ravel(), order[end:]])
 
     def example(self, draw: int) -> Example | NoObjects:
         with _seeded([*self._entropy, 2, draw]):

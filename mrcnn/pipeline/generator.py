@@ -48,7 +48,7 @@ def _dense_batch(examples: Sequence[Example], config: Config, detection_targets:
 
 def _loader(dataset: Any, config: Config, batch_size: int, **options: Any) -> Loader:
     check_dataset(dataset, config, "training")
-    source = ExampleSource(dataset, config, seed_for(config), **options)
+    source = ExampleSource(dataset, config, seed_for(config), batch_size=batch_size, **options)
     return Loader(source, WorkerPool([source], 0, config), batch_size)
 
 

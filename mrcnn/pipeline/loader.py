@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mrcnn.pipeline.batches import check_same_size
+from mrcnn.pipeline.batches import check_same_size, padded_to
 from mrcnn.pipeline.contract import DatasetError, UnreadableImageError
 from mrcnn.pipeline.example import Example, ExampleSource, NoObjects
 from mrcnn.pipeline.workers import Outcome, WorkerPool
@@ -88,8 +88,17 @@ class Loader:
             self.cursor += missing
             self._work_ahead()
         examples = [self._example(draw, made) for draw in self._own_part(usable)]
+        if self.source.config.IMAGE_RESIZE_MODE == "fit":
+            return self._of_one_size(examples)
         check_same_size(examples)
         return examples
+
+    def _of_one_size(self, examples: list[Example]) -> list[Example]:
+        """That of the whole batch, or the losses would depend on how it is shared out."""
+        sizes = np.zeros((self.share.machines, 2))
+        sizes[self.share.machine] = np.max([example.image.shape[:2] for example in examples], 0)
+        height, width = self.share.sum_over_machines(sizes.ravel()).reshape(-1, 2).max(0).astype(int).tolist()
+        return [padded_to(example, (height, width), self.source.config) for example in examples]
 
     def _own_part(self, usable: list[int]) -> list[int]:
         """Each machine keeps the draws that it made, and where skips left it short takes over another's."""

@@ -1,16 +1,17 @@
-"""Matterport's COCO weights and Keras's ImageNet ResNet-50, downloaded whole or not at all."""
+"""Weight files, downloaded whole or not at all."""
 
 import hashlib
 import http.client
 import os
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
 
 import h5py
 from tqdm.auto import tqdm
 
 from mrcnn.files import atomic_path
-from mrcnn.weights.sniffing import sniff
+from mrcnn.weights.sniffing import TENSOR_FILES, sniff
 
 COCO_MODEL_URL = "https://github.com/matterport/Mask_RCNN/releases/download/v2.0/mask_rcnn_coco.h5"
 IMAGENET_FILE = "resnet50_weights_tf_dim_ordering_tf_kernels_notop.h5"
@@ -33,22 +34,41 @@ def download_trained_weights(coco_model_path: str | os.PathLike[str], verbose: i
             f"Expected the path of the file to write, but {os.fspath(coco_model_path)} is a folder. "
             "Add a name, such as mask_rcnn_coco.h5."
         )
-    _download(COCO_MODEL_URL, Path(coco_model_path), md5=None, show_progress=verbose > 0)
+    _download(COCO_MODEL_URL, Path(coco_model_path), _verify_hdf5, show_progress=verbose > 0)
+
+
+def keras_cache() -> Path:
+    return Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "models"
 
 
 def imagenet_weights_path() -> str:
     """Return the path of the ImageNet ResNet-50 weights in Keras's cache, downloading them if absent or damaged."""
-    path = Path(os.environ.get("KERAS_HOME") or "~/.keras").expanduser() / "models" / IMAGENET_FILE
-    if not path.is_file() or _md5(path) != IMAGENET_MD5:
-        _download(IMAGENET_URL, path, md5=IMAGENET_MD5, show_progress=True)
+
+    def verify(file: Path) -> None:
+        _verify_hdf5(file)
+        _verify_digest(file, "md5", IMAGENET_MD5)
+
+    path = keras_cache() / IMAGENET_FILE
+    if not path.is_file() or digest_of(path, "md5") != IMAGENET_MD5:
+        _download(IMAGENET_URL, path, verify)
     return str(path)
 
 
-def _download(url: str, path: Path, md5: str | None, show_progress: bool) -> None:
+def download_checked(url: str, path: Path, sha256_start: str) -> None:
+    """Download a file of PyTorch or Detectron."""
+
+    def verify(file: Path) -> None:
+        _verify_kind(file, TENSOR_FILES, "a weights file")
+        _verify_digest(file, "sha256", sha256_start)
+
+    _download(url, path, verify)
+
+
+def _download(url: str, path: Path, verify: Callable[[Path], None], show_progress: bool = True) -> None:
     try:
         with atomic_path(path) as scratch:
             _receive(url, scratch, path.name, show_progress)
-            _verify(scratch, md5)
+            verify(scratch)
     except (OSError, http.client.HTTPException) as error:
         raise OSError(
             f"Could not download {url} to {path}: {error}. Nothing was kept. Try again, or fetch the file "
@@ -67,22 +87,30 @@ def _receive(url: str, scratch: Path, label: str, show_progress: bool) -> None:
             raise OSError(f"it was cut off after {file.tell():,} of {announced:,} bytes")
 
 
-def _verify(path: Path, md5: str | None) -> None:
-    if sniff(path) != "hdf5":
+def _verify_kind(path: Path, kinds: tuple[str, ...], expected: str) -> None:
+    if sniff(path) not in kinds:
         with open(path, "rb") as file:
-            raise OSError(f"expected HDF5, but the answer starts with {file.read(40)!r}; a proxy may be in the way")
+            start = file.read(40)
+        raise OSError(f"expected {expected}, but the answer starts with {start!r}; a proxy may be in the way")
+
+
+def _verify_hdf5(path: Path) -> None:
+    _verify_kind(path, ("hdf5",), "HDF5")
     try:
         # HDF5 records its own length, which shows a cut even when the server announced none.
         with open(path, "rb") as file:
             h5py.File(file, "r").close()
     except OSError as error:
         raise OSError(f"it is damaged or cut off ({error})") from error
-    if md5 is not None and (found := _md5(path)) != md5:
-        raise OSError(f"expected the MD5 checksum {md5}, got {found}")
 
 
-def _md5(path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
+def _verify_digest(path: Path, algorithm: str, start: str) -> None:
+    if not (found := digest_of(path, algorithm)).startswith(start):
+        raise OSError(f"expected the {algorithm.upper()} checksum {start}, got {found}")
+
+
+def digest_of(path: Path, algorithm: str) -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
     with open(path, "rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             digest.update(chunk)

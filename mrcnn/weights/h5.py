@@ -87,7 +87,7 @@ def read_h5(path: str | os.PathLike[str]) -> StoredWeights:
             "Pass a file that training or keras_model.save_weights wrote."
         )
     groups = {name: group for name, group in groups.items() if group}
-    backbone = backbone or recognise_backbone({layer for group in groups.values() for layer in by_layer(group)})
+    backbone = backbone or recognise_backbone({k: v for group in groups.values() for k, v in by_layer(group).items()})
     return StoredWeights(source, groups, config, class_names, backbone)
 
 

@@ -1,31 +1,50 @@
-"""Fetching timm's ResNets from huggingface.co."""
+"""Fetching ResNets from huggingface.co: timm's, transformers', and the one inside DETR."""
 
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mrcnn.weights.backbones import TORCH_RESNETS
+from mrcnn.resnet_designs import IMAGENET_MEAN, IMAGENET_STD, RESNET_DESIGNS
 from mrcnn.weights.torch_resnet import SUPPORTED
 
-# The input scaling that the torch-style backbones apply.
-_SCALING = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+# Only these count: any "folder/file" looks like a hub name, and a typo must not reach the network.
+HUB_NAME = re.compile(r"(timm/\w|microsoft/resnet-|facebook/detr-resnet-)[\w.-]*")
+
+# Settings of transformers' models that change what the same weights compute, and the values that we build.
+_PLAIN = {
+    "downsample_in_first_stage": False,
+    "downsample_in_bottleneck": False,
+    "hidden_act": "relu",
+    "dilation": False,
+}
 
 
 def fetch_resnet(name: str) -> Path:
     """Return the cached safetensors file of a hub model such as "timm/resnet18.a1_in1k", downloading it if need be."""
     # The description comes first: it is small, and some variants (anti-aliased ones) differ in nothing else.
     description = json.loads(_fetch(name, "config.json").read_text(encoding="utf-8"))
+    if name.startswith("timm/"):
+        _check_timm(name, description)
+    for setting, expected in _PLAIN.items():
+        if (found := description.get(setting, expected)) != expected:
+            raise ValueError(f"{name} has {setting} = {found!r}; the backbone has {expected!r}. Use {SUPPORTED}.")
+    return _fetch(name, "model.safetensors")
+
+
+def _check_timm(name: str, description: dict[str, Any]) -> None:
     architecture = description.get("architecture")
-    if f"torch_{architecture}" not in TORCH_RESNETS:
+    if f"torch_{architecture}" not in RESNET_DESIGNS:
         raise ValueError(f"{name} is {f'a {architecture}' if architecture else 'not a timm model'}. Use {SUPPORTED}.")
-    for setting, expected in _SCALING.items():
+    for setting, in_levels in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
+        expected = tuple(round(level / 255, 3) for level in in_levels)
         found = description.get("pretrained_cfg", {}).get(setting, expected)
         if np.shape(found) != (3,) or not np.allclose(found, expected):
             raise ValueError(
                 f"{name} expects the input {setting} {found}; the backbone applies {expected}. Use {SUPPORTED}."
             )
-    return _fetch(name, "model.safetensors")
 
 
 def _fetch(name: str, filename: str) -> Path:

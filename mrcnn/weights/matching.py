@@ -2,21 +2,22 @@
 
 import difflib
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from mrcnn.weights.backbones import MATTERPORT_RESNETS, TORCH_RESNETS, is_backbone_layer
+from mrcnn.conventions import MATTERPORT, Conventions, as_conventions
+from mrcnn.resnet_designs import RESNET_DESIGNS
+from mrcnn.weights.backbones import HEAD_LAYERS, MATTERPORT_RESNETS, is_backbone_layer
 from mrcnn.weights.keras_names import nested_renaming
 from mrcnn.weights.report import LoadReport, abbreviate
-from mrcnn.weights.stored import StoredWeights, by_layer
+from mrcnn.weights.stored import OUTPUTS_PER_CLASS, StoredWeights, by_layer
 
 Shape = tuple[int, ...]
 
-# Layers whose last axis grows with NUM_CLASSES, and by how much a class.
-_OUTPUTS_PER_CLASS = {"mrcnn_class_logits": 1, "mrcnn_bbox_fc": 4, "mrcnn_mask": 1}
 # Layers of matterport's model that have no weights, but appear in the `exclude` lists that tutorials pass round.
 _WEIGHTLESS = {"mrcnn_bbox", "mrcnn_class", "rpn_class_logits", "rpn_class", "rpn_bbox", "anchors"}
 
@@ -40,6 +41,7 @@ def match_weights(
     wanted: dict[str, dict[str, Shape]],
     exclude: Sequence[str] | str | None,
     backbone: str | None,
+    conventions: Conventions = MATTERPORT,
 ) -> tuple[dict[str, np.ndarray], LoadReport]:
     """Choose the stored array for each of a model's weights.
 
@@ -48,6 +50,7 @@ def match_weights(
         wanted: The model's weights, as group -> key -> shape.
         exclude: Names of layers or groups to leave alone.
         backbone: The model's BACKBONE, or None for a callable.
+        conventions: The model's.
 
     Returns:
         key -> array in the wanted shape, for the weights to assign, and the report.
@@ -63,11 +66,12 @@ def match_weights(
     offered = [layer for layer in in_file if layer.name not in excluded and layer.group not in excluded]
     open_layers = [layer for layer in in_model if layer.name not in excluded and layer.group not in excluded]
     _check_backbone(stored, offered, in_model, backbone)
+    _check_conventions(stored, offered, conventions)
     pairs = _pair(stored.source, offered, open_layers)
     if not pairs:
         raise ValueError(_nothing_matches(stored, in_file, in_model, excluded))
 
-    report = LoadReport(source=stored.source, loaded=[target.name for _, target in pairs])
+    report = LoadReport(source=stored.source, loaded=[target.name for _, target in pairs], dropped=stored.dropped)
     first_convolutions = _first_convolutions(in_file, in_model)
     for layer, target in pairs:
         _check_complete(stored.source, layer, target, excluded)
@@ -174,9 +178,9 @@ def _check_backbone(
 ) -> None:
     """Refuse another backbone's file, whose heads alone would load, and look like success."""
     needed = stored.backbone
-    if needed is None or needed == backbone or (needed not in TORCH_RESNETS and backbone not in TORCH_RESNETS):
-        return
-    if needed not in TORCH_RESNETS and needed not in MATTERPORT_RESNETS:
+    # A callable may be any network, and matterport's ResNets load into each other and into networks like them.
+    in_part = needed in MATTERPORT_RESNETS and backbone in (*MATTERPORT_RESNETS, "tiny", None)
+    if needed is None or needed == backbone or in_part or (backbone is None and needed not in RESNET_DESIGNS):
         return
     brought = {layer.name for layer in offered if is_backbone_layer(layer.name, needed)}
     # With the backbone excluded only the heads are wanted; and a callable may wrap the built-in network.
@@ -187,6 +191,18 @@ def _check_backbone(
         f"{stored.source} holds weights for {needed}, but the model's BACKBONE is {actual}, another network. "
         f'Set BACKBONE = "{needed}" in the config and build the model again.'
     )
+
+
+def _check_conventions(stored: StoredWeights, offered: list[_FileLayer], conventions: Conventions) -> None:
+    """Heads that were trained under other conventions would load, and give other boxes."""
+    settings = stored.config or {}
+    needed = as_conventions(settings.get("CONVENTIONS", MATTERPORT))
+    if needed != conventions and any(re.fullmatch(HEAD_LAYERS, layer.name) for layer in offered):
+        also = "".join(f", {name} = {settings[name]}" for name in ["RPN_HEAD_WIDTH"] if name in settings)
+        raise ValueError(
+            f"{stored.source} was trained with the conventions {needed}, and the model has {conventions}. Open it with "
+            f"MaskRCNN.from_checkpoint, or set CONVENTIONS = {needed}{also} in the config and build the model again."
+        )
 
 
 def _nothing_matches(
@@ -224,7 +240,7 @@ def _check_shapes(source: str, pairs: list[tuple[_FileLayer, _ModelLayer]], excl
             continue
         misfits.append(layer.name)
         found, expected = layer.arrays[wrong[0]].shape, target.shapes[wrong[0]]
-        per_class = _OUTPUTS_PER_CLASS.get(layer.name)
+        per_class = OUTPUTS_PER_CLASS.get(layer.name)
         other_classes = per_class is not None and len(found) == len(expected) > 0 and found[-1] != expected[-1]
         if per_class and other_classes:
             class_counts = found[-1] // per_class, expected[-1] // per_class

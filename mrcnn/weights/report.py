@@ -22,6 +22,7 @@ class LoadReport:
         left_random: In the model and not loaded, the excluded among them. They keep the values that they had.
         adapted: Loaded after fitting an RGB kernel to the model's input channels. Also in `loaded`.
         source: The path or hub name.
+        dropped: Not layers, but the keys of a foreign file that have no place here.
     """
 
     loaded: list[str] = field(default_factory=list)
@@ -30,6 +31,7 @@ class LoadReport:
     left_random: list[str] = field(default_factory=list)
     adapted: list[str] = field(default_factory=list)
     source: str = ""
+    dropped: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         origin = f" from {self.source}" if self.source else ""
@@ -38,6 +40,7 @@ class LoadReport:
             ("adapted to the input channels", self.adapted),
             ("excluded", self.excluded),
             ("skipped, not in the model", self.skipped),
+            ("keys dropped", self.dropped),
             ("left random", self.left_random),
         ]:
             if names:

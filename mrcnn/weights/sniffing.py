@@ -4,12 +4,15 @@ import os
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
+TENSOR_FILES = ("safetensors", "zip", "pickle")
 _DESCRIPTIONS = {
-    "safetensors": "a safetensors file. Pass it to load_weights, which reads timm ResNets.",
+    "safetensors": "a safetensors file. Pass it to load_weights.",
+    "zip": "a zip archive, such as a PyTorch file. Pass that to load_weights.",
+    "pickle": "a pickle, such as a PyTorch or Detectron file. Pass that to load_weights.",
+    "tar": "a tar archive, as the first versions of PyTorch wrote. Unpack it, or load it in PyTorch and save it again.",
     "empty": "empty, as a cut-off download or copy leaves it. Delete it and fetch it again.",
     "page": "a web page, as a login, an error or a share link gives. Download the file itself.",
     "lfs": "a Git LFS pointer. Run `git lfs pull` to get the file.",
-    "archive": "a zip archive or a pickle, such as a .keras or PyTorch file. Use an .h5 or .safetensors file.",
     "unknown": "not HDF5: it is damaged or in another format. Check the path, or fetch the file again.",
 }
 
@@ -27,7 +30,7 @@ def sniff(path: str | os.PathLike[str]) -> str:
             f"There is no weights file {source} (looked for {os.path.abspath(path)}). Check the path."
         )
     with open(path, "rb") as file:
-        head = file.read(256)
+        head = file.read(512)
     if not head:
         return "empty"
     if _HDF5_SIGNATURE.startswith(head[:8]):
@@ -39,8 +42,13 @@ def sniff(path: str | os.PathLike[str]) -> str:
         return "page"
     if head.startswith(b"version https://git-lfs"):
         return "lfs"
-    if head.startswith((b"PK\x03\x04", b"\x80")):
-        return "archive"
+    if head.startswith(b"PK\x03\x04"):
+        return "zip"
+    # Protocol 2 and later; then a dict or an OrderedDict in Python 2's protocols 0 and 1.
+    if head.startswith((b"\x80", b"(dp", b"}q", b"ccollections\n")):
+        return "pickle"
+    if head[257:262] == b"ustar":
+        return "tar"
     return "unknown"
 
 

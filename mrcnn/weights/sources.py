@@ -2,26 +2,22 @@
 
 import os
 import re
-
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from pathlib import Path
 
 from mrcnn.weights.h5 import read_h5
-from mrcnn.weights.hub import fetch_resnet
-from mrcnn.weights.sniffing import sniff
+from mrcnn.weights.hub import HUB_NAME, fetch_resnet
+from mrcnn.weights.published import PUBLISHED, fetch_published, published_name, recognise_published
+from mrcnn.weights.sniffing import TENSOR_FILES, sniff
 from mrcnn.weights.stored import StoredWeights
+from mrcnn.weights.tensor_files import read_tensor_file
 from mrcnn.weights.torch_resnet import convert_torch_resnet
+from mrcnn.weights.torchvision_detector import convert_detector, is_detector
 
-# Only timm's names count: any "folder/file" looks like a hub name, and a typo must not reach the network.
-_HUB_NAME = re.compile(r"timm/\w[\w.-]*")
 _FILE_SUFFIXES = (".h5", ".hdf5", ".keras", ".safetensors", ".pt", ".pth", ".bin", ".pkl", ".ckpt", ".npz")
 
 
-def open_weights(source: str | os.PathLike[str]) -> StoredWeights:
-    """Read a local .h5, a local timm ResNet in safetensors, or a hub model such as "timm/resnet18.a1_in1k".
-
-    A file is told by its content, not its name, and a path that exists wins over a hub name.
-    """
+def locate_weights(source: str | os.PathLike[str]) -> Path:
+    """The file behind a path, a hub name or a published name, downloaded if need be. A path that exists wins."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f'Expected the path of a weights file, or a name like "timm/resnet18.a1_in1k", got {source!r}.')
     name = os.fspath(source)
@@ -31,23 +27,34 @@ def open_weights(source: str | os.PathLike[str]) -> StoredWeights:
             "gives: find_last() returns the path itself, so drop the [1]."
         )
     if not os.path.exists(name):
-        hub_name = name.replace(os.sep, "/")
-        if _HUB_NAME.fullmatch(hub_name) and not hub_name.lower().endswith(_FILE_SUFFIXES):
-            return _read_safetensors(fetch_resnet(hub_name), hub_name)
-        if re.fullmatch(r"resnet\d+(\.\w+_\w+)?", name):
+        remote = name.replace(os.sep, "/")
+        if known := published_name(remote):
+            return fetch_published(known)
+        if HUB_NAME.fullmatch(remote) and not remote.lower().endswith(_FILE_SUFFIXES):
+            return fetch_resnet(remote)
+        if re.fullmatch(r"resnet\d+(\.\w+_\w+)?|(torchvision|detectron2?)/[\w-]+", remote):
             raise FileNotFoundError(
-                f'There is no weights file {name}. A hub model needs its whole name: "timm/resnet18.a1_in1k".'
+                f'There is no weights file {name}. A hub model needs its whole name: "timm/resnet18.a1_in1k". '
+                f"The other known names are {', '.join(PUBLISHED)}."
             )
-    return _read_safetensors(name, name) if sniff(name) == "safetensors" else read_h5(name)
+    sniff(name)
+    return Path(name)
 
 
-def _read_safetensors(path: str | os.PathLike[str], source: str) -> StoredWeights:
-    try:
-        state = load_file(path)
-    except SafetensorError as error:
-        raise ValueError(f"{os.fspath(path)} is damaged or cut off ({error}). Delete it and fetch it again.") from error
-    except (TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{source} holds a number type that NumPy lacks ({error}). Save it as float32 or float16."
-        ) from error
-    return convert_torch_resnet(state, source)
+def open_weights(source: str | os.PathLike[str], *, epsilon: float | None = None) -> StoredWeights:
+    """Read a checkpoint, a foreign ResNet or a torchvision detector. A file is told by its content, not its name.
+
+    `epsilon` is that of a torchvision detector's batch norm, which its file does not record.
+    """
+    path, name = locate_weights(source), os.fspath(source)
+    if (kind := sniff(path)) not in TENSOR_FILES:
+        return read_h5(name if os.path.exists(name) else path)
+    file = read_tensor_file(path, kind)
+    if is_detector(file.arrays):
+        record = recognise_published(path)
+        stored = convert_detector(file.arrays, name, record.epsilon if record and epsilon is None else epsilon)
+        stored.class_names = list(record.class_names) if record and record.class_names else None
+    else:
+        stored = convert_torch_resnet(file.arrays, name, file.author)
+    stored.dropped += file.others
+    return stored

@@ -1,12 +1,15 @@
 """Weights as a file holds them, whatever its format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
+
+# Layers whose last axis grows with NUM_CLASSES, and by how much a class.
+OUTPUTS_PER_CLASS = {"mrcnn_class_logits": 1, "mrcnn_bbox_fc": 4, "mrcnn_mask": 1}
 
 
 @dataclass
@@ -20,6 +23,7 @@ class StoredWeights:
         config: The model's settings, as JSON values.
         class_names: One name a class, the background first.
         backbone: The BACKBONE that the weights need, where known.
+        dropped: The keys of a foreign file that have no place here, such as a classifier's.
     """
 
     source: str
@@ -27,6 +31,19 @@ class StoredWeights:
     config: dict[str, Any] | None = None
     class_names: list[str] | None = None
     backbone: str | None = None
+    dropped: list[str] = field(default_factory=list)
+
+    def layers_by_class(self) -> list[str]:
+        """The layers whose shapes depend on NUM_CLASSES."""
+        return [name for name in OUTPUTS_PER_CLASS if name in self.groups]
+
+
+def in_groups(arrays: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
+    """Sort key -> array into the groups of a model whose only nested part is the RPN."""
+    groups: dict[str, dict[str, np.ndarray]] = {}
+    for key, array in arrays.items():
+        groups.setdefault("rpn_model" if key.startswith("rpn_") else key.partition("/")[0], {})[key] = array
+    return groups
 
 
 def by_layer(group: Mapping[str, T]) -> dict[str, dict[str, T]]:

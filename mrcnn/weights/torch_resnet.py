@@ -1,75 +1,99 @@
-"""The name map from timm's and torchvision's plain ResNets to the "torch_resnet*" backbones."""
+"""From the ResNet in a foreign file to the weights of one of RESNET_DESIGNS."""
 
-from collections.abc import Iterator, Mapping
+import re
+import warnings
+from collections.abc import Mapping
 
 import numpy as np
 
-from mrcnn.weights.backbones import TORCH_RESNETS
+from mrcnn.resnet_designs import RESNET_DESIGNS, Convolution
 from mrcnn.weights.report import abbreviate
-from mrcnn.weights.stored import StoredWeights
+from mrcnn.weights.resnet_keys import EPSILON, FoundResNet, find_resnet
+from mrcnn.weights.stored import StoredWeights, in_groups
 
-SUPPORTED = "a plain ResNet-18, 34, 50 or 101, such as timm/resnet18.a1_in1k or timm/resnet50.a1_in1k"
+SUPPORTED = "a plain ResNet-18, 34, 50 or 101, ResNeXt-50 32x4d or ResNeXt-101 32x8d, such as timm/resnet50.a1_in1k"
+
+# Their key: (our key, their shape)
+Plan = dict[str, tuple[str, tuple[int, ...]]]
 
 _NORM_ROLES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
-_CLASSIFIER = ("fc.weight", "fc.bias")
+# Classifiers, batch counters and an optimiser's state; and in Detectron's flat keys, a detector's own layers.
+_UNWANTED = re.compile(r"(fc|head\.fc|linear)\.(\d\.)?(weight|bias)|.*\.num_batches_tracked|.*_momentum")
+_UNWANTED_IN_CAFFE2 = re.compile(
+    r"(fc\d+|pred|cls_score|bbox_pred|conv_rpn|rpn|fpn|_\[mask\]|conv5_mask|mask|kps|conv_fcn\d)_.*"
+)
 
 
-def convert_torch_resnet(state: Mapping[str, np.ndarray], source: str) -> StoredWeights:
-    """Rename a ResNet's state dict, and turn its kernels from [out, in, h, w] into float32 [h, w, in, out].
+def convert_torch_resnet(state: Mapping[str, np.ndarray], source: str, author: str | None = None) -> StoredWeights:
+    """Rename the ResNet in a state dict, and turn its kernels from [out, in, h, w] into float32 [h, w, in, out].
 
-    The ImageNet classifier and the batch counters are dropped. Any other key or shape that the plain
-    architecture does not have, and any that is missing, is a ValueError.
+    Its classifier, and whatever lies outside its prefix, is listed as dropped. Any other key or shape that no design
+    has, and any that is missing, is a ValueError.
     """
-    arrays = {
-        name: array
-        for name, array in state.items()
-        if name not in _CLASSIFIER and not name.endswith(".num_batches_tracked")
+    found = find_resnet(state, source, author)
+    arrays, dropped = _without_extras(found, source)
+    plans = {name: _plan(name) for name in RESNET_DESIGNS if name.startswith(f"{found.family}_")}
+    faults = {name: _faults(arrays, plan) for name, plan in plans.items()}
+    backbone = min(plans, key=lambda name: sum(map(len, faults[name].values())))
+    if any(faults[backbone].values()):
+        listed = "; ".join(f"{fault}: {abbreviate(keys, 4)}" for fault, keys in faults[backbone].items() if keys)
+        raise ValueError(
+            f"{source} is not a supported ResNet. Compared with the nearest, {backbone}, it has {listed}. "
+            f'The "d", wide and group-norm variants are other architectures. Use {SUPPORTED}.'
+        )
+    converted = {
+        ours: np.ascontiguousarray(arrays[key].transpose(2, 3, 1, 0) if len(shape) == 4 else arrays[key], np.float32)
+        for key, (ours, shape) in plans[backbone].items()
     }
-    plans = {backbone: _plan(backbone) for backbone in TORCH_RESNETS}
-    backbone = min(plans, key=lambda name: len(plans[name].keys() ^ arrays.keys()))
-    _check(arrays, plans[backbone], backbone, source)
-
-    groups: dict[str, dict[str, np.ndarray]] = {}
-    for name, (key, shape) in plans[backbone].items():
-        array = arrays[name].transpose(2, 3, 1, 0) if len(shape) == 4 else arrays[name]
-        groups.setdefault(key.partition("/")[0], {})[key] = np.ascontiguousarray(array, np.float32)
-    return StoredWeights(source, groups, backbone=backbone)
+    if found.family != "torch":  # trained on BGR
+        converted["res1_stem/kernel"] = converted["res1_stem/kernel"][:, :, ::-1].copy()
+    return StoredWeights(source, in_groups(converted), backbone=backbone, dropped=dropped + found.outside)
 
 
-def _convolutions(backbone: str) -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
-    """Yield torch's names for a convolution and its batch norm, ours after "res" or "bn", and [out, in, h, w]."""
-    yield "conv1", "bn1", "1_stem", (64, 3, 7, 7)
-    per_block, depths = TORCH_RESNETS[backbone]
-    block_input = 64
-    for stage, depth in enumerate(depths, 1):
-        width = 32 * 2**stage
-        steps = [(width, 3), (width, 3)] if per_block == 2 else [(width, 1), (width, 3), (4 * width, 1)]
-        for block in range(depth):
-            theirs, ours = f"layer{stage}.{block}", f"{stage + 1}_{block}"
-            channels = block_input
-            for i, (filters, size) in enumerate(steps, 1):
-                yield f"{theirs}.conv{i}", f"{theirs}.bn{i}", f"{ours}_conv{i}", (filters, channels, size, size)
-                channels = filters
-            if channels != block_input:
-                shape = (channels, block_input, 1, 1)
-                yield f"{theirs}.downsample.0", f"{theirs}.downsample.1", f"{ours}_shortcut", shape
-            block_input = channels
+def _without_extras(found: FoundResNet, source: str) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The arrays that a design should have, and the keys of the others."""
+    dropped = [key for key in found.arrays if _UNWANTED.fullmatch(key)]
+    arrays = dict(found.arrays)
+    if found.family != "torch":
+        biases = [key for key in arrays if re.fullmatch(r"(.*\.)?(conv\d|downsample\.0)\.bias", key)]
+        if used := [key for key in biases if np.abs(arrays[key]).max(initial=0) > 1e-3]:
+            warnings.warn(
+                f"{source} has convolution biases ({abbreviate(used, 3)}). They are left out, as Detectron does.",
+                stacklevel=2,
+            )
+        dropped += biases + [key for key in arrays if _UNWANTED_IN_CAFFE2.fullmatch(key) and key not in dropped]
+        if not any(".running_" in key for key in arrays):
+            # The statistics are folded into the scale and the shift, so these must do nothing.
+            for key in [key for key in arrays if re.fullmatch(r"(.*\.)?(bn\d|downsample\.1)\.weight", key)]:
+                arrays[key.replace("weight", "running_mean")] = np.zeros(arrays[key].shape)
+                arrays[key.replace("weight", "running_var")] = np.full(arrays[key].shape, 1 - EPSILON)
+    return {key: array for key, array in arrays.items() if key not in dropped}, dropped
 
 
-def _plan(backbone: str) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Return torch's key -> (our key, torch's shape) for every weight of a backbone."""
-    plan = {}
-    for convolution, norm, ours, shape in _convolutions(backbone):
-        plan[f"{convolution}.weight"] = (f"res{ours}/kernel", shape)
+def _their_names(convolution: Convolution) -> tuple[str, str]:
+    """PyTorch's names for a convolution and its batch norm."""
+    if convolution.label == "1_stem":
+        return "conv1", "bn1"
+    stage, number, part = convolution.label.split("_")
+    block = f"layer{int(stage) - 1}.{number}"
+    if part == "shortcut":
+        return f"{block}.downsample.0", f"{block}.downsample.1"
+    return f"{block}.{part}", f"{block}.bn{part[-1]}"
+
+
+def _plan(backbone: str) -> Plan:
+    plan: Plan = {}
+    for each in RESNET_DESIGNS[backbone].convolutions():
+        convolution, norm = _their_names(each)
+        shape = each.outputs, each.inputs // each.groups, each.size, each.size
+        plan[f"{convolution}.weight"] = (f"res{each.label}/kernel", shape)
         for theirs, role in _NORM_ROLES.items():
-            plan[f"{norm}.{theirs}"] = (f"bn{ours}/{role}", shape[:1])
+            plan[f"{norm}.{theirs}"] = (f"bn{each.label}/{role}", shape[:1])
     return plan
 
 
-def _check(
-    arrays: dict[str, np.ndarray], plan: dict[str, tuple[str, tuple[int, ...]]], backbone: str, source: str
-) -> None:
-    faults = {
+def _faults(arrays: Mapping[str, np.ndarray], plan: Plan) -> dict[str, list[str]]:
+    return {
         "unknown keys": [name for name in arrays if name not in plan],
         "missing keys": [name for name in plan if name not in arrays],
         "other shapes": [
@@ -78,9 +102,3 @@ def _check(
             if name in arrays and arrays[name].shape != shape
         ],
     }
-    if any(faults.values()):
-        found = "; ".join(f"{fault}: {abbreviate(names, 4)}" for fault, names in faults.items() if names)
-        raise ValueError(
-            f"{source} is not a supported ResNet. Compared with the nearest, {backbone}, it has {found}. "
-            f'The "d" variants, ResNeXt and wide ResNets are other architectures. Use {SUPPORTED}.'
-        )

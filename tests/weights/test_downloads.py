@@ -11,7 +11,8 @@ import h5py
 import numpy as np
 import pytest
 
-from mrcnn.weights import downloads
+from mrcnn.weights import downloads, published
+from mrcnn.weights.sources import locate_weights
 
 
 @pytest.fixture
@@ -111,3 +112,19 @@ def test_wrong_checksum(server, tmp_path):
     with pytest.raises(OSError, match="MD5"):
         downloads.imagenet_weights_path()
     assert not list((tmp_path / "models").iterdir())
+
+
+def test_a_published_name_is_fetched_once_and_checked_by_its_hash(server, tmp_path, monkeypatch, capsys):
+    server.body, server.length, name = b"PK\x03\x04 weights", None, "torchvision/maskrcnn_resnet50_fpn"
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    record = published.PUBLISHED[name]._replace(url=downloads.IMAGENET_URL)
+    monkeypatch.setitem(published.PUBLISHED, name, record)
+    with pytest.raises(OSError, match="expected the SHA256 checksum bf2d0c1e"):
+        locate_weights(name)
+    assert "BSD" in capsys.readouterr().out
+
+    record = published.PUBLISHED[name] = record._replace(sha256_start=hashlib.sha256(server.body).hexdigest()[:8])
+    path = locate_weights("maskrcnn_resnet50_fpn")
+    assert (locate_weights(name), path.parent, server.requests) == (path, tmp_path / "torch/hub/checkpoints", 2)
+    assert published.recognise_published(path) == record
+    assert (len(record.class_names), record.class_names[18], record.class_names[90]) == (91, "dog", "toothbrush")

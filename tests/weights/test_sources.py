@@ -98,9 +98,9 @@ def test_local_safetensors_is_told_by_content_and_renamed(tmp_path):
     assert open_weights(tmp_path / "plain.h5").backbone == "torch_resnet18"
 
 
-@pytest.mark.parametrize("variant", [{"widen": 2}, {"widen": 2, "groups": 32}], ids=["wide", "resnext"])
+@pytest.mark.parametrize("variant", [{"widen": 2}, {"widen": 4, "groups": 64}], ids=["wide", "resnext_64x4d"])
 def test_look_alikes_by_shape(variant):
-    with pytest.raises(ValueError, match=r"torch_resnet50.*other shapes: layer1\.0\.conv1\.weight"):
+    with pytest.raises(ValueError, match=r"not a supported ResNet.*other shapes: layer1\.0\.conv"):
         convert_torch_resnet(resnet((3, 4, 6, 3), True, **variant), "x")
 
 

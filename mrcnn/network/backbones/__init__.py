@@ -1,34 +1,59 @@
-"""Backbones by name. Each turns a mean-subtracted image [batch, H, W, C] into stages C1 to C5, of stride 2 to 32."""
+"""Backbones by name. Each turns an image [batch, H, W, C] into the stages C2 to C5, of stride 4 to 32."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from mrcnn.config import Config
+from mrcnn.network.backbones.applications import APPLICATIONS
+from mrcnn.network.backbones.declaration import Backbone
 from mrcnn.network.backbones.resnet import RESNET_BLOCKS, resnet_graph
 from mrcnn.network.backbones.tiny import tiny_graph
-from mrcnn.network.backbones.torch_resnet import TORCH_RESNETS, torch_resnet_graph
+from mrcnn.network.backbones.torch_resnet import designed_resnet_graph
+from mrcnn.resnet_designs import RESNET_DESIGNS
 
-_BACKBONES: dict[str, Callable[..., Sequence[Any]]] = {
-    **{name: partial(resnet_graph, architecture=name, stage5=True) for name in RESNET_BLOCKS},
-    **{name: partial(torch_resnet_graph, architecture=name) for name in TORCH_RESNETS},
-    "tiny": tiny_graph,
+_BUILT_IN = {
+    **{name: Backbone(partial(resnet_graph, architecture=name, stage5=True), exact=True) for name in RESNET_BLOCKS},
+    **{
+        name: Backbone(partial(designed_resnet_graph, design=x), x.mean, x.std, x.imagenet, exact=True)
+        for name, x in RESNET_DESIGNS.items()
+    },
+    **{name: Backbone(x.features, x.mean, x.std, exact=x.exact) for name, x in APPLICATIONS.items()},
+    "tiny": Backbone(tiny_graph, exact=True),
 }
+_BACKBONES = dict(_BUILT_IN)
+
+
+def backbone_names() -> list[str]:
+    return list(_BACKBONES)
+
+
+def register_backbone(name: str, backbone: Backbone) -> None:
+    """Make `name` a value for Config.BACKBONE. Checkpoints store the name, so register it before opening one."""
+    if not isinstance(name, str) or not isinstance(backbone, Backbone):
+        raise TypeError(f"Expected a name and a Backbone, received {name!r} and {backbone!r}. Pass Backbone(function).")
+    if name in _BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in backbone, and checkpoints rely on that. Choose another name.")
+    _BACKBONES[name] = backbone
+
+
+def backbone_of(config: Config) -> Backbone:
+    if callable(config.BACKBONE):
+        return Backbone(partial(config.BACKBONE, stage5=True))
+    if not isinstance(config.BACKBONE, str) or config.BACKBONE not in _BACKBONES:
+        raise ValueError(
+            f"Config.BACKBONE is {config.BACKBONE!r}. Set it to one of {', '.join(_BACKBONES)}, or to a function. "
+            "For a name of your own, call mrcnn.model.register_backbone first."
+        )
+    return _BACKBONES[config.BACKBONE]
 
 
 def build_backbone(image: Any, config: Config) -> list[Any]:
-    """Apply Config.BACKBONE to the symbolic `image` and return C2 to C5."""
-    if callable(config.BACKBONE):
-        stages = config.BACKBONE(image, stage5=True, train_bn=config.TRAIN_BN)
-    elif config.BACKBONE in _BACKBONES:
-        stages = _BACKBONES[config.BACKBONE](image, train_bn=config.TRAIN_BN)
-    else:
-        raise ValueError(
-            f"Config.BACKBONE is {config.BACKBONE!r}. Set it to one of {', '.join(_BACKBONES)}, or to a function."
-        )
-    if not isinstance(stages, list | tuple) or len(stages) != 5:
+    """Apply Config.BACKBONE to the symbolic, mean-subtracted `image` and return C2 to C5."""
+    backbone = backbone_of(config)
+    stages = backbone.features(backbone.scale_input(image), train_bn=config.TRAIN_BN)
+    if not isinstance(stages, list | tuple) or len(stages) not in (4, 5):
         raise ValueError(
             f"The BACKBONE function must return the five stages [C1, C2, C3, C4, C5], but returned {stages!r}. "
-            "C1 is not used and may be None."
+            "C1 is not used, and may be None or left out."
         )
-    return list(stages[1:])
+    return list(stages[-4:])

@@ -1,4 +1,4 @@
-"""ResNets as torchvision and timm define them: no biases, even padding, the stride in the 3x3.
+"""ResNets as PyTorch and Detectron define them: no biases, and even padding.
 
 Their layers are named unlike matterport's, so that one kind's weights never load into the other.
 """
@@ -6,64 +6,69 @@ Their layers are named unlike matterport's, so that one kind's weights never loa
 from typing import Any
 
 import keras
-import numpy as np
+import tensorflow as tf
 
-from mrcnn.config import RGB_MEAN
 from mrcnn.network.batch_norm import BatchNorm
+from mrcnn.resnet_designs import STEM, Convolution, ResNetDesign
 
-# name: (blocks in each stage, whether they are bottlenecks)
-TORCH_RESNETS = {
-    "torch_resnet18": ((2, 2, 2, 2), False),
-    "torch_resnet34": ((3, 4, 6, 3), False),
-    "torch_resnet50": ((3, 4, 6, 3), True),
-    "torch_resnet101": ((3, 4, 23, 3), True),
-}
-IMAGENET_MEAN = np.array([0.485, 0.456, 0.406]) * 255
-IMAGENET_STD = np.array([0.229, 0.224, 0.225]) * 255
+_PIECES = 4
 
 
-def _standardise(image: Any) -> Any:
-    """From matterport's input to PyTorch's: exact with the default MEAN_PIXEL, and another mean still centres."""
-    if image.shape[-1] == 3:
-        scale, offset = (1 / IMAGENET_STD).tolist(), ((RGB_MEAN - IMAGENET_MEAN) / IMAGENET_STD).tolist()
-    else:
-        scale, offset = float(1 / IMAGENET_STD.mean()), 0.0
-    return keras.layers.Rescaling(scale, offset, name="input_scaling")(image)
+class GroupedConv(keras.layers.Layer):
+    """A convolution with "valid" padding whose channels fall into `groups`, with Conv2D's kernel.
+
+    TensorFlow has no gradient for one on a CPU. This does four plain ones with block-diagonal kernels, which costs a
+    ResNeXt-50 block what a ResNet-50 block costs.
+    """
+
+    def __init__(self, size: int, stride: int, groups: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.size, self.stride, self.groups = size, stride, groups
+
+    def build(self, input_shape: Any) -> None:
+        shape = self.size, self.size, input_shape[-1] // self.groups, input_shape[-1]
+        self.kernel = self.add_weight(name="kernel", shape=shape, initializer="he_normal")
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        kernel = tf.cast(tf.convert_to_tensor(self.kernel), features.dtype)
+        group = tf.range(kernel.shape[3] // _PIECES) // kernel.shape[2]
+        on_diagonal = tf.cast(group[:, None] == group, features.dtype)
+        kernels = tf.split(tf.tile(kernel, [1, 1, self.groups // _PIECES, 1]), _PIECES, 3)
+        pieces = tf.split(features, _PIECES, 3)
+        convolved = [tf.nn.conv2d(pieces[i], kernels[i] * on_diagonal, self.stride, "VALID") for i in range(_PIECES)]
+        return tf.concat(convolved, 3)
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        sides = (side and (side - self.size) // self.stride + 1 for side in input_shape[1:3])
+        return (input_shape[0], *sides, input_shape[3])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "size": self.size, "stride": self.stride, "groups": self.groups}
 
 
-def _conv_bn(x: Any, label: str, width: int, size: int, stride: int, train_bn: bool | None) -> Any:
+def _conv_bn(x: Any, step: Convolution, train_bn: bool | None) -> Any:
+    name = f"res{step.label}"
     # "same" would pad a strided convolution on one side only.
-    if stride > 1 and size > 1:
-        x = keras.layers.ZeroPadding2D(size // 2)(x)
-    padding = "valid" if stride > 1 else "same"
-    x = keras.layers.Conv2D(width, size, stride, padding, use_bias=False, name=f"res{label}")(x)
-    return BatchNorm(epsilon=1e-5, name=f"bn{label}")(x, training=train_bn)
+    if padded := step.size > 1 and (step.stride > 1 or step.groups > 1):
+        x = keras.layers.ZeroPadding2D(step.size // 2)(x)
+    if step.groups > 1:
+        x = GroupedConv(step.size, step.stride, step.groups, name=name)(x)
+    else:
+        padding = "valid" if padded else "same"
+        x = keras.layers.Conv2D(step.outputs, step.size, step.stride, padding, use_bias=False, name=name)(x)
+    return BatchNorm(epsilon=1e-5, name=f"bn{step.label}")(x, training=train_bn)
 
 
-def _block(source: Any, label: str, width: int, stride: int, bottleneck: bool, train_bn: bool | None) -> Any:
-    convs = (
-        [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)] if bottleneck else [(width, 3, stride), (width, 3, 1)]
-    )
-    x = source
-    for number, conv in enumerate(convs, 1):
-        x = _conv_bn(x, f"{label}_conv{number}", *conv, train_bn)
-        if number < len(convs):
-            x = keras.layers.Activation("relu")(x)
-    if stride > 1 or source.shape[-1] != x.shape[-1]:
-        source = _conv_bn(source, f"{label}_shortcut", x.shape[-1], 1, stride, train_bn)
-    return keras.layers.Activation("relu", name=f"res{label}_out")(keras.layers.Add()([x, source]))
-
-
-def torch_resnet_graph(image: Any, architecture: str, train_bn: bool | None) -> list[Any]:
-    """Stages C1 to C5 of one of TORCH_RESNETS."""
-    blocks_per_stage, bottleneck = TORCH_RESNETS[architecture]
-    x = keras.layers.Activation("relu")(_conv_bn(_standardise(image), "1_stem", 64, 7, 2, train_bn))
-    stages = [x]
+def designed_resnet_graph(image: Any, design: ResNetDesign, train_bn: bool | None) -> list[Any]:
+    """Stages C2 to C5, from a standardised image."""
+    x = keras.layers.Activation("relu")(_conv_bn(image, STEM, train_bn))
     # After a ReLU, zeros pool as PyTorch's padding of minus infinity does.
-    x = keras.layers.MaxPooling2D(3, 2)(keras.layers.ZeroPadding2D(1)(x))
-    for stage, blocks in enumerate(blocks_per_stage, 2):
-        for block in range(blocks):
-            stride = 2 if block == 0 and stage > 2 else 1
-            x = _block(x, f"{stage}_{block}", 16 * 2**stage, stride, bottleneck, train_bn)
-        stages.append(x)
-    return stages
+    x, stages = keras.layers.MaxPooling2D(3, 2)(keras.layers.ZeroPadding2D(1)(x)), {}
+    for block in design.blocks():
+        source = x
+        for step in block.path[:-1]:
+            x = keras.layers.Activation("relu")(_conv_bn(x, step, train_bn))
+        x = _conv_bn(x, block.path[-1], train_bn)
+        x = keras.layers.Add()([x, _conv_bn(source, block.shortcut, train_bn) if block.shortcut else source])
+        x = stages[block.stage] = keras.layers.Activation("relu", name=f"res{block.stage}_{block.number}_out")(x)
+    return list(stages.values())

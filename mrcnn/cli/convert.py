@@ -1,0 +1,65 @@
+"""Turn a ResNet of PyTorch or Detectron, or a torchvision detector, into an .h5 file. PyTorch is not needed."""
+
+import argparse
+import os
+from pathlib import Path
+
+from mrcnn.cli.settings import add_settings_option, parse_settings
+from mrcnn.config import LAYOUT_NAMES, Config, validate
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a file, a hub name, or torchvision/maskrcnn_resnet50_fpn")
+    parser.add_argument("out", type=Path, metavar="OUT.h5")
+    parser.add_argument("--classes", metavar="A,B,C", help="a detector's class names, without the background")
+    parser.add_argument(
+        "--epsilon",
+        type=float,
+        metavar="X",
+        help="a detector's batch-norm epsilon: 0 if it was tuned from COCO weights",
+    )
+    add_settings_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from mrcnn.engine.stored_config import config_from_json, config_to_json
+    from mrcnn.weights.h5 import write_h5
+    from mrcnn.weights.report import abbreviate
+    from mrcnn.weights.sources import open_weights
+
+    if all(map(os.path.exists, (arguments.source, arguments.out))) and arguments.out.samefile(arguments.source):
+        raise ValueError(f"{arguments.out} is the source itself. Choose another name for the result.")
+    if arguments.epsilon is not None and not 0 <= arguments.epsilon < 1:
+        raise ValueError(f"--epsilon is {arguments.epsilon}. Give a small number, such as 0 or 1e-5.")
+    asked = parse_settings(arguments.settings, Config())
+    if fixed := [name for name in asked if name in LAYOUT_NAMES]:
+        raise ValueError(f"--set {fixed[0]}: the weights decide this setting. Leave it out.")
+    stored = open_weights(arguments.source, epsilon=arguments.epsilon)
+    if stored.config:
+        config = config_from_json(stored.config, asked, stored.source)
+        validate(config)
+        stored.config = config_to_json(config)
+        if arguments.classes:
+            stored.class_names = _class_names(arguments.classes, config)
+    elif asked or arguments.classes or arguments.epsilon is not None:
+        raise ValueError(f"{stored.source} is not a whole detector, so --set, --classes and --epsilon do not apply.")
+    write_h5(arguments.out, stored)
+
+    arrays = [array for group in stored.groups.values() for array in group.values()]
+    print(f"Wrote {len(arrays)} arrays, {sum(array.size for array in arrays):,} numbers, to {arguments.out}")
+    if stored.dropped:
+        print(f"Keys dropped ({len(stored.dropped)}): {abbreviate(stored.dropped)}")
+    print(
+        "Open it with MaskRCNN.from_checkpoint." if stored.config else f'Load it with BACKBONE = "{stored.backbone}".'
+    )
+    return 0
+
+
+def _class_names(text: str, config: Config) -> list[str]:
+    names = ["BG", *(name.strip() for name in text.split(","))]
+    if len(names) != config.NUM_CLASSES:
+        raise ValueError(
+            f"--classes has {len(names) - 1} names, and the detector has {config.NUM_CLASSES - 1} classes beside the "
+            "background. Give one for each."
+        )
+    return names

@@ -1,0 +1,74 @@
+"""How a family of Mask R-CNNs does what cannot be folded into its weights."""
+
+import dataclasses
+import math
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Conventions:
+    """The value of Config.CONVENTIONS. The defaults are matterport's.
+
+    Attributes:
+        pytorch_resizing: in "fit" mode, also shrink to IMAGE_MIN_DIM, round sizes down, repeat the edge when
+            interpolating, and pad below and to the right, to a multiple of 32.
+        padding_colour: RGB from 0 to 255.
+        continuous_boxes: boxes are normalised by the image's size, and a mask's cells tile its box. Otherwise by
+            size - 1, with the first and last cell on the box's first and last pixel.
+        whole_pixel_anchors: an anchor's corners are rounded, and the grid's step is the image's size // the map's.
+        proposals_per_level: PRE_NMS_LIMIT and suppression apply to each level, and proposals leave out the padding.
+        floor_roi_level: an ROI's pyramid level is rounded down, not to the nearest.
+        roi_samples: a crop's cell averages this many samples a side. With 0, cells run from corner to corner.
+        head_batch_norm: the box head and the mask head have batch norm.
+        max_log_growth: the limit of a delta's log(dh) and log(dw).
+    """
+
+    pytorch_resizing: bool = False
+    padding_colour: tuple[float, ...] = (0.0, 0.0, 0.0)
+    continuous_boxes: bool = False
+    whole_pixel_anchors: bool = False
+    proposals_per_level: bool = False
+    floor_roi_level: bool = False
+    roi_samples: int = 0
+    head_batch_norm: bool = True
+    # Far past any image, and still far from float32's overflow.
+    max_log_growth: float = 20.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "padding_colour", tuple(map(float, self.padding_colour)))
+
+    def __str__(self) -> str:
+        return next((repr(name) for name, known in NAMED.items() if known == self), repr(self))
+
+
+MATTERPORT = Conventions()
+TORCHVISION = Conventions(
+    pytorch_resizing=True,
+    padding_colour=(123.675, 116.28, 103.53),
+    continuous_boxes=True,
+    whole_pixel_anchors=True,
+    proposals_per_level=True,
+    floor_roi_level=True,
+    roi_samples=2,
+    head_batch_norm=False,
+    max_log_growth=math.log(1000 / 16),
+)
+NAMED = {"matterport": MATTERPORT, "torchvision": TORCHVISION}
+
+
+def as_conventions(value: Any) -> Conventions:
+    """From a Conventions, its name, or the dict that a checkpoint holds."""
+    if isinstance(value, Conventions):
+        return value
+    if isinstance(value, dict) and set(value) <= {field.name for field in dataclasses.fields(Conventions)}:
+        return Conventions(**value)
+    if isinstance(value, str) and value in NAMED:
+        return NAMED[value]
+    raise ValueError(
+        f"Config.CONVENTIONS is {value!r}. Set it to {' or '.join(map(repr, NAMED))}, or to a Conventions object. "
+        "If it comes from a checkpoint, upgrade mask-rcnn."
+    )
+
+
+def conventions_of(config: Any) -> Conventions:
+    return as_conventions(getattr(config, "CONVENTIONS", MATTERPORT))

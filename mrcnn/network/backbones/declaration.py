@@ -1,0 +1,39 @@
+"""What a backbone declares about itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from mrcnn.config import RGB_MEAN
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """A backbone for `register_backbone`.
+
+    Attributes:
+        features: takes the symbolic image and `train_bn=`, and returns C2 to C5, or C1 to C5. A layer belongs to the
+            first of those that depends on it, which gives "3+", "4+" and "5+" their meaning.
+        mean, std: the network is given (pixel - mean) / std, for RGB from 0 to 255. By default, pixel - MEAN_PIXEL.
+        imagenet: what `load_weights` takes for its pretrained weights, or a function that returns their path.
+        exact: its maps are the image's size divided by 4, 8, 16 and 32, and need not be measured.
+    """
+
+    features: Callable[..., Sequence[Any]]
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] = 1.0
+    imagenet: str | Callable[[], str] | None = None
+    exact: bool = False
+
+    def scale_input(self, image: Any) -> Any:
+        """From matterport's input to this one's: exact with the default MEAN_PIXEL, and another mean still centres."""
+        if self.mean is None and np.all(np.equal(self.std, 1)):
+            return image
+        std = np.broadcast_to(np.asarray(self.std, float), 3)
+        if image.shape[-1] != 3:
+            return keras.layers.Rescaling(float(1 / std.mean()), name="input_scaling")(image)
+        offset = (RGB_MEAN - (RGB_MEAN if self.mean is None else np.asarray(self.mean))) / std
+        return keras.layers.Rescaling((1 / std).tolist(), offset.tolist(), name="input_scaling")(image)

@@ -1,0 +1,73 @@
+"""Weight files that are known by name: where they are, how to tell them, and on what terms they come."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from mrcnn.weights.downloads import digest_of, download_checked
+
+# COCO's categories by their ids. Ten ids have none.
+_COCO_CATEGORIES = (
+    "BG, person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant, , "
+    "stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe, , "
+    "backpack, umbrella, , , handbag, tie, suitcase, frisbee, skis, snowboard, sports ball, kite, "
+    "baseball bat, baseball glove, skateboard, surfboard, tennis racket, bottle, , wine glass, cup, fork, "
+    "knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut, cake, "
+    "chair, couch, potted plant, bed, , dining table, , , toilet, , tv, laptop, mouse, remote, keyboard, "
+    "cell phone, microwave, oven, toaster, sink, refrigerator, , book, clock, vase, scissors, teddy bear, "
+    "hair drier, toothbrush"
+)
+_COCO_NAMES = tuple(name or f"unused {index}" for index, name in enumerate(_COCO_CATEGORIES.split(", ")))
+_TORCHVISION_TERMS = (
+    "torchvision is under the BSD 3-Clause licence, and says that its models may carry the terms of their training "
+    "data: here COCO's (annotations CC BY 4.0, photos under Flickr's terms) and ImageNet's"
+)
+_DETECTRON_TERMS = "see MODEL_ZOO.md in the publisher's repository; the network is MSRA's, trained on ImageNet"
+
+
+class Published(NamedTuple):
+    url: str
+    licence: str
+    sha256_start: str = ""  # as much as the publisher gives
+    class_names: tuple[str, ...] | None = None
+    epsilon: float | None = None  # of its batch norm, where the publisher's loader changes that
+
+
+def _torchvision(model: str, sha256_start: str, class_names: tuple[str, ...]) -> Published:
+    url = f"https://download.pytorch.org/models/{model}_coco-{sha256_start}.pth"
+    return Published(url, _TORCHVISION_TERMS, sha256_start, class_names, epsilon=0.0)
+
+
+PUBLISHED = {
+    "torchvision/maskrcnn_resnet50_fpn": _torchvision("maskrcnn_resnet50_fpn", "bf2d0c1e", _COCO_NAMES),
+    **{
+        f"{family}/R-{depth}": Published(
+            f"https://dl.fbaipublicfiles.com/{family}/ImageNetPretrained/MSRA/R-{depth}.pkl", _DETECTRON_TERMS
+        )
+        for family in ("detectron", "detectron2")
+        for depth in (50, 101)
+    },
+}
+
+
+def published_name(name: str) -> str | None:
+    """The key in PUBLISHED of a name, which for torchvision's may be the model's alone."""
+    return next((each for each in (name, f"torchvision/{name}") if each in PUBLISHED), None)
+
+
+def fetch_published(name: str) -> Path:
+    """The file's path in PyTorch's own cache, downloaded if it is absent or fails its hash."""
+    record = PUBLISHED[name]
+    home = os.environ.get("TORCH_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch")
+    filename = record.url.rpartition("/")[2] if record.sha256_start else f"{name.replace('/', '-')}.pkl"
+    path = Path(home, "hub", "checkpoints", filename).expanduser()
+    if not path.is_file() or not digest_of(path, "sha256").startswith(record.sha256_start):
+        print(f"Downloading {name} from {record.url}. Terms: {record.licence}.")
+        download_checked(record.url, path, record.sha256_start)
+    return path
+
+
+def recognise_published(path: str | os.PathLike[str]) -> Published | None:
+    """The record of a file, by its content."""
+    digest = digest_of(Path(path), "sha256")
+    return next((x for x in PUBLISHED.values() if x.sha256_start and digest.startswith(x.sha256_start)), None)

@@ -1,0 +1,94 @@
+"""Finding the ResNet among a file's keys, and renaming its weights as PyTorch does."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from mrcnn.weights.report import abbreviate
+
+Arrays = Mapping[str, np.ndarray]
+
+EPSILON = 1e-5
+_CAFFE_ROLES = {
+    **{"s": "weight", "b": "bias", "rm": "running_mean", "riv": "running_var"},
+    **{"gamma": "weight", "beta": "bias", "running_mean": "running_mean", "running_var": "running_var"},
+}
+# The authors of detectron2 pickles that hold a PyTorch ResNet under detectron2's keys.
+_TORCH_AUTHORS = ("torchvision", "moco")
+
+
+class FoundResNet(NamedTuple):
+    family: str  # "torch", "detectron" or "detectron2"
+    arrays: dict[str, np.ndarray]  # all that lies under the ResNet's prefix, by torchvision's keys
+    outside: list[str]  # the file's other keys, as it has them
+
+
+def _from_transformers(key: str) -> str:
+    key = re.sub(r"^encoder\.stages\.(\d)\.layers", lambda x: f"layer{int(x[1]) + 1}", key)
+    key = re.sub(r"layer\.(\d)\.(conv)?\w+", lambda x: f"{x[2] or 'bn'}{int(x[1]) + 1}", key)
+    key = re.sub(r"shortcut\.(conv)?\w+", lambda x: f"downsample.{0 if x[1] else 1}", key)
+    return re.sub(r"^embedder\.embedder\.(conv)?\w+", lambda x: f"{x[1] or 'bn'}1", key)
+
+
+def _from_detectron2(key: str) -> str:
+    key = re.sub(r"^res(\d)\.", lambda x: f"layer{int(x[1]) - 1}.", key).removeprefix("stem.")
+    key = re.sub(r"conv(\d)\.norm", r"bn\1", key)
+    return key.replace("shortcut.norm", "downsample.1").replace("shortcut", "downsample.0")
+
+
+def _from_caffe2(key: str) -> str:
+    if not (parts := re.fullmatch(r"(?:res(\d)_(\d+)_branch(1|2[abc])|(?:res_)?conv1)_(?:bn_(\w+)|([wb]))", key)):
+        return key
+    stage, block, branch, norm_role, own_role = parts.groups()
+    number = "abc".index(branch[1]) + 1 if branch and branch != "1" else 1
+    layer = f"downsample.{int(bool(norm_role))}" if branch == "1" else f"{'bn' if norm_role else 'conv'}{number}"
+    role = _CAFFE_ROLES.get(norm_role, norm_role) if norm_role else {"w": "weight", "b": "bias"}[own_role]
+    return f"{f'layer{int(stage) - 1}.{block}.' if stage else ''}{layer}.{role}"
+
+
+# By a key that every ResNet of the form has, after any prefix.
+_FORMS: dict[str, Callable[[str], str]] = {
+    "layer1.0.conv1.weight": str,
+    "encoder.stages.0.layers.0.layer.0.convolution.weight": _from_transformers,
+    "res2.0.conv1.weight": _from_detectron2,
+    "res2_0_branch2a_w": _from_caffe2,
+}
+
+
+def find_resnet(arrays: Arrays, source: str, author: str | None = None) -> FoundResNet:
+    found = [
+        (key.removesuffix(mark), rename) for mark, rename in _FORMS.items() for key in arrays if key.endswith(mark)
+    ]
+    if not found:
+        raise ValueError(
+            f"{source} holds no ResNet of PyTorch, transformers, Detectron or detectron2: its keys are "
+            f"[{abbreviate(list(arrays))}]. docs/weights.md lists what can be read."
+        )
+    if len(found) > 1:
+        raise ValueError(
+            f"{source} holds {len(found)} ResNets, under {abbreviate([repr(prefix) for prefix, _ in found])}. "
+            "Save the one that you mean in a file of its own."
+        )
+    prefix, rename = found[0]
+    inside = {key: rename(key.removeprefix(prefix)) for key in arrays if key.startswith(prefix)}
+    if len(set(inside.values())) < len(inside):
+        raise ValueError(f"{source} has a weight of its ResNet under two names. Keep one of each.")
+    renamed = {new: arrays[old] for old, new in inside.items()}
+    return FoundResNet(_family(rename, arrays, source, author), renamed, [key for key in arrays if key not in inside])
+
+
+def _family(rename: Callable[[str], str], arrays: Arrays, source: str, author: str | None) -> str:
+    if rename is _from_caffe2:
+        return "detectron" if any(key.endswith("_bn_s") for key in arrays) else "detectron2"
+    if rename is not _from_detectron2 or (author or "").lower() in _TORCH_AUTHORS:
+        return "torch"
+    if "detectron" not in (author or "detectron").lower():
+        warnings.warn(
+            f"{source} has detectron2's keys and the author {author!r}. It is read with detectron2's defaults: BGR "
+            "input, and the stride in the first 1x1. If it was converted from PyTorch, load the original instead.",
+            stacklevel=2,
+        )
+    return "detectron2"

@@ -1,0 +1,172 @@
+"""Reading pickles of tensors and arrays without running them.
+
+Nothing that a file names is imported. Each name on the allow-list gets a stand-in that only builds data, so neither
+PyTorch's code nor NumPy's ever sees a file's own idea of a pointer, a dtype or a size.
+"""
+
+import collections
+import io
+import pickle
+import re
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_TORCH_TYPES = {
+    **{"Double": "<f8", "Float": "<f4", "Half": "<f2", "BFloat16": "bfloat16", "Bool": "?"},
+    **{"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1"},
+}
+_TORCH_CLASS = re.compile(rf"torch(?:\.cuda)?\.({'|'.join(_TORCH_TYPES)})(Storage|Tensor)")
+# Training checkpoints keep such things beside the weights.
+_BYSTANDERS = re.compile(
+    r"argparse\.Namespace|torch\.(device|Size|b?float\d+|u?int\d+|bool)|pathlib(\._local)?\.\w*Path|"
+    r"(builtins|__builtin__)\.(set|frozenset|range|slice|object)|datetime\.\w+|collections\.Counter"
+)
+
+
+class RefusedError(ValueError):
+    """A pickle asked for something that is not on the allow-list, which is this error's text."""
+
+
+def numbers_from(data: Any, number_type: str) -> np.ndarray:
+    """A flat array over little-endian `data`. bfloat16, which NumPy lacks, becomes float32."""
+    if number_type == "bfloat16":
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(data, number_type)
+
+
+class Storage:
+    """PyTorch's flat memory. In the older format its bytes follow the pickle, so `values` is set late."""
+
+    number_type = "<f4"
+
+    def __init__(self, values: Sequence[float] = ()) -> None:
+        if not isinstance(values, list | tuple):
+            raise ValueError("a storage is not a list of numbers")
+        self.values = np.array(values, "<f4" if self.number_type == "bfloat16" else self.number_type)
+
+
+class Tensor:
+    """A view of a Storage."""
+
+    def __init__(self, *state: Any) -> None:
+        self.__setstate__(state)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state[:4]
+
+    def array(self) -> np.ndarray:
+        storage, offset, shape, strides = self.state
+        values = storage.values
+        if not all(type(number) is int and number >= 0 for number in (offset, *shape, *strides)):
+            raise ValueError("a tensor has a negative size or stride")
+        # The constructor refuses a view that reaches past the buffer.
+        steps = [stride * values.itemsize for stride in strides]
+        return np.ndarray(shape, values.dtype, np.ascontiguousarray(values), offset * values.itemsize, steps)
+
+
+class _NumpyType:
+    def __init__(self, code: str, *_: Any) -> None:
+        self.code, self.order = code, "<"
+
+    def __setstate__(self, state: Any) -> None:
+        self.order = state[1]
+
+    def of_numbers(self) -> np.dtype | None:
+        return np.dtype(self.order + self.code) if re.fullmatch(r"[biuf]\d", self.code) else None
+
+
+class NumpyArray:
+    """`array` gives None for anything but numbers."""
+
+    def __init__(self, data: Any = b"", kind: Any = None, shape: Any = (), order: str = "C") -> None:
+        self.data, self.kind, self.shape, self.order = data, kind, shape, order
+
+    def __setstate__(self, state: Any) -> None:
+        self.shape, self.kind, fortran, self.data = state[-4:]
+        self.order = "F" if fortran else "C"
+
+    def array(self) -> np.ndarray | None:
+        if (dtype := self.kind.of_numbers()) is None:
+            return None
+        data = self.data.encode("latin-1") if isinstance(self.data, str) else self.data
+        return np.frombuffer(data, dtype).reshape(self.shape, order="F" if self.order == "F" else "C")
+
+
+class _Bystander:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _stand_in(name: str) -> Any:
+    """A new class or function each time, since a pickle can set attributes on whatever it is given."""
+    if torch_class := _TORCH_CLASS.fullmatch(name):
+        base = Storage if torch_class[2] == "Storage" else Tensor
+        return type(base.__name__, (base,), {"number_type": _TORCH_TYPES[torch_class[1]]})
+    if _BYSTANDERS.fullmatch(name):
+        return type("Bystander", (_Bystander,), {})
+    functions: dict[str, Callable[..., Any]] = {
+        "collections.OrderedDict": lambda items=(): collections.OrderedDict(items),
+        "collections.defaultdict": lambda *_: {},
+        "_codecs.encode": lambda text, _: text.encode("latin-1"),
+        "builtins.bytes": lambda: b"",
+        "torch._utils._rebuild_tensor": lambda *state: Tensor(*state),
+        "torch._utils._rebuild_tensor_v2": lambda *state: Tensor(*state),
+        "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+        "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+        "torch.nn.parameter.Parameter": lambda tensor, *_: tensor,
+        "torch.storage._load_from_bytes": lambda data: load_stream(io.BytesIO(data)),
+        "numpy.ndarray": lambda *_: NumpyArray(),
+        "numpy.dtype": lambda *state: _NumpyType(*state),
+        "numpy.core.multiarray._reconstruct": lambda *_: NumpyArray(),
+        "numpy.core.multiarray.scalar": lambda kind, data: NumpyArray(data, kind),
+        "numpy.core.numeric._frombuffer": lambda *state: NumpyArray(*state[:4]),
+    }
+    if (known := name.replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")) not in functions:
+        raise RefusedError(name)
+    return functions[known]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], storages: dict[str, Storage]) -> None:
+        super().__init__(file, encoding="latin-1")
+        self.storages = storages
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _stand_in(f"{module}.{name}")
+
+    def persistent_load(self, identity: Any) -> Any:
+        if identity[0] == "module":  # a class, with its source
+            return identity[1]
+        _, kind, key, _, _, *view = identity
+        if any(view):
+            raise ValueError("it has views of storages, as PyTorch wrote them before 0.4")
+        if key not in self.storages:
+            self.storages[key] = kind()
+        return self.storages[key]
+
+
+def load_pickle(file: IO[bytes], storages: dict[str, Storage]) -> Any:
+    """The next pickle in `file`. `storages` collects, by key, those that it refers to, for the caller to fill."""
+    return _Unpickler(file, storages).load()
+
+
+def load_stream(file: IO[bytes]) -> Any:
+    """A plain pickle, or the older `torch.save` format: five pickles, then each storage's length and bytes."""
+    storages: dict[str, Storage] = {}
+    first = load_pickle(file, storages)
+    if type(first) is not int or first != _LEGACY_MAGIC:
+        return first
+    _, _, content, keys = (load_pickle(file, storages) for _ in range(4))
+    for storage in (storages[key] for key in keys):
+        width = 2 if storage.number_type == "bfloat16" else np.dtype(storage.number_type).itemsize
+        size = int.from_bytes(header := file.read(8), "little") * width
+        if len(header) < 8 or len(data := file.read(size)) < size:
+            raise EOFError("it ends inside a tensor")
+        storage.values = numbers_from(data, storage.number_type)
+    return content

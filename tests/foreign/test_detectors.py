@@ -1,0 +1,84 @@
+"""torchvision's detectors, trained briefly in real PyTorch, against their conversions."""
+
+import numpy as np
+import pytest
+
+from mrcnn import utils
+from mrcnn.cli import main
+from mrcnn.datasets import Shapes
+from mrcnn.model import MaskRCNN
+from tests.support import tiny_config, weights_of
+
+pytestmark = pytest.mark.slow
+
+# Enlarged, shrunk, with a coarsest map that rounds up, and at the published model's size, which uses every level.
+CASES = [
+    (Shapes([0], 128).load_image(0), (128, 128)),
+    (Shapes([1], 128).load_image(0)[:101, :117], (150, 400)),
+    (Shapes([2], 300).load_image(0)[:, :211], (160, 170)),
+    (Shapes([3], 400).load_image(0)[:333], (800, 1333)),
+]
+
+
+def example(data, image_id):
+    masks, class_ids = data.load_mask(image_id)
+    boxes = utils.extract_bboxes(masks)[:, [1, 0, 3, 2]].astype(np.float32)
+    target = {"boxes": boxes, "labels": class_ids.astype(np.int64), "masks": masks.transpose(2, 0, 1).astype(np.uint8)}
+    return data.load_image(image_id), target
+
+
+@pytest.fixture(scope="module")
+def made(in_pytorch):
+    data = Shapes(range(10, 70), 128)
+    return in_pytorch("detectors", {"examples": [example(data, i) for i in data.image_ids], "cases": CASES})
+
+
+def compare(model, wanted):
+    """Yield both sides' detections of each case, once the classes, boxes and scores are seen to agree."""
+    for (image, sizes), want in zip(CASES, wanted, strict=True):
+        model.config.IMAGE_MIN_DIM, model.config.IMAGE_MAX_DIM = sizes
+        got = model.detect([image])[0]
+        assert len(got["scores"]) == len(want["scores"]) > 0
+        # Scores that differ by rounding alone may come in either order.
+        distances = np.abs(want["boxes"][:, None, [1, 0, 3, 2]] - got["rois"]).max(2)
+        order = (distances + 1e4 * np.abs(want["scores"][:, None] - got["scores"])).argmin(1)
+        got = {key: x[..., order] if key == "masks" else x[order] for key, x in got.items()}
+        errors = distances[np.arange(len(order)), order].max(), np.abs(got["scores"] - want["scores"]).max()
+        print(f"{len(order)} detections up to {want['scores'][0]:.2f}: boxes {errors[0]:.2f}, scores {errors[1]:.1e}")
+        assert got["class_ids"].tolist() == want["labels"].tolist()
+        assert errors[0] <= 1
+        assert errors[1] <= 1e-3
+        yield got, want
+
+
+def test_a_converted_mask_rcnn_detects_the_same(made, tmp_path):
+    assert main(["convert", str(made[0] / "mask.pth"), str(tmp_path / "a.h5"), "--classes", "a,b,c"]) == 0
+    model = MaskRCNN.from_checkpoint(tmp_path / "a.h5")
+    assert model.class_names == ["BG", "a", "b", "c"]
+    assert made[1]["mask"][0]["scores"][0] > 0.5
+    for got, want in compare(model, made[1]["mask"]):
+        ours, theirs = got["masks"].transpose(2, 0, 1), want["masks"]
+        shared, either = (ours & theirs).sum((1, 2)), (ours | theirs).sum((1, 2))
+        assert either.any()
+        print(f"lowest mask IoU: {(shared[either > 0] / either[either > 0]).min():.4f}")
+        assert (shared >= 0.98 * either).all()
+
+
+def test_it_is_refused_under_matterports_conventions(made):
+    with pytest.raises(ValueError, match="set CONVENTIONS = 'torchvision', RPN_HEAD_WIDTH = 256"):
+        MaskRCNN("inference", tiny_config(BACKBONE="torch_resnet50"), None).load_weights(made[0] / "mask.pth")
+
+
+def test_it_fine_tunes_from_where_it_was(made, tmp_path):
+    settings = {"IMAGE_MIN_DIM": 128, "IMAGE_MAX_DIM": 128, "IMAGES_PER_GPU": 1, "TRAIN_ROIS_PER_IMAGE": 24, "SEED": 0}
+    settings |= {"STEPS_PER_EPOCH": 6, "VALIDATION_STEPS": 1, "DEVICE": "cpu", "DATA_WORKERS": 0}
+    model, data = MaskRCNN.from_checkpoint(made[0] / "mask.pth", "training", tmp_path, **settings), Shapes([0], 128)
+    before = weights_of(model)
+    model.train(data, data, 0.001, 2, "heads")
+    losses = model.keras_model.history.history
+    # An untrained mask head gives ln 2.
+    assert losses["mrcnn_mask_loss"][0] < 0.5
+    assert losses["val_loss"][1] < losses["val_loss"][0]
+    assert not np.array_equal(before["rpn_bbox_pred/kernel"], weights_of(model)["rpn_bbox_pred/kernel"])
+    found = MaskRCNN.from_checkpoint(model.find_last()).detect([data.load_image(0)])[0]
+    assert utils.compute_overlaps_masks(data.load_mask(0)[0], found["masks"]).max() > 0.7
