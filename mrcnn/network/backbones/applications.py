@@ -106,7 +106,9 @@ def _copy(layer: Any, names: Mapping[str, str], train_bn: bool | None) -> Any:
         return keras.layers.Activation("linear") if isinstance(layer, keras.layers.Dropout) else layer
     name = names[layer.name]
     if isinstance(layer, keras.Sequential):
-        return keras.Sequential([_copy(inner, names, train_bn) for inner in layer.layers], name=name)
+        # Without an Input, Keras 2's clone_model never returns.
+        first = keras.Input((None, None, layer.layers[0].input.shape[-1]))
+        return keras.Sequential([first, *(_copy(inner, names, train_bn) for inner in layer.layers)], name=name)
     if isinstance(layer, keras.layers.BatchNormalization):
         # Some have a momentum of 0.999, with which statistics would trail a fine-tuning run to its end.
         options = {"epsilon": layer.epsilon, "scale": layer.scale, "momentum": min(layer.momentum, 0.99)}
