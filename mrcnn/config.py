@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from mrcnn.conventions import MATTERPORT, conventions_of
+from mrcnn.keypoint_layout import COCO_PERSON, layout_of
 
 LOSS_NAMES = ("rpn_class_loss", "rpn_bbox_loss", "mrcnn_class_loss", "mrcnn_bbox_loss", "mrcnn_mask_loss")
+KEYPOINT_LOSS = "mrcnn_keypoint_loss"
 # The coarsest pyramid level has this stride, so the network's input must be a multiple of it.
 SIZE_MULTIPLE = 64
 RGB_MEAN = np.array([123.7, 116.8, 103.9])
@@ -34,8 +36,7 @@ def _image_shape(config: "Config") -> np.ndarray:
     return np.array([side, side, config.IMAGE_CHANNEL_COUNT])
 
 
-def _mean_pixel(config: "Config") -> np.ndarray:
-    channels = config.IMAGE_CHANNEL_COUNT
+def default_mean_pixel(channels: int) -> np.ndarray:
     if channels == 3:
         return RGB_MEAN
     return (
@@ -72,7 +73,7 @@ class Config:
     IMAGE_MAX_DIM = 1024
     IMAGE_MIN_SCALE: float = 0
     IMAGE_CHANNEL_COUNT = 3
-    MEAN_PIXEL: Any = _Computed(_mean_pixel, on_class=RGB_MEAN)
+    MEAN_PIXEL: Any = _Computed(lambda config: default_mean_pixel(config.IMAGE_CHANNEL_COUNT), on_class=RGB_MEAN)
 
     # Backbone and pyramid
     BACKBONE: Any = "resnet101"
@@ -99,6 +100,7 @@ class Config:
     POOL_SIZE = 7
     FPN_CLASSIF_FC_LAYERS_SIZE = 1024
     BBOX_STD_DEV: Any = np.array([0.1, 0.1, 0.2, 0.2])
+    USE_MASKS = True
     MASK_POOL_SIZE = 14
     MASK_HEAD_WIDTH = 256
     MASK_SHAPE: Sequence[int] = [28, 28]
@@ -106,6 +108,16 @@ class Config:
     ROI_POSITIVE_RATIO = 0.33
     USE_GT_ROIS = False
     HEAD_INIT = "glorot"
+
+    # Keypoints; pairs hold names, or numbers from 0
+    NUM_KEYPOINTS = 0
+    KEYPOINT_NAMES: Any = None
+    KEYPOINT_FLIP_PAIRS: Any = None
+    KEYPOINT_SKELETON: Any = None
+    KEYPOINT_SIGMAS: Any = None
+    KEYPOINT_POOL_SIZE = 14
+    KEYPOINT_HEAD_WIDTH = 512
+    KEYPOINT_HEAD_DEPTH = 8
 
     # Detections
     DETECTION_MIN_CONFIDENCE = 0.7
@@ -166,12 +178,29 @@ class Config:
         print("\nConfigurations:", *(f"{name:30} {getattr(self, name)}" for name in names), "", sep="\n")
 
 
+class CocoKeypointConfig(Config):
+    """COCO's people, with their 17 keypoints."""
+
+    NUM_CLASSES = 2
+    NUM_KEYPOINTS = COCO_PERSON.count
+    KEYPOINT_NAMES = COCO_PERSON.names
+    KEYPOINT_FLIP_PAIRS = COCO_PERSON.flip_pairs
+    KEYPOINT_SKELETON = COCO_PERSON.skeleton
+    KEYPOINT_SIGMAS = COCO_PERSON.sigmas
+
+
+def loss_names(config: Config) -> tuple[str, ...]:
+    """The losses of the heads that `config` has."""
+    return (*LOSS_NAMES[: 5 if config.USE_MASKS else 4], *[KEYPOINT_LOSS] * bool(config.NUM_KEYPOINTS))
+
+
 SETTING_NAMES = tuple(name for name in vars(Config) if name.isupper())
 DERIVED_NAMES = tuple(_DERIVED)
 # These shape a model's layers.
 LAYOUT_NAMES = (
     *("BACKBONE", "NUM_CLASSES", "IMAGE_CHANNEL_COUNT", "TOP_DOWN_PYRAMID_SIZE", "RPN_ANCHOR_STRIDE", "RPN_HEAD_WIDTH"),
     *("POOL_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE", "MASK_POOL_SIZE", "MASK_HEAD_WIDTH", "MASK_SHAPE", "CONVENTIONS"),
+    *("USE_MASKS", "NUM_KEYPOINTS", "KEYPOINT_POOL_SIZE", "KEYPOINT_HEAD_WIDTH", "KEYPOINT_HEAD_DEPTH"),
 )
 # A change to one of these reaches no model that is built already.
 BUILT_IN_NAMES = (*LAYOUT_NAMES, "TRAIN_BN", "PRECISION", "GPU_COUNT", "RPN_NMS_THRESHOLD", "POST_NMS_ROIS_TRAINING")
@@ -190,6 +219,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "OPTIMIZER": ("sgd", "adam"),
     "HEAD_INIT": ("glorot", "fine_tuning"),
     "TRAIN_BN": (None, False, True),
+    "USE_MASKS": (True, False),
 }
 _AT_LEAST_ONE = (
     *("NUM_CLASSES", "IMAGES_PER_GPU", "IMAGE_CHANNEL_COUNT", "TOP_DOWN_PYRAMID_SIZE", "RPN_ANCHOR_STRIDE"),
@@ -202,9 +232,10 @@ _AT_LEAST_ONE = (
         "RPN_HEAD_WIDTH",
         "MASK_HEAD_WIDTH",
     ),
+    *("KEYPOINT_POOL_SIZE", "KEYPOINT_HEAD_WIDTH", "KEYPOINT_HEAD_DEPTH"),
 )
 _AT_LEAST_ZERO = ("GPU_COUNT", "LR_WARMUP_STEPS", "MAX_UNREADABLE_IMAGES")
-_OPTIONAL_AT_LEAST = {"SEED": 0, "DATA_WORKERS": 0, "KEEP_CHECKPOINTS": 1}
+_OPTIONAL_AT_LEAST = {"SEED": 0, "NUM_KEYPOINTS": 0, "DATA_WORKERS": 0, "KEEP_CHECKPOINTS": 1}
 _FRACTIONS = ("RPN_NMS_THRESHOLD", "DETECTION_NMS_THRESHOLD", "DETECTION_MIN_CONFIDENCE", "ROI_POSITIVE_RATIO")
 
 
@@ -220,6 +251,7 @@ def validate(config: Config) -> None:
     conventions_of(config)
     for name, expected in _faults(config):
         raise ValueError(f"Config.{name} is {getattr(config, name)!r}. Set it to {expected}.")
+    layout_of(config)
 
 
 def _respell(config: Config) -> None:
@@ -280,5 +312,5 @@ def _faults(config: Config) -> Iterator[tuple[str, str]]:
     mask_shapes = [[config.MASK_POOL_SIZE * 2**doublings] * 2 for doublings in (1, 2, 3)]
     if np.asarray(config.MASK_SHAPE).tolist() not in mask_shapes:
         yield "MASK_SHAPE", f"one of {mask_shapes}: each layer of the mask head doubles MASK_POOL_SIZE"
-    if not set(config.LOSS_WEIGHTS) <= set(LOSS_NAMES):
-        yield "LOSS_WEIGHTS", f"a dict with keys among {', '.join(LOSS_NAMES)}"
+    if not set(config.LOSS_WEIGHTS) <= {*LOSS_NAMES, KEYPOINT_LOSS}:
+        yield "LOSS_WEIGHTS", f"a dict with keys among {', '.join(LOSS_NAMES)}, {KEYPOINT_LOSS}"

@@ -17,10 +17,12 @@ from mrcnn import datasets
 from mrcnn.checking.anchors import fit_anchors
 from mrcnn.checking.report import Counts, Report
 from mrcnn.config import Config
-from mrcnn.datasets.annotated import draws_on_demand
+from mrcnn.datasets.annotated import draws_on_demand, has_keypoints
 from mrcnn.datasets.dataset import describe_image
+from mrcnn.datasets.keypoints import KeypointError
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.regions import SizeMismatchError, at_full_size
+from mrcnn.geometry.keypoints import within
 from mrcnn.geometry.masks import resizing_sources
 from mrcnn.geometry.resizing import resizing_scale
 from mrcnn.pipeline import contract
@@ -36,6 +38,7 @@ class _Findings:
     boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # at the training size, crowds aside
     fingerprint: bytes | None = None
     usable: bool = False
+    keypoints: int = 0
 
 
 def as_splits(data: Any) -> Mapping[str, Any]:
@@ -70,6 +73,7 @@ def check(data: Any, config: Config | None = None, *, limit: int | None = None) 
         for image_id, found in _examine_all(dataset, config, split, limit):
             for tally in (total, counts[split]):
                 _count(tally, found.class_ids, dataset.class_names)
+                tally.keypoints += found.keypoints
             problems += [Problem(kind, split, found.file, detail) for kind, detail in found.faults]
             boxes.append(found.boxes)
             unusable[split] += [] if found.usable else [image_id]
@@ -120,10 +124,14 @@ def _examine(dataset: Any, config: Config, image_id: int) -> _Findings:
         found.class_ids = class_ids[class_ids != 0].tolist()
         with contract.reading_masks(dataset, image_id):
             _examine_objects(found, masks, class_ids, config)
+            if has_keypoints(dataset):
+                points = contract.read_points(dataset, image_id, len(class_ids), config.NUM_KEYPOINTS)
+                _examine_keypoints(found, points, masks)
         found.usable = True
     except (contract.UnreadableImageError, contract.DatasetError) as error:
         mismatch = isinstance(error, contract.MaskSizeError) or isinstance(error.__cause__, SizeMismatchError)
         kind = "size_mismatch" if mismatch else "unreadable" if isinstance(error, OSError) else "contract"
+        kind = "bad_keypoints" if isinstance(error.__cause__, KeypointError) else kind
         cause = error.__cause__ if draws_on_demand(dataset) and error.__cause__ else error
         found.faults.append((kind, str(cause)))
     except Exception as error:  # a bug in someone's load_mask, which should not hide the other images' problems
@@ -142,3 +150,20 @@ def _examine_objects(found: _Findings, masks: Any, class_ids: np.ndarray, config
         found.faults.append(("no_objects", found.file))
     if len(class_ids) > config.MAX_GT_INSTANCES:
         found.faults.append(("too_many", f"{found.file} has {len(class_ids)}"))
+
+
+def _examine_keypoints(found: _Findings, points: np.ndarray, masks: Any) -> None:
+    labelled = points[..., 2] > 0
+    found.keypoints = int(labelled.sum())
+    if not found.keypoints:
+        return
+    boxes = at_full_size(masks).boxes[:, None, [1, 0, 3, 2]]
+    # A hidden limb may well lie outside the box of what is visible.
+    astray = (
+        np.abs(2 * points[..., :2] - boxes[..., :2] - boxes[..., 2:]) > 2 * (boxes[..., 2:] - boxes[..., :2]) + 4
+    ).any(2)
+    faults = {
+        "keypoints_outside": (labelled & ~within(points, masks.size, margin=1)).any(1),
+        "keypoints_astray": 2 * (labelled & astray).sum(1) > labelled.sum(1),
+    }
+    found.faults += [(kind, f"object {i + 1} of {found.file}") for kind, x in faults.items() for i in np.flatnonzero(x)]

@@ -14,6 +14,7 @@ class Counts:
     crowds: int = 0
     most_in_one_image: int = 0
     classes: Counter[str] = field(default_factory=Counter)  # instances by class name, crowds included
+    keypoints: int = 0  # labelled ones
 
     @property
     def instances(self) -> int:
@@ -21,7 +22,8 @@ class Counts:
 
     def to_dict(self) -> dict[str, Any]:
         names = ("images", "instances", "crowds", "most_in_one_image")
-        return {name: getattr(self, name) for name in names} | {"classes": dict(self.classes)}
+        points = {"keypoints": self.keypoints} if self.keypoints else {}
+        return {name: getattr(self, name) for name in names} | points | {"classes": dict(self.classes)}
 
 
 @dataclass
@@ -50,7 +52,8 @@ class Report:
     def __str__(self) -> str:
         columns = {**self.splits, "total": self.total} if len(self.splits) > 1 else self.splits
         rows: list[tuple[Any, ...]] = [("", *columns)]
-        rows += [(name, *(getattr(x, name) for x in columns.values())) for name in ("images", "instances", "crowds")]
+        counted = ("images", *["keypoints"] * bool(self.total.keypoints), "instances", "crowds")
+        rows += [(name, *(getattr(x, name) for x in columns.values())) for name in counted]
         used = [name for name, count in self.total.classes.items() if count]
         rows += [(f"  {name}", *(x.classes[name] for x in columns.values())) for name in used]
         width = max(len(row[0]) for row in rows)

@@ -10,10 +10,12 @@ from PIL import Image
 from mrcnn.checking.checker import as_splits
 from mrcnn.checking.report import Report
 from mrcnn.config import Config
+from mrcnn.datasets.annotated import has_keypoints
 from mrcnn.drawing import sheets
 from mrcnn.drawing.images import to_rgb8
 from mrcnn.drawing.overlay import draw_instances
 from mrcnn.files import atomic_path
+from mrcnn.geometry.keypoints import move_points
 from mrcnn.pipeline import contract
 
 _MOST_TILES = 24
@@ -47,6 +49,10 @@ def _tile(dataset: Any, split: str, image_id: int) -> Image.Image:
     small, picture = masks.take(rows, columns), np.asarray(Image.fromarray(image).resize((len(columns), len(rows))))
     names = [dataset.class_names[abs(x)] + " (crowd)" * bool(x < 0) for x in class_ids]
     style: dict[str, Any] = {"captions": names} | sheets.uncluttered(len(names))
+    if has_keypoints(dataset):
+        points = contract.read_points(dataset, image_id, len(class_ids), None)
+        skeleton = getattr(getattr(dataset, "keypoint_layout", None), "skeleton", None) if points.size else None
+        style |= {"keypoints": move_points(points, scale, (scale - 1) / 2), "skeleton": skeleton}
     drawn = draw_instances(picture, small.boxes, small.dense(), abs(class_ids), dataset.class_names, **style)
     info = dataset.image_info[image_id]
     return sheets.tile(drawn, f"{split}: {Path(str(info.get('path') or info['id'])).name}")

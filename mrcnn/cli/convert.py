@@ -8,6 +8,13 @@ from mrcnn.cli.settings import add_settings_option, parse_settings
 from mrcnn.config import LAYOUT_NAMES, Config, validate
 
 
+def _ratios(text: str) -> list[float]:
+    ratios = [float(part) for part in text.split(",")]
+    if len(ratios) != 3 or not min(ratios) > 0:
+        raise argparse.ArgumentTypeError(f"expected three numbers above 0, such as 0.5,1,2, received {text}")
+    return ratios
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a file, a hub name, or torchvision/maskrcnn_resnet50_fpn")
     parser.add_argument("out", type=Path, metavar="OUT.h5")
@@ -17,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="X",
         help="a detector's batch-norm epsilon: 0 if it was tuned from COCO weights",
+    )
+    parser.add_argument("--aspect-ratios", type=_ratios, metavar="A,B,C", help="a detector's, as torchvision has them")
+    parser.add_argument(
+        "--family",
+        choices=["torch", "detectron", "detectron2"],
+        help="take the ResNet alone, with this family's strides and input, whatever its keys suggest",
     )
     add_settings_option(parser)
 
@@ -32,9 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.epsilon is not None and not 0 <= arguments.epsilon < 1:
         raise ValueError(f"--epsilon is {arguments.epsilon}. Give a small number, such as 0 or 1e-5.")
     asked = parse_settings(arguments.settings, Config())
-    if fixed := [name for name in asked if name in LAYOUT_NAMES]:
+    if fixed := [name for name in asked if name in (*LAYOUT_NAMES, "RPN_BBOX_STD_DEV", "MEAN_PIXEL")]:
         raise ValueError(f"--set {fixed[0]}: the weights decide this setting. Leave it out.")
-    stored = open_weights(arguments.source, epsilon=arguments.epsilon)
+    if "RPN_ANCHOR_RATIOS" in asked:
+        raise ValueError("Give torchvision's own aspect_ratios as --aspect-ratios: it defines them otherwise.")
+    if ratios := arguments.aspect_ratios:
+        asked["RPN_ANCHOR_RATIOS"] = [1 / ratio for ratio in reversed(ratios)]
+    stored = open_weights(arguments.source, epsilon=arguments.epsilon, family=arguments.family)
     if stored.config:
         config = config_from_json(stored.config, asked, stored.source)
         validate(config)
@@ -42,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.classes:
             stored.class_names = _class_names(arguments.classes, config)
     elif asked or arguments.classes or arguments.epsilon is not None:
-        raise ValueError(f"{stored.source} is not a whole detector, so --set, --classes and --epsilon do not apply.")
+        raise ValueError(f"{stored.source} is not a whole detector, so the options for one do not apply.")
     write_h5(arguments.out, stored)
 
     arrays = [array for group in stored.groups.values() for array in group.values()]

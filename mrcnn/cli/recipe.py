@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mrcnn.config import ARCHITECTURE_NAMES, LOSS_NAMES, Config
 from mrcnn.conventions import MATTERPORT, as_conventions
+from mrcnn.keypoint_layout import layout_of
 
 if TYPE_CHECKING:
     from mrcnn.checking import Report
@@ -52,8 +53,39 @@ def for_weights(weights: "StoredWeights") -> dict[str, Any]:
         return settings | {"RPN_ANCHOR_SCALES": Config.RPN_ANCHOR_SCALES}
     if weights.backbone in ("torch_resnet18", "torch_resnet34"):
         settings |= dict.fromkeys(("TOP_DOWN_PYRAMID_SIZE", "RPN_HEAD_WIDTH", "MASK_HEAD_WIDTH"), 128)
-        settings |= {"FPN_CLASSIF_FC_LAYERS_SIZE": 512}
+        settings |= {"FPN_CLASSIF_FC_LAYERS_SIZE": 512, "KEYPOINT_HEAD_WIDTH": 128, "KEYPOINT_HEAD_DEPTH": 4}
     return settings
+
+
+def for_keypoints(dataset: Any) -> dict[str, Any]:
+    """The keypoint head if the data has labelled points, and then no mask head if it has only boxes."""
+    photos = (info["photo"] for info in dataset.image_info if "photo" in info)
+    points = (x.keypoints for photo in photos for x in photo.instances if x.keypoints is not None)
+    if not dataset.keypoint_layout or not any(each[:, 2].any() for each in points):
+        return {"NUM_KEYPOINTS": 0, "USE_MASKS": True}
+    return dataset.keypoint_layout.as_settings() | {"USE_MASKS": not dataset.boxes_alone}
+
+
+def layers_to_restart(weights: "StoredWeights", class_names: list[str], config: Config) -> list[str]:
+    """Those whose outputs mean something else in `weights`."""
+    if not has_heads(weights):
+        return []
+    stored = weights.config or {}
+    names = [list(x or ()) for x in (stored.get("KEYPOINT_NAMES"), config.KEYPOINT_NAMES)]
+    other_points = stored.get("NUM_KEYPOINTS") not in (None, 0, config.NUM_KEYPOINTS) or (
+        all(names) and names[0] != names[1]
+    )
+    return weights.layers_by_class() * (weights.class_names != class_names) + ["mrcnn_keypoint"] * other_points
+
+
+def augmentation(config: Config) -> list[Any]:
+    from mrcnn.pipeline.augmentation import Flip, ScaleJitter
+
+    layout = layout_of(config)
+    if layout and layout.flip_pairs is None and layout.count > 1:
+        print("Images are not mirrored, as the keypoints' sides are unknown. Set KEYPOINT_FLIP_PAIRS to turn that on.")
+        return [ScaleJitter(0.5, 1.25)]
+    return [Flip(), ScaleJitter(0.5, 1.25)]
 
 
 def for_data(report: "Report", new_heads: bool) -> dict[str, Any]:

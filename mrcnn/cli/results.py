@@ -14,25 +14,25 @@ def score_and_write(model: "MaskRCNN", dataset: Any, out: Path, min_score: float
     import numpy as np
 
     from mrcnn.drawing import scores, sheets
-    from mrcnn.drawing.overlay import draw_instances
+    from mrcnn.drawing.detections import draw_detections
     from mrcnn.evaluation.report import evaluate_detector
     from mrcnn.files import atomic_path, write_json
+    from mrcnn.keypoint_layout import layout_of
 
     tiles, names = list[Any](), model.class_names or dataset.class_names
+    layout = layout_of(model.config, dataset)
 
     def detect(image: np.ndarray) -> dict[str, np.ndarray]:
         found = model.detect([image])[0]
         if len(tiles) < _PICTURES:
             # The best come first.
-            count = np.count_nonzero(found["scores"] >= min_score)
-            boxes, class_ids, sure = (found[key][:count] for key in ("rois", "class_ids", "scores"))
-            masks, style = found["masks"][..., :count], sheets.uncluttered(int(count))
-            tiles.append(sheets.tile(draw_instances(image, boxes, masks, class_ids, names, sure, **style)))
+            count = int(np.count_nonzero(found["scores"] >= min_score))
+            tiles.append(sheets.tile(draw_detections(image, found, names, layout, count)))
         return found
 
     # Before the long part, in case it cannot be made.
     out.mkdir(parents=True, exist_ok=True)
-    result = evaluate_detector(dataset, detect, model.class_names, min_score)
+    result = evaluate_detector(dataset, detect, model.class_names, min_score, layout)
     print(f"\n{result}\n")
     write_json(out / "metrics.json", result.to_dict())
     pictures: dict[str, Any] = {

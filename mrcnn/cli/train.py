@@ -1,7 +1,6 @@
 """Fine-tune on a dataset of any format, track its validation AP, and score the model."""
 
 import argparse
-import os
 import sys
 import time
 from collections.abc import Mapping
@@ -68,15 +67,13 @@ def _check_data(splits: Mapping[str, Any], config: Config) -> "Report":
 def _starting_weights(name: str | None, asked: Mapping[str, Any]) -> "StoredWeights":
     from mrcnn.weights.sources import open_weights
 
-    if (name or "imagenet") != "imagenet" or os.path.exists(name or ""):
-        return open_weights(str(name))
     if "BACKBONE" not in asked:
-        return open_weights(_WEIGHTS)
-    from mrcnn.engine.pretrained import imagenet_weights_for
+        return open_weights(name or _WEIGHTS)
+    from mrcnn.engine.pretrained import imagenet_weights_for, open_weights_for
 
     config = Config()
     config.BACKBONE = asked["BACKBONE"]
-    return open_weights(imagenet_weights_for(config))
+    return open_weights_for(config.BACKBONE, name or imagenet_weights_for(config))
 
 
 def _start(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapping[str, Any]) -> "MaskRCNN":
@@ -84,7 +81,8 @@ def _start(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapp
     weights = _starting_weights(arguments.weights, asked)
     new_heads = not recipe.has_heads(weights)
     options.apply_training_options(config, arguments, recipe.BATCH_SIZE)
-    _update(config, recipe.FINE_TUNING, recipe.for_weights(weights), {"NUM_CLASSES": max(len(names), 2)}, asked)
+    _update(config, recipe.FINE_TUNING, recipe.for_weights(weights), {"NUM_CLASSES": max(len(names), 2)})
+    _update(config, recipe.for_keypoints(splits["train"]), asked)
     validate(config)
     _update(config, recipe.for_data(_check_data(splits, config), new_heads), asked)
 
@@ -92,7 +90,7 @@ def _start(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapp
 
     model = MaskRCNN("training", config, arguments.out)
     # Not load_weights: a checkpoint from a run folder is a starting point here, not a run to continue.
-    model.inner_model.assign(weights, None if new_heads or weights.class_names == names else weights.layers_by_class())
+    model.inner_model.assign(weights, recipe.layers_to_restart(weights, names, config))
     images = {split: dataset.num_images for split, dataset in splits.items()}
     batch_size = config.BATCH_SIZE * model.inner_model.parts.replicas.machines
     _update(config, recipe.for_length(images, batch_size, config, new_heads), asked)
@@ -140,7 +138,6 @@ def run(arguments: argparse.Namespace) -> int:
     model = (_resume if arguments.resume else _start)(arguments, splits, asked)
 
     from mrcnn.engine import scoring
-    from mrcnn.pipeline.augmentation import Flip, ScaleJitter
 
     config, planned = model.config, scoring.read_history(model.log_dir).get("plan", {}) if arguments.resume else {}
     epochs = arguments.epochs or planned.get("epochs", _EPOCHS)
@@ -154,9 +151,10 @@ def run(arguments: argparse.Namespace) -> int:
     callbacks = [tracker] if model.inner_model.parts.replicas.is_chief else []
 
     started = time.perf_counter()
-    model.train(training, validation, config.LEARNING_RATE, epochs, layers, [Flip(), ScaleJitter(0.5, 1.25)], callbacks)
+    model.train(training, validation, config.LEARNING_RATE, epochs, layers, recipe.augmentation(config), callbacks)
     print(f"Trained in {time.perf_counter() - started:.0f} s.")
     write_results(model, validation, arguments.out)
     if tracker.epochs:
-        print(f"The best mask AP was epoch {tracker.best['epoch']}'s: {Path(model.log_dir, scoring.BEST_FILE)}")
+        best = Path(model.log_dir, scoring.BEST_FILE)
+        print(f"The best {tracker.criterion} AP was epoch {tracker.best['epoch']}'s: {best}")
     return 0

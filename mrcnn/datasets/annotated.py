@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.dataset import Dataset, overrides
 from mrcnn.datasets.images import read_header
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.records import Photo
@@ -17,7 +17,10 @@ class AnnotatedDataset(Dataset):
 
     Attributes:
         problems: what was left out or is in doubt, for all the splits that were read together.
+        boxes_alone: whether every mask is only a box's rectangle.
     """
+
+    boxes_alone = False
 
     def __init__(self, source: str, classes: Mapping[Any, str], photos: Sequence[Photo]) -> None:
         """`classes` has the names by the source's own ids, and each instance's label is one of those names."""
@@ -59,6 +62,20 @@ class AnnotatedDataset(Dataset):
         regions = Regions((info["height"], info["width"]), [x.parts for x in photo.instances], info["orientation"])
         return regions, np.array(info["class_ids"], np.int32)
 
+    def load_keypoints(self, image_id: int) -> np.ndarray:
+        """Return float32 [N, K, (x, y, visibility)], in the upright image."""
+        instances = self.image_info[image_id]["photo"].instances
+        points = np.zeros((len(instances), self.keypoint_layout.count if self.keypoint_layout else 0, 3), np.float32)
+        for own, instance in zip(points, instances, strict=True):
+            if instance.keypoints is not None:
+                own[:] = np.where(instance.keypoints[:, 2:] > 0, instance.keypoints, 0)
+        if points.any() and (regions := self.load_regions(image_id)[0]).orientation >= 5:
+            (height, width), (stored_x, stored_y, visibility) = regions.size, points.transpose(2, 0, 1)
+            x = width - 1 - stored_y if regions.orientation in (6, 7) else stored_y
+            y = height - 1 - stored_x if regions.orientation in (7, 8) else stored_x
+            return np.dstack([x, y, visibility]) * (points[..., 2:] > 0)
+        return points
+
     @staticmethod
     def _measure(photo: Photo) -> dict[str, int]:
         """The upright size, and the EXIF orientation if the annotations were made without it."""
@@ -80,3 +97,9 @@ def draws_on_demand(dataset: Any) -> bool:
     """Whether `load_regions` can stand in for `load_mask` and `load_image`'s size: it can unless they are replaced."""
     methods = ("load_mask", "load_image")
     return all(getattr(getattr(dataset, x), "__func__", None) is getattr(AnnotatedDataset, x) for x in methods)
+
+
+def has_keypoints(dataset: Any) -> bool:
+    if getattr(getattr(dataset, "load_keypoints", None), "__func__", None) is AnnotatedDataset.load_keypoints:
+        return dataset.keypoint_layout is not None
+    return overrides(dataset, "load_keypoints")

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mrcnn.datasets.images import read_image
+from mrcnn.geometry.patches import Patches
+from mrcnn.keypoint_layout import KeypointLayout
 
 _logger = logging.getLogger(__name__)
 
@@ -48,7 +50,11 @@ class Dataset:
         class_from_source_map, image_from_source_map: internal ids by "source.id".
         sources: the sources that have classes, starting with the background's "".
         source_class_ids: each source's internal class ids, starting with 0.
+
+    A dataset with keypoints also writes `load_keypoints`, and may describe them in `keypoint_layout`.
     """
+
+    keypoint_layout: KeypointLayout | None = None
 
     def __init__(self, class_map: Any = None) -> None:
         """Start with no images and the background class. `class_map` is accepted and has no effect."""
@@ -148,18 +154,38 @@ class Dataset:
         return read_image(path)
 
     def load_mask(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the image's N instances. Subclasses write this; the default finds none.
+        """Return the image's N instances. Subclasses write this, or else `load_boxes`, which gives rectangles.
 
         Returns:
             masks: bool [H, W, N], as high and as wide as the image.
             class_ids: int32 [N], internal ids. A negative id marks a crowd of that class.
         """
+        if overrides(self, "load_boxes"):
+            boxes, class_ids = self.load_boxes(image_id)
+            return Patches.from_boxes(self.load_image(image_id).shape, boxes).dense(), np.asarray(class_ids, np.int32)
         _logger.warning(
             "%s has no load_mask for %s, so it has no objects. Write one that returns masks [H, W, N] and ids [N].",
             type(self).__name__,
             describe_image(self, image_id),
         )
         return np.zeros((0, 0, 0), bool), np.zeros(0, np.int32)
+
+    def load_boxes(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
+        """For data without masks: pixel boxes [N, (y1, x1, y2, x2)], which may pass the border, and class ids [N]."""
+        masks, class_ids = self.load_mask(image_id)
+        return Patches.from_dense(np.asarray(masks)).boxes, class_ids
+
+    def load_keypoints(self, image_id: int) -> np.ndarray:
+        """Return [N, K, (x, y, visibility)] in pixels, in the order of `load_mask`, or nothing if none is labelled.
+
+        Visibility is 0 for unlabelled, 1 for labelled and hidden, and 2 for visible.
+        """
+        return np.zeros((0, 0, 3), np.float32)
+
+
+def overrides(dataset: Any, method: str) -> bool:
+    base = getattr(Dataset, method)
+    return getattr(getattr(dataset, method, base), "__func__", getattr(dataset, method, base)) is not base
 
 
 def _by_source_key(entries: list[dict[str, Any]], ids: np.ndarray) -> dict[str, int]:

@@ -20,6 +20,7 @@ from mrcnn.datasets.formats import mask_images, via
 from mrcnn.datasets.photos import contents, fold, split_named
 from mrcnn.datasets.problems import Problem, some, summarise
 from mrcnn.datasets.records import Annotations
+from mrcnn.keypoint_layout import KeypointLayout
 
 FilePath = str | os.PathLike[str]
 
@@ -127,9 +128,23 @@ def _assemble(
     classes = _number_classes(files, set().union(*used.values())) or {1: only_class}
     problems += _doubtful_classes(root, used)
     datasets = {split: AnnotatedDataset(files[0].format, classes, own) for split, own in photos.items() if own}
+    keypoint_layout = _common_layout(files, problems)
     for dataset in datasets.values():
-        dataset.problems = problems
+        dataset.problems, dataset.keypoint_layout = problems, keypoint_layout
+        dataset.boxes_alone = all(annotations.boxes_alone for annotations in files)
     return dict(datasets), problems
+
+
+def _common_layout(files: Sequence[Annotations], problems: list[Problem]) -> KeypointLayout | None:
+    """That of the first file with keypoints. Another file's other ones are reported, and left out."""
+    layout = next(filter(None, (annotations.keypoint_layout for annotations in files)), None)
+    for each in files:
+        if layout and (own := each.keypoint_layout) and (own.count, own.names) != (layout.count, layout.names):
+            detail = f"all of {each.source.name}, whose keypoints are not those of the other splits"
+            problems.append(Problem("bad_keypoints", str(each.source), str(each.source), detail))
+            for instance in (instance for photo in each.photos for instance in photo.instances):
+                instance.keypoints = None
+    return layout
 
 
 def _name_for(root: Path) -> str:

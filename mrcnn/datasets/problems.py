@@ -23,6 +23,7 @@ KINDS = {
         "images have regions that fit only if EXIF rotation is ignored, as browsers did before 2020. "
         "It is applied here, so their masks are misplaced: remove the EXIF orientation tag from these files",
     ),
+    "bad_keypoints": Kind("error", "objects have malformed keypoints, which cannot be used. Label them again"),
     "in_two_splits": Kind("error", "photos are in two splits, which flatters the scores. Keep each in one"),
     "nothing_to_learn": Kind("error", "there is no object at all. Check that these are the right annotations"),
     "missing": Kind("warning", "listed images are missing and were left out. Copy them in, or remove their entries"),
@@ -43,6 +44,12 @@ KINDS = {
     ),
     "letter_case": Kind("warning", "classes differ only in letter case and were kept apart. If one, spell them alike"),
     "no_objects": Kind("warning", "images have no objects. They teach the background, so they should really hold none"),
+    "keypoints_outside": Kind(
+        "warning", "objects have labelled keypoints outside the image, which count as unlabelled"
+    ),
+    "keypoints_astray": Kind(
+        "warning", "objects have most of their keypoints far outside their box. Check for swapped x and y, or objects"
+    ),
     "too_small": Kind("warning", "objects vanish at the training size. Train at a larger one"),
     "too_many": Kind("warning", "images have more objects than MAX_GT_INSTANCES, so each step sees only some"),
     "past_border": Kind("note", "objects reach past the border of their image, and are cut off there"),

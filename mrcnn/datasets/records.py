@@ -13,6 +13,7 @@ import numpy as np
 from mrcnn.datasets import limits
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.regions import Part
+from mrcnn.keypoint_layout import KeypointLayout
 
 
 @dataclass(slots=True)
@@ -21,6 +22,7 @@ class Instance:
     label: Any  # a class name; None where the data names no classes; VIA's attributes until one is chosen
     parts: Sequence[Part]  # none for a point or a line
     crowd: bool = False
+    keypoints: np.ndarray | None = None  # [K, (x, y, visibility)]
 
 
 @dataclass(slots=True)
@@ -45,6 +47,8 @@ class Annotations:
     photos: list[Photo] = field(default_factory=list)
     classes: dict[Any, str] = field(default_factory=dict)  # the declared names by id, in their order
     problems: list[Problem] = field(default_factory=list)
+    keypoint_layout: KeypointLayout | None = None
+    boxes_alone: bool = False  # no object has an outline
 
     def where(self, photo: Photo, instance: Instance) -> str:
         return f"{self.noun} {instance.number} of {photo.name}"
@@ -62,6 +66,7 @@ class Annotations:
             self.report("malformed", file, str(error))
 
     def report_boxes(self, count: int) -> None:
+        self.boxes_alone = count >= sum(len(photo.instances) for photo in self.photos)
         if count:
             self.report("boxes_only", self.source, f"{count} {self.noun}(s)")
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mrcnn.datasets.dataset import Dataset
+from mrcnn.keypoint_layout import make_layout
 
 _NAMES = ("square", "circle", "triangle")
 _SMALLEST_SIZE = 32
@@ -69,6 +70,27 @@ class Shapes(Dataset):
     def _start(self, image_id: int) -> tuple[np.random.Generator, int]:
         info = self.image_info[image_id]
         return np.random.default_rng(info["id"]), info["height"]
+
+
+class ShapeCorners(Shapes):
+    """Shapes with keypoints: a square's four corners, and a triangle's lower two and its tip. A circle has none."""
+
+    keypoint_layout = make_layout(
+        5,
+        ("top_left", "top_right", "bottom_right", "bottom_left", "tip"),
+        skeleton=((0, 1), (1, 2), (2, 3), (3, 0), (2, 4), (3, 4)),
+    )
+
+    def load_keypoints(self, image_id: int) -> np.ndarray:
+        """Return float32 [N, 5, (x, y, visibility)]."""
+        shapes = _arrange(*self._start(image_id))
+        points = np.zeros((len(shapes), 5, 3), np.float32)
+        for own, shape in zip(points, shapes, strict=True):
+            places = np.array([(0, 0), (1, 0), (1, 1), (0, 1), (0.5, 0)]) * (len(shape.visible) - 1)
+            for index in {"square": (0, 1, 2, 3), "triangle": (2, 3, 4)}.get(_NAMES[shape.class_id - 1], ()):
+                x, y = places[index]
+                own[index] = shape.window[1].start + x, shape.window[0].start + y, 1 + shape.visible[int(y), int(x)]
+        return points
 
 
 def _arrange(rng: np.random.Generator, size: int) -> list[_Shape]:

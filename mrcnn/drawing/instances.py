@@ -21,6 +21,7 @@ from mrcnn.drawing.inputs import (
     require_entries,
 )
 from mrcnn.drawing.paint import apply_mask
+from mrcnn.drawing.skeletons import Skeleton, add_skeleton, as_keypoints
 from mrcnn.evaluation.matching import compute_matches
 
 _TRUTH_COLOR = (0, 1, 0, 0.8)
@@ -41,6 +42,9 @@ def display_instances(
     show_bbox: bool = True,
     colors: Colors | None = None,
     captions: Captions | None = None,
+    *,
+    keypoints: ArrayLike | None = None,
+    skeleton: Skeleton = None,
 ) -> None:
     """Plot an image with each instance's box, mask and caption. For pixels instead, see `draw_instances`.
 
@@ -53,12 +57,15 @@ def display_instances(
     show_mask: fill the masks. Their outlines are drawn either way.
     colors: one per instance; random by default.
     captions: one per instance, in place of name and score.
+    keypoints: [N, K, (x, y, visibility)] in pixels. Those of visibility 0 are left out.
+    skeleton: pairs of keypoints to join, such as `model.keypoint_layout.skeleton`.
     """
     picture = to_rgb8(image)
     boxes = as_boxes(boxes)
     if len(boxes) == 0:
         print("No instances to display.")
-        masks = None
+        masks = keypoints = None
+    points = None if keypoints is None else as_keypoints(keypoints, len(boxes), skeleton)
     stack = None if masks is None else as_masks(masks, picture.shape, len(boxes))
     palette = colors if is_given(colors) else random_colors(len(boxes))
     instances = collect_instances(boxes, class_ids, class_names, scores, palette, captions)
@@ -68,6 +75,8 @@ def display_instances(
         if show_bbox:
             add_box(target, instance.box, instance.color, "dashed", alpha=0.7)
         add_caption(target, instance.box, instance.caption)
+        if points is not None:
+            add_skeleton(target, points[instance.index], skeleton, instance.color)
         if stack is not None:
             mask = np.ascontiguousarray(stack[:, :, instance.index])
             add_outline(target, mask, instance.color)

@@ -8,6 +8,7 @@ from mrcnn.drawing.colors import luma
 from mrcnn.drawing.fonts import render_text
 from mrcnn.drawing.images import to_rgb8
 from mrcnn.drawing.inputs import Captions, ClassNames, Colors, as_boxes, as_masks, collect_instances, foreground
+from mrcnn.drawing.skeletons import Skeleton, as_keypoints, draw_skeleton
 
 # Lines and text grow with the picture, so they look the same once it is fitted to a screen.
 _LINE_SHARE = 1 / 450
@@ -27,6 +28,8 @@ def draw_instances(
     show_bbox: bool = True,
     colors: Colors | None = None,
     captions: Captions | None = None,
+    keypoints: ArrayLike | None = None,
+    skeleton: Skeleton = None,
 ) -> np.ndarray:
     """Return a uint8 RGB [H, W, 3] copy of `image` with instances drawn on it. Opens no figure.
 
@@ -38,6 +41,8 @@ def draw_instances(
     show_mask: fill the masks. Their outlines are drawn either way, as in `display_instances`.
     colors: one per instance. By default each class has its own, the same from frame to frame.
     captions: one per instance, in place of name and score; "" draws none.
+    keypoints: [N, K, (x, y, visibility)] in pixels. Those of visibility 0 are left out.
+    skeleton: pairs of keypoints to join, such as `model.keypoint_layout.skeleton`.
     """
     canvas = to_rgb8(image)
     boxes = as_boxes(boxes)
@@ -62,6 +67,12 @@ def draw_instances(
             if used.size:
                 strip = np.s_[:, used[0] : used[-1] + 1]
                 _draw_mask(canvas[strip], foreground(masks[:, :, instance.index][strip]), color, line, show_mask)
+
+    if keypoints is not None:
+        points = as_keypoints(keypoints, len(boxes), skeleton)
+        canvas = np.ascontiguousarray(canvas)
+        for instance, color in layers:
+            draw_skeleton(canvas, points[instance.index], skeleton, color, line)
 
     labels = []
     for instance, color in layers:

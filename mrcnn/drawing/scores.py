@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mrcnn.config import LOSS_NAMES
+from mrcnn.config import KEYPOINT_LOSS, LOSS_NAMES
 from mrcnn.drawing.artists import literal
 from mrcnn.evaluation.report import Evaluation
 
@@ -20,11 +20,11 @@ def training_curves(epochs: Sequence[Mapping[str, Any]]) -> Figure:
     figure = Figure((14, 4), layout="constrained")
     panels = {
         "Loss": ["loss", "val_loss"],
-        "Its parts, in training": list(LOSS_NAMES),
-        "Validation AP": ["val_box_AP", "val_box_AP50", "val_mask_AP", "val_mask_AP50"],
+        "Its parts, in training": [*LOSS_NAMES, KEYPOINT_LOSS],
+        "Validation AP": [f"val_{kind}_{x}" for kind in ("box", "mask", "keypoint") for x in ("AP", "AP50")],
     }
     for ax, (title, keys) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        for key in keys:
+        for key in (key for key in keys if any(key in row for row in epochs)):
             ax.plot(
                 [row["epoch"] for row in epochs], np.array([row.get(key) for row in epochs], float), ".-", label=key
             )
@@ -53,7 +53,8 @@ def precision_recall_curves(evaluation: Evaluation) -> Figure:
     legend = figure.legend(lines, ["x"] * len(lines), loc="outside right upper", title="AP50")
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **literal(label))
-    ax.set(title="Masks at IoU 0.5", xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
+    shapes = "Masks" if "mask" in evaluation.kinds else "Boxes"
+    ax.set(title=f"{shapes} at IoU 0.5", xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
     return figure
 
 

@@ -44,6 +44,8 @@ class MeanAveragePrecisionCallback(keras.callbacks.Callback):
             )
         if not isinstance(self.interval, int | np.integer) or self.interval < 1:
             raise ValueError(f"Expected 1 or more epochs between calculations, received {self.interval!r}.")
+        if not inference_model.config.USE_MASKS:
+            raise ValueError("This callback scores masks, and USE_MASKS is False. Call mrcnn.model.evaluate instead.")
         # Now, rather than after hours of training.
         if inference_model.config.IMAGE_RESIZE_MODE == "crop":
             raise ValueError("The inference model has IMAGE_RESIZE_MODE 'crop', which cannot detect. Use 'pad64'.")

@@ -1,7 +1,6 @@
 """The Keras model behind MaskRCNN.keras_model, which reads and writes matterport's .h5 format."""
 
 import os
-import re
 import types
 import warnings
 from collections.abc import Sequence
@@ -12,17 +11,14 @@ import numpy as np
 
 from mrcnn.config import BUILT_IN_NAMES, Config
 from mrcnn.distribute.replicas import Replicas
-from mrcnn.engine.pretrained import from_keras_application
+from mrcnn.engine.pretrained import open_weights_for
 from mrcnn.engine.stored_config import config_to_json
 from mrcnn.network.assembly import Network
-from mrcnn.network.backbones.applications import APPLICATIONS
 from mrcnn.network.initial_weights import start_for_fine_tuning
 from mrcnn.network.variables import flat_variables, named_variables, read_variable, synchronise_batch_norm
-from mrcnn.weights.backbones import HEAD_LAYERS
 from mrcnn.weights.h5 import write_h5
 from mrcnn.weights.matching import match_weights
 from mrcnn.weights.report import LoadReport, abbreviate
-from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored import StoredWeights
 
 FilePath = str | os.PathLike[str]
@@ -77,11 +73,7 @@ class KerasModel(keras.Model):
         return self.assign(stored, exclude)
 
     def open_weights(self, filepath: FilePath) -> StoredWeights:
-        """`open_weights`, and for a backbone of keras.applications, Keras's own file of it too."""
-        backbone = self._backbone_name()
-        stored = open_weights(filepath)
-        ours = stored.backbone or stored.config or any(re.fullmatch(HEAD_LAYERS, name) for name in stored.groups)
-        return stored if ours or backbone not in APPLICATIONS else from_keras_application(backbone, os.fspath(filepath))
+        return open_weights_for(self._backbone_name(), filepath)
 
     def assign(self, stored: StoredWeights, exclude: Sequence[str] | str | None) -> LoadReport:
         """Take every weight that `stored` has by name, or on an error none, and print what was done."""

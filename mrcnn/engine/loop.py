@@ -18,7 +18,7 @@ from mrcnn.engine import runs
 from mrcnn.engine.progress import Progress, format_losses
 from mrcnn.engine.signals import StopRequest, deferred_stop, stop_for
 from mrcnn.engine.state import Optimiser, TrainingState, schedule_factor
-from mrcnn.engine.step import LOG_NAMES, StepResult, TrainingStep
+from mrcnn.engine.step import StepResult, TrainingStep
 from mrcnn.engine.update_rules import rule_and_momentum
 from mrcnn.network.compat import tell_direction
 from mrcnn.network.variables import flat_variables, read_variable
@@ -35,10 +35,6 @@ _logger = logging.getLogger("mrcnn")
 
 class DivergenceError(FloatingPointError):
     """Too many steps in a row had a loss or a gradient that was not finite."""
-
-
-def _logs(values: Any, prefix: str = "") -> dict[str, float]:
-    return {prefix + name: float(value) for name, value in zip(LOG_NAMES, values, strict=True)}
 
 
 class TrainingRun:
@@ -65,6 +61,9 @@ class TrainingRun:
         self.keras_optimizer.learning_rate.assign(old.rate)
         old.weights, old.velocity = weights, None
         return old
+
+    def _logs(self, values: Any, prefix: str = "") -> dict[str, float]:
+        return {prefix + name: float(value) for name, value in zip(self.step.log_names, values, strict=True)}
 
     def _rate(self) -> float:
         return float(self.keras_optimizer.learning_rate.numpy())
@@ -214,16 +213,16 @@ class TrainingRun:
         else:
             self._report_skipped(result, image_ids)
         progress.update(self._mean_losses(), len(image_ids) * self.replicas.machines, waited)
-        self.callbacks.on_train_batch_end(state.epoch_step - 1, _logs(result.losses))
+        self.callbacks.on_train_batch_end(state.epoch_step - 1, self._logs(result.losses))
 
     def _mean_losses(self) -> dict[str, float]:
-        *sums, count = self.state.epoch_losses or [math.nan] * (len(LOG_NAMES) + 1)
-        return _logs(np.divide(sums, count))
+        *sums, count = self.state.epoch_losses or [math.nan] * (len(self.step.log_names) + 1)
+        return self._logs(np.divide(sums, count))
 
     def _report_skipped(self, result: StepResult, image_ids: Sequence[int]) -> None:
         images = ", ".join(describe_image(self.loader.source.dataset, image_id) for image_id in image_ids)
         culprit = "gradient" if np.isfinite(result.losses).all() else "loss"
-        losses = ", ".join(f"{name} {value:.4g}" for name, value in _logs(result.losses).items())
+        losses = ", ".join(f"{name} {value:.4g}" for name, value in self._logs(result.losses).items())
         _logger.warning("Step %d skipped: the %s is not finite (%s) on %s.", self.state.step, culprit, losses, images)
         self.skipped_in_a_row += 1
         if self.skipped_in_a_row >= self.config.MAX_SKIPPED_STEPS:
@@ -243,9 +242,9 @@ class TrainingRun:
             self._should_stop()
             self.callbacks.on_test_batch_begin(index)
             losses.append(self.step.evaluate(loader.next_batch()))
-            self.callbacks.on_test_batch_end(index, _logs(losses[-1]))
-        self.callbacks.on_test_end(_logs(np.mean(losses, 0)))
-        return _logs(np.mean(losses, 0), "val_")
+            self.callbacks.on_test_batch_end(index, self._logs(losses[-1]))
+        self.callbacks.on_test_end(self._logs(np.mean(losses, 0)))
+        return self._logs(np.mean(losses, 0), "val_")
 
     def _should_stop(self) -> bool:
         """Whether a callback on any machine has asked to stop. After a signal on any, save and raise."""

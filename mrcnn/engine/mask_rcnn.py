@@ -24,8 +24,10 @@ from mrcnn.engine.preparation import fit_generator, start_training
 from mrcnn.engine.pretrained import imagenet_weights_for
 from mrcnn.engine.state import TrainingState
 from mrcnn.engine.stored_config import config_from_json
+from mrcnn.engine.unmolding import Unmolder
 from mrcnn.engine.update_rules import keras_optimizer
 from mrcnn.geometry.anchors import image_anchors
+from mrcnn.keypoint_layout import KeypointLayout, layout_of
 from mrcnn.network.anchors import normalised_anchors
 from mrcnn.network.backbones.stages import layers_from_stage
 from mrcnn.network.variables import leaf_layers
@@ -92,6 +94,11 @@ class MaskRCNN:
     def inner_model(self) -> KerasModel:
         """`keras_model`, without the ParallelModel around it where there are several replicas."""
         return getattr(self.keras_model, "inner_model", self.keras_model)
+
+    @property
+    def keypoint_layout(self) -> KeypointLayout | None:
+        """The keypoints' names, flip pairs, skeleton and sigmas, by number; None without keypoints."""
+        return layout_of(self.config)
 
     def build(self, mode: str, config: Config) -> Any:
         """Return a new Keras model for `mode`, inside a ParallelModel if there are several replicas."""
@@ -242,16 +249,18 @@ class MaskRCNN:
         self, detections: np.ndarray, mrcnn_mask: np.ndarray, original_image_shape: Any, image_shape: Any, window: Any
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """From one image's network outputs to pixel boxes [N, 4], class ids [N], scores [N] and masks [H, W, N]."""
-        continuous = self.inner_model.parts.network.conventions.continuous_boxes
-        return predictor.unmold_detections(
-            detections, mrcnn_mask, original_image_shape, image_shape, window, continuous
+        found = Unmolder(
+            self.inner_model.parts.network.conventions, detections, original_image_shape, image_shape, window
         )
+        masks = found.masks(mrcnn_mask[found.rows, :, :, found.class_ids]).dense()
+        return found.boxes, found.class_ids, found.scores, masks
 
     def detect(self, images: Sequence[np.ndarray], verbose: int = 0) -> list[Detections]:
         """Find the objects in any number of images, of any sizes, with values from 0 to 255.
 
         Returns a dict for each image, best first: "rois" int32 [N, (y1, x1, y2, x2)] in pixels, "class_ids" [N],
-        "scores" [N] and "masks" bool [H, W, N].
+        "scores" [N] and "masks" bool [H, W, N], or None without USE_MASKS. With NUM_KEYPOINTS it also has
+        "keypoints" [N, K, (x, y, 1)] in pixels, and "keypoint_scores" [N, K] from 0 to 1.
         """
         self._require_mode("inference", "detect")
         if isinstance(images, str) or (isinstance(images, np.ndarray) and predictor.is_one_image(images)):
@@ -305,12 +314,19 @@ class MaskRCNN:
         size = max(self.config.BATCH_SIZE, 1)
         for batch in (group[i : i + size] for group in by_size.values() for i in range(0, len(group), size)):
             outputs = predict([molded[i] for i in batch], [metas[i] for i in batch])
-            for i, detections, masks in zip(batch, *outputs, strict=True):
-                # Only each detection's own class was computed; a view offers it as every class.
-                by_class = np.broadcast_to(masks[..., None], (*masks.shape, self.config.NUM_CLASSES))
-                found = self.unmold_detections(detections, by_class, shapes[i], molded[i].shape, windows[i])
-                results[i] = dict(zip(("rois", "class_ids", "scores", "masks"), found, strict=True))
+            for i, own in zip(batch, outputs, strict=True):
+                results[i] = self._unmold(own, shapes[i], molded[i].shape, windows[i])
         return [results[index] for index in range(len(molded))]
+
+    def _unmold(self, outputs: dict[str, np.ndarray], *placement: Any) -> Detections:
+        found = Unmolder(self.inner_model.parts.network.conventions, outputs["detections"], *placement)
+        values: tuple[Any, ...] = found.boxes, found.class_ids, found.scores, None
+        if (masks := outputs.get("masks")) is not None:
+            # Only each detection's own class was computed; a view offers it as every class.
+            by_class = np.broadcast_to(masks[..., None], (*masks.shape, self.config.NUM_CLASSES))
+            values = self.unmold_detections(outputs["detections"], by_class, *placement)
+        result = dict(zip(("rois", "class_ids", "scores", "masks"), values, strict=True))
+        return result | (found.keypoints(outputs["keypoints"]) if "keypoints" in outputs else {})
 
     # Inspection
 

@@ -1,4 +1,4 @@
-"""The compiled detection step, and the conversions between users' images and the network's units."""
+"""The compiled detection step, and the conversion of users' images for it."""
 
 import functools
 import threading
@@ -12,9 +12,7 @@ import tensorflow as tf
 from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.distribute.replicas import Replicas
-from mrcnn.geometry.boxes import denorm_boxes, norm_boxes
 from mrcnn.geometry.image_meta import compose_image_meta, mold_image
-from mrcnn.geometry.masks import unmold_masks, unmold_masks_as_pytorch
 from mrcnn.network.assembly import Network
 from mrcnn.pipeline.contract import conform_image
 from mrcnn.pipeline.placement import resize_for
@@ -42,15 +40,15 @@ class Predictor:
                 self._traced = function.get_concrete_function(*specs)
         return self._traced
 
-    def __call__(self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Network.detect's results for molded `images` of one size."""
+    def __call__(self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
+        """Network.detect's results for each of the molded `images`, which are of one size."""
         if not tf.executing_eagerly():
             # Web back ends wrap detect() in `with graph.as_default()`, which holds for their own thread only.
             with ThreadPoolExecutor(1) as elsewhere:
                 return elsewhere.submit(self._predict, images, metas).result()
         return self._predict(images, metas)
 
-    def _predict(self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    def _predict(self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
         # A replica with nothing to do repeats the first image: no convolution may see an empty batch.
         shares = np.array_split(np.arange(max(len(images), self.replicas.count)), self.replicas.count)
         anchors = self._anchors(images[0].shape[:2])
@@ -58,8 +56,9 @@ class Predictor:
             self.replicas.place([np.array([items[i % len(items)] for i in share], np.float32) for share in shares])
             for items in (images, metas)
         )
-        detections, masks = zip(*self.traced()(*arguments, anchors), strict=True)
-        return np.concatenate(detections)[: len(images)], np.concatenate(masks)[: len(images)]
+        by_replica = self.traced()(*arguments, anchors)
+        joined = {name: np.concatenate([each[name] for each in by_replica]) for name in by_replica[0]}
+        return [{name: values[index] for name, values in joined.items()} for index in range(len(images))]
 
 
 def is_one_image(array: np.ndarray) -> bool:
@@ -84,33 +83,3 @@ def mold_inputs(images: Sequence[Any], config: Config) -> tuple[np.ndarray, np.n
     if len(sizes := {image.shape[:2] for image in molded}) != 1:
         raise ValueError(f"Expected images that resize to one size, received {sorted(sizes)}. Mold them one by one.")
     return np.stack(molded), np.stack(metas), np.stack(windows)
-
-
-def unmold_detections(
-    detections: np.ndarray,
-    class_masks: np.ndarray,
-    original_shape: Any,
-    molded_shape: Any,
-    window: Any,
-    continuous: bool = False,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """One image's pixel boxes [N, 4], class ids [N], scores [N] and masks bool [H, W, N], at its original size.
-
-    Takes the network's padded detections [slots, 6] and masks [slots, height, width, classes], and the pixel
-    `window` that the image fills in the molded one.
-    """
-    count = int(np.cumprod(detections[:, 4] > 0).sum())
-    corners = norm_boxes(np.asarray(window), molded_shape[:2], continuous=continuous).reshape(2, 2)
-    within = (detections[:count, :4] - np.tile(corners[0], 2)) / np.tile(corners[1] - corners[0], 2)
-    if continuous:
-        size = np.tile(original_shape[:2], 2)
-        exact, class_ids = within * size.astype(np.float32), detections[:count, 4].astype(np.int32)
-        near = np.minimum(np.rint(exact[:, :2]), size[:2] - 1)
-        boxes = np.hstack([near, np.maximum(np.rint(exact[:, 2:]), near + 1)]).astype(np.int32)
-        masks = unmold_masks_as_pytorch(class_masks[np.arange(count), :, :, class_ids], exact, original_shape)
-        return boxes, class_ids, detections[:count, 5], masks
-    boxes = denorm_boxes(within, original_shape[:2])
-    rows = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1))
-    class_ids = detections[rows, 4].astype(np.int32)
-    masks = unmold_masks(class_masks[rows, :, :, class_ids], boxes[rows], original_shape)
-    return boxes[rows], class_ids, detections[rows, 5], masks

@@ -9,6 +9,8 @@ from mrcnn.config import Config, validate
 from mrcnn.distribute.replicas import Replicas
 from mrcnn.engine.loop import TrainingRun
 from mrcnn.engine.state import TrainingState
+from mrcnn.keypoint_layout import layout_of
+from mrcnn.pipeline.augmentation import Flip, plain_steps
 from mrcnn.pipeline.contract import check_dataset
 from mrcnn.pipeline.example import ExampleSource, seed_for
 
@@ -28,6 +30,11 @@ def start_training(
     if datasets[1] is not None and config.VALIDATION_STEPS:
         by_role["validation"] = datasets[1]
     _check(config, parts.replicas, by_role)
+    if layout := layout_of(config, datasets[0]):
+        # So that checkpoints hold what only the dataset knew.
+        vars(config).update(layout.as_settings())
+        if any(type(x) is Flip and x.horizontal + x.vertical for x in plain_steps(options.get("augmentation"))):
+            layout.mirror_order()
     if epochs <= owner.epoch:
         warnings.warn(
             f"Nothing to train: epochs={epochs} counts from the start, and the run has completed {owner.epoch}. "

@@ -14,6 +14,7 @@ from mrcnn.engine.keras_model import FilePath
 from mrcnn.engine.mask_rcnn import MaskRCNN
 from mrcnn.evaluation.report import Evaluation, evaluate_detector
 from mrcnn.files import atomic_path, write_json
+from mrcnn.keypoint_layout import layout_of
 from mrcnn.network.variables import copy_weights
 
 # AP needs the unsure detections too. These are Detectron's and torchvision's rules.
@@ -26,7 +27,7 @@ def open_for_scoring(checkpoint: FilePath, **settings: Any) -> MaskRCNN:
 
 
 def evaluate(model: MaskRCNN | FilePath, data: Any, *, min_score: float = 0.5, **settings: Any) -> Evaluation:
-    """Score a model: COCO's box and mask AP, for each class too, precision, recall and a confusion matrix.
+    """Score a model: COCO's box, mask and keypoint AP, for each class too, precision, recall and a confusion matrix.
 
     Args:
         model: a checkpoint, opened with SCORING and then `settings`; or an inference model, used as it is.
@@ -37,7 +38,8 @@ def evaluate(model: MaskRCNN | FilePath, data: Any, *, min_score: float = 0.5, *
     if settings and isinstance(model, MaskRCNN):
         raise TypeError(f"{', '.join(settings)} cannot change a model that is built. Pass its checkpoint instead.")
     detector = model if isinstance(model, MaskRCNN) else open_for_scoring(model, **settings)
-    return evaluate_detector(dataset, lambda image: detector.detect([image])[0], detector.class_names, min_score)
+    layout = layout_of(detector.config, dataset)
+    return evaluate_detector(dataset, lambda x: detector.detect([x])[0], detector.class_names, min_score, layout)
 
 
 def read_history(run_folder: FilePath) -> dict[str, Any]:
@@ -52,20 +54,21 @@ def read_history(run_folder: FilePath) -> dict[str, Any]:
 class TrackValidation(keras.callbacks.Callback):
     """After each epoch, log the AP on `dataset` and redraw `curves`.
 
-    The run folder gets HISTORY_FILE, and as BEST_FILE the weights with the highest mask AP, across resuming too.
+    The run folder gets HISTORY_FILE, and as BEST_FILE the weights with the highest `criterion`, across resuming too.
     `plan` is kept in the history: whatever else it takes to resume the run.
     """
 
     def __init__(self, trained: MaskRCNN, dataset: Any, curves: Path, plan: dict[str, Any]) -> None:
         super().__init__()
         self.trained, self.dataset, self.curves, self.plan = trained, dataset, curves, plan
+        self.criterion = "keypoint" if trained.config.NUM_KEYPOINTS else "mask" if trained.config.USE_MASKS else "box"
         self.detector: MaskRCNN | None = None
         self.epochs: list[dict[str, Any]] = []
 
     @property
     def best(self) -> dict[str, Any]:
         """The logs of the best epoch; of equals, the latest."""
-        return max(reversed(self.epochs), key=lambda row: row["val_mask_AP"] or 0)
+        return max(reversed(self.epochs), key=lambda row: row.get(f"val_{self.criterion}_AP") or 0)
 
     def on_train_begin(self, logs: Any = None) -> None:
         earlier = read_history(self.trained.log_dir)["epochs"]
@@ -78,7 +81,7 @@ class TrackValidation(keras.callbacks.Callback):
             self.detector = open_for_scoring(trained.checkpoint_for(epoch + 1), DEVICE=trained.config.DEVICE)
         copy_weights(trained.inner_model, self.detector.inner_model)
         result = evaluate(self.detector, self.dataset)
-        scores = {f"val_{kind}_{x}": getattr(result, kind)[x] for kind in ("box", "mask") for x in ("AP", "AP50")}
+        scores = {f"val_{kind}_{x}": getattr(result, kind)[x] for kind in result.kinds for x in ("AP", "AP50")}
         losses = {name: float(value) if math.isfinite(value) else None for name, value in logs.items()}
         self.epochs.append({"epoch": epoch + 1, **losses, **scores})
         logs.update({name: value for name, value in scores.items() if value is not None})

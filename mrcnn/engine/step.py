@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.config import LOSS_NAMES, Config
+from mrcnn.config import Config, loss_names
 from mrcnn.distribute.replicas import Replicas
 from mrcnn.engine.keras_model import KerasModel
 from mrcnn.engine.update_rules import UPDATE_RULES
@@ -20,12 +20,11 @@ from mrcnn.network.variables import flat_variables, leaf_layers, read_variable
 from mrcnn.pipeline.batches import collate
 from mrcnn.pipeline.example import Example
 
-LOG_NAMES = ("loss", *LOSS_NAMES)
-_PER_OBJECT = ("gt_class_ids", "gt_boxes", "gt_masks")
+_PER_OBJECT = ("gt_class_ids", "gt_boxes", "gt_masks", "gt_keypoints")
 
 
 class StepResult(NamedTuple):
-    losses: np.ndarray  # in the order of LOG_NAMES
+    losses: np.ndarray  # in the order of `log_names`
     applied: bool  # False if a loss or a gradient was not finite, and nothing changed
 
 
@@ -35,6 +34,7 @@ class TrainingStep:
     def __init__(self, model: KerasModel, config: Config, rule: str = "sgd") -> None:
         self.model, self.config = model, config
         self.network = model.parts.network
+        self.log_names = ("loss", *loss_names(self.network.config))
         self.replicas: Replicas = model.parts.replicas
         self.trained = flat_variables(model, trainable=True)
         # What a forward pass may change: batch norm's moving averages.
@@ -90,7 +90,7 @@ class TrainingStep:
         return total, losses
 
     def evaluate(self, examples: Sequence[Example]) -> np.ndarray:
-        """The losses of a batch, in the order of LOG_NAMES."""
+        """The losses of a batch, in the order of `log_names`."""
         return self._run(self._validation_losses, self._shards(examples))[0].numpy()
 
     def _each(self, value: float) -> list[tf.Tensor]:
@@ -127,10 +127,10 @@ class TrainingStep:
         return self._traced[key](*per_replica)
 
     def _objective(self, batch: dict[str, tf.Tensor], training: bool) -> tuple[tf.Tensor, tf.Tensor]:
-        """This replica's share of the total loss, and the whole batch's losses in the order of LOG_NAMES."""
+        """This replica's share of the total loss, and the whole batch's losses in the order of `log_names`."""
         sums, counts = map(tf.stack, zip(*self.network.compute_losses(batch, training), strict=True))
         all_sums, all_counts = tf.unstack(sum_over_replicas(tf.stack([sums, counts])), 2)
-        weights = tf.constant([self.config.LOSS_WEIGHTS.get(name, 1.0) for name in LOSS_NAMES], tf.float32)
+        weights = tf.constant([self.config.LOSS_WEIGHTS.get(name, 1.0) for name in self.log_names[1:]], tf.float32)
         weights /= tf.maximum(all_counts, 1)
         penalty, parts = self._penalty(), weights * all_sums
         own = tf.reduce_sum(weights * sums) + penalty / self.replicas.count

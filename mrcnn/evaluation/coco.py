@@ -1,4 +1,4 @@
-"""The COCO box and mask metrics of a detector on any Dataset, computed by pycocotools."""
+"""The COCO box, mask and keypoint metrics of a detector on any Dataset, computed by pycocotools."""
 
 import contextlib
 import io
@@ -11,14 +11,17 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from mrcnn.datasets.keypoints import read_keypoints
 from mrcnn.geometry.boxes import extract_bboxes
 from mrcnn.geometry.checks import as_boxes, as_masks, require_same_count
+from mrcnn.geometry.patches import Patches
 
 Record = dict[str, Any]
 Metrics = dict[str, float | None]
 
 # In the order of COCOeval.stats.
 METRIC_NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
+KEYPOINT_METRIC_NAMES = ("AP", "AP50", "AP75", "APm", "APl", "AR", "AR50", "AR75", "ARm", "ARl")
 
 
 def coco_metrics(
@@ -58,10 +61,12 @@ def gather(
     detect: Callable[[np.ndarray], Mapping[str, Any]],
     class_map: np.ndarray,
     unreadable: list[OSError] | None = None,
+    keypoints: int = 0,
 ) -> Records:
     """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's.
 
     Given a list as `unreadable`, an image that cannot be read adds its error there and is left out.
+    With a number of `keypoints`, the records get those too.
     """
     if not len(dataset.image_ids):
         raise ValueError("dataset: expected at least one image, received none. Add images, then call prepare().")
@@ -71,7 +76,7 @@ def gather(
             image = dataset.load_image(image_id)
             size = image.shape[:2]
             # Each stack of masks is encoded and dropped before the next is made, so memory holds one at a time.
-            records.objects.extend(_objects(dataset, image_id, number, size))
+            records.objects.extend(_objects(dataset, image_id, number, size, keypoints))
         except OSError as error:
             if unreadable is None:
                 raise
@@ -83,15 +88,19 @@ def gather(
     return records
 
 
-def match(records: Records, num_classes: int) -> dict[str, COCOeval]:
-    """Run pycocotools's evaluation for "box" and "mask". `num_classes` counts the background."""
+def match(
+    records: Records, num_classes: int, masks: bool = True, sigmas: Sequence[float] | None = None
+) -> dict[str, COCOeval]:
+    """Run pycocotools's evaluation for "box", "mask" and with `sigmas` "keypoint". The background counts as a class."""
     # The area decides in which size range an unmatched detection counts as false.
     boxes = [{**found, "area": found["bbox"][2] * found["bbox"][3]} for found in records.detections]
     evaluators = {}
     with contextlib.redirect_stdout(io.StringIO()):
         truth = _index(records.images, num_classes, records.objects)
-        for name, kind, found in (("box", "bbox", boxes), ("mask", "segm", records.detections)):
+        kinds = [("box", "bbox", boxes), *[("mask", "segm", records.detections)] * masks]
+        for name, kind, found in kinds + [("keypoint", "keypoints", boxes)] * bool(sigmas):
             evaluator = evaluators[name] = COCOeval(truth, _index(records.images, num_classes, found), kind)
+            evaluator.params.kpt_oks_sigmas = np.array(sigmas)
             evaluator.evaluate()
             evaluator.accumulate()
             evaluator.summarize()
@@ -99,7 +108,8 @@ def match(records: Records, num_classes: int) -> dict[str, COCOeval]:
 
 
 def summary(evaluator: COCOeval) -> Metrics:
-    return dict(zip(METRIC_NAMES, map(or_none, evaluator.stats), strict=True))
+    names = KEYPOINT_METRIC_NAMES if evaluator.params.iouType == "keypoints" else METRIC_NAMES
+    return dict(zip(names, map(or_none, evaluator.stats), strict=True))
 
 
 def precisions(evaluator: COCOeval) -> np.ndarray:
@@ -125,18 +135,20 @@ def _blaming(source: str) -> Iterator[None]:
         raise ValueError(f"{source}: {error}") from None
 
 
-def _objects(dataset: Any, image_id: int, number: int, size: tuple[int, ...]) -> list[Record]:
+def _objects(dataset: Any, image_id: int, number: int, size: tuple[int, ...], keypoints: int) -> list[Record]:
     masks, class_ids = dataset.load_mask(image_id)
     class_ids = np.ravel(class_ids).astype(int)
     with _blaming(f"load_mask({image_id})"):
         masks = _checked(masks, np.abs(class_ids), dataset.num_classes, size)
-    boxes = extract_bboxes(masks)
-    return [
+    records = [
         {**_record(number, abs(class_id), box, *_encode(masks[:, :, index], box, 0)), "iscrowd": int(class_id < 0)}
-        for index, (class_id, box) in enumerate(zip(class_ids, boxes, strict=True))
-        # Nothing could match an empty mask.
-        if box.any()
+        for index, (class_id, box) in enumerate(zip(class_ids, extract_bboxes(masks), strict=True))
     ]
+    if keypoints:
+        for record, points in zip(records, read_keypoints(dataset, image_id, len(records), keypoints), strict=True):
+            record.update(keypoints=points.ravel().tolist(), num_keypoints=np.count_nonzero(points[:, 2]))
+    # Nothing could match an empty mask.
+    return [record for record in records if record["area"]]
 
 
 def _detections(
@@ -152,11 +164,13 @@ def _detections(
         boxes, scores = as_boxes(result["rois"], "rois"), np.ravel(result["scores"])
         class_ids = np.ravel(result["class_ids"])
         require_same_count(rois=len(boxes), scores=len(scores), class_ids=len(class_ids))
-        masks = _checked(result["masks"], class_ids, num_classes, size)
+        drawn = Patches.from_boxes(size, boxes).dense() if result["masks"] is None else result["masks"]
+        masks = _checked(drawn, class_ids, num_classes, size)
     return [
         {
             **_record(number, class_ids[index], boxes[index], *_encode(masks[:, :, index], extent, 0.5)),
             "score": float(scores[index]),
+            **({"keypoints": np.ravel(result["keypoints"][index]).tolist()} if "keypoints" in result else {}),
         }
         for index, extent in enumerate(extract_bboxes(masks))
     ]

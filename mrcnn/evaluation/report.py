@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as rle
 
+from mrcnn.datasets.annotated import has_keypoints
 from mrcnn.datasets.problems import some
 from mrcnn.evaluation import coco
+from mrcnn.keypoint_layout import KeypointLayout, check_keypoint_order
 
 MATCHING_IOU = 0.5
 
@@ -22,8 +24,10 @@ class Evaluation:
 
     Attributes:
         box, mask: COCO's twelve metrics.
+        keypoint: COCO's ten, by OKS, if both the model and the data have keypoints.
+        kinds: those of "box", "mask" and "keypoint" that were scored. Without masks, boxes stand in below.
         class_names: the background, the dataset's classes, then any that only the model has.
-        class_scores: for "box_AP", "box_AP50", "mask_AP" and "mask_AP50", a value for each class from 1.
+        class_scores: for "<kind>_AP" and "<kind>_AP50", a value for each class from 1.
         curves: float [classes from 1, 101]: the masks' precision at IoU 0.5 and each hundredth of recall, or -1.
         confusion: int [true class, detected class], of detections from `min_score`, matched by masks at IoU 0.5.
             Row 0 counts detections that match no object, and column 0 objects that were missed.
@@ -37,6 +41,8 @@ class Evaluation:
     curves: np.ndarray
     confusion: np.ndarray
     min_score: float
+    keypoint: coco.Metrics | None = None
+    kinds: tuple[str, ...] = ("box", "mask")
 
     @property
     def precision(self) -> float | None:
@@ -48,7 +54,7 @@ class Evaluation:
 
     @property
     def classes(self) -> dict[str, dict[str, Any]]:
-        """By name: "instances" without crowds, the four of `class_scores`, "precision" and "recall"."""
+        """By name: "instances" without crowds, those of `class_scores`, "precision" and "recall"."""
         true, detected, right = self.confusion.sum(1), self.confusion.sum(0), self.confusion.diagonal()
         return {
             name: {
@@ -65,16 +71,15 @@ class Evaluation:
         return (np.flatnonzero((self.confusion.sum(0) + self.confusion.sum(1))[1:]) + 1).tolist()
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("images", "box", "mask", "min_score", "precision", "recall", "classes")
+        names = ("images", "box", "mask", *self.kinds, "min_score", "precision", "recall", "classes")
         confusion = {"classes": self.class_names, "true_by_detected": self.confusion.tolist()}
         return {name: getattr(self, name) for name in names} | {"confusion": confusion}
 
     def __str__(self) -> str:
-        overall = [self.box["AP"], self.box["AP50"], self.mask["AP"], self.mask["AP50"], self.precision, self.recall]
+        columns = [(kind, metric) for kind in self.kinds for metric in ("AP", "AP50")]
+        overall = [*(getattr(self, kind)[metric] for kind, metric in columns), self.precision, self.recall]
         classes = self.classes
-        scores: list[list[Any]] = [
-            ["class", "objects", "box AP", "box AP50", "mask AP", "mask AP50", "precision", "recall"]
-        ]
+        scores: list[list[Any]] = [["class", "objects", *map(" ".join, columns), "precision", "recall"]]
         scores += [[self.class_names[i], *classes[self.class_names[i]].values()] for i in self.occurring()]
         scores += [["all", int(self.confusion[1:].sum()), *overall]]
         wrong = [(self.confusion[i, j], i, j) for i, j in np.argwhere(self.confusion) if i != j]
@@ -105,13 +110,27 @@ def evaluate_detector(
     detect: Callable[[np.ndarray], Mapping[str, Any]],
     class_names: Sequence[str] | None = None,
     min_score: float = 0.5,
+    keypoint_layout: KeypointLayout | None = None,
 ) -> Evaluation:
-    """Score `detect`, which is as for `coco_metrics`. With its `class_names`, classes are matched by name."""
+    """Score `detect`, which is as for `coco_metrics`. With its `class_names`, classes are matched by name.
+
+    With its `keypoint_layout`, keypoints are scored too, if the dataset has any.
+    """
     if not 0 <= min_score <= 1:
         raise ValueError(f"min_score: expected a score from 0 to 1, received {min_score}.")
     names, class_map = _common_classes(list(dataset.class_names), class_names)
     unreadable: list[OSError] = []
-    records = coco.gather(dataset, detect, class_map, unreadable)
+    layout, with_masks = keypoint_layout if has_keypoints(dataset) else None, True
+    if layout and (own := getattr(dataset, "keypoint_layout", None)):
+        check_keypoint_order(own.names, layout.names)
+
+    def detect_noting_masks(image: np.ndarray) -> Mapping[str, Any]:
+        nonlocal with_masks
+        found = detect(image)
+        with_masks = not isinstance(found, Mapping) or found.get("masks") is not None
+        return found
+
+    records = coco.gather(dataset, detect_noting_masks, class_map, unreadable, layout.count if layout else 0)
     if unreadable and not records.images:
         raise unreadable[0]
     if unreadable:
@@ -126,17 +145,26 @@ def evaluate_detector(
             "cannot reach 1. Precision and recall count them all.",
             stacklevel=2,
         )
-    evaluators = coco.match(records, len(names))
+    evaluators = coco.match(records, len(names), with_masks, layout.oks_sigmas() if layout else None)
     tables = {kind: coco.precisions(evaluator) for kind, evaluator in evaluators.items()}
     class_scores = {
         f"{kind}_{metric}": [coco.or_none(value) for value in table[ious].mean((0, 1))]
         for kind, table in tables.items()
         for metric, ious in (("AP", slice(None)), ("AP50", slice(1)))
     }
-    box, mask = (coco.summary(evaluators[kind]) for kind in ("box", "mask"))
-    confusion = _confusion(records, len(names), min_score)
-    curves = tables["mask"][0].T
-    return Evaluation(len(records.images), box, mask, coco.distinct(names), class_scores, curves, confusion, min_score)
+    metrics = {kind: coco.summary(evaluator) for kind, evaluator in evaluators.items()}
+    return Evaluation(
+        len(records.images),
+        metrics["box"],
+        metrics.get("mask", dict.fromkeys(coco.METRIC_NAMES)),
+        coco.distinct(names),
+        class_scores,
+        tables["mask" if with_masks else "box"][0].T,
+        _confusion(records, len(names), min_score, "segmentation" if with_masks else "bbox"),
+        min_score,
+        metrics.get("keypoint"),
+        tuple(metrics),
+    )
 
 
 def _common_classes(of_data: list[str], of_model: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
@@ -160,20 +188,20 @@ def _by_image(records: Sequence[coco.Record]) -> dict[int, list[coco.Record]]:
     return {image: list(own) for image, own in itertools.groupby(records, lambda record: record["image_id"])}
 
 
-def _confusion(records: coco.Records, num_classes: int, min_score: float) -> np.ndarray:
+def _confusion(records: coco.Records, num_classes: int, min_score: float, shape: str) -> np.ndarray:
     matrix = np.zeros((num_classes, num_classes), int)
     objects, detections = _by_image(records.objects), _by_image(records.detections)
     for image in objects.keys() | detections.keys():
         found = sorted((x for x in detections.get(image, ()) if x["score"] >= min_score), key=lambda x: -x["score"])
-        for true, detected in _pairs(objects.get(image, []), found):
+        for true, detected in _pairs(objects.get(image, []), found, shape):
             matrix[true, detected] += 1
     return matrix
 
 
-def _pairs(objects: list[coco.Record], found: list[coco.Record]) -> list[tuple[int, int]]:
+def _pairs(objects: list[coco.Record], found: list[coco.Record], shape: str) -> list[tuple[int, int]]:
     """(true class, detected class) in one image. Right classes are matched first, and a crowd absorbs its own."""
     true, crowd = (np.array([each[key] for each in objects], int) for key in ("category_id", "iscrowd"))
-    masks = ([each["segmentation"] for each in side] for side in (found, objects))
+    masks = ([each[shape] for each in side] for side in (found, objects))
     overlaps = np.reshape(rle.iou(*masks, crowd.tolist()), (len(found), len(objects)))
     free, waiting, pairs = crowd == 0, dict(enumerate(each["category_id"] for each in found)), []
     for same_class in (True, False):

@@ -9,7 +9,6 @@ import mmap
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -150,19 +149,21 @@ def minimize_patch(patch: np.ndarray, mini_shape: Shape) -> np.ndarray:
     return bilinear(patch, int(mini_shape[0]), int(mini_shape[1])) > _OVER_HALF
 
 
-def _paste(canvas: np.ndarray, small: np.ndarray, box: list[int], threshold: float) -> None:
-    """Stretch `small` over `box` and write it to the bool `canvas`, dropping what falls outside."""
+def stretch_mask(small: np.ndarray, box: list[int], size: Shape, threshold: float) -> tuple[int, int, np.ndarray]:
+    """Stretch `small` over the pixel `box`. Returns (top, left, bool [h, w]) of the part inside an image of `size`."""
     y1, x1, y2, x2 = box
-    top, left, bottom, right = max(y1, 0), max(x1, 0), min(y2, canvas.shape[0]), min(x2, canvas.shape[1])
-    if top < bottom and left < right:
-        stretched = bilinear(small if small.dtype.kind == "f" else small != 0, y2 - y1, x2 - x1)
-        canvas[top:bottom, left:right] = stretched[top - y1 : bottom - y1, left - x1 : right - x1] >= threshold
+    top, left, bottom, right = max(y1, 0), max(x1, 0), min(y2, size[0]), min(x2, size[1])
+    if top >= bottom or left >= right:
+        return 0, 0, np.zeros((0, 0), bool)
+    stretched = bilinear(small if small.dtype.kind == "f" else small != 0, y2 - y1, x2 - x1)
+    return top, left, stretched[top - y1 : bottom - y1, left - x1 : right - x1] >= threshold
 
 
 def _paste_all(masks: np.ndarray, boxes: list[list[int]], image_shape: Shape, threshold: float) -> np.ndarray:
     result = blank_stack(image_shape, len(boxes))
     for index, box in enumerate(boxes):
-        _paste(result[:, :, index], masks[index], box, threshold)
+        top, left, piece = stretch_mask(masks[index], box, image_shape, threshold)
+        result[top : top + piece.shape[0], left : left + piece.shape[1], index] = piece
     return result
 
 
@@ -197,16 +198,3 @@ def unmold_masks(masks: ArrayLike, boxes: ArrayLike, image_shape: Shape) -> np.n
         )
     require_same_count(masks=len(probabilities), boxes=len(corners))
     return _paste_all(probabilities, corners, image_shape, 0.5)
-
-
-def unmold_masks_as_pytorch(masks: np.ndarray, boxes: np.ndarray, image_shape: Shape) -> np.ndarray:
-    """`unmold_masks` for float pixel boxes: each mask gets a blank rim, and covers its grown box's whole pixels."""
-    result = blank_stack(image_shape, len(boxes))
-    centres, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
-    halves = halves * np.float32((masks.shape[1] + 2) / masks.shape[1])
-    grown = np.hstack([centres - halves, centres + halves]).astype(int) + np.array([0, 0, 1, 1])
-    for index, (y1, x1, y2, x2) in enumerate(grown.tolist()):
-        stretched = cv2.resize(np.pad(masks[index], 1), (x2 - x1, y2 - y1))[max(-y1, 0) :, max(-x1, 0) :]
-        place = result[max(y1, 0) : y2, max(x1, 0) : x2, index]
-        place[:] = stretched[: place.shape[0], : place.shape[1]] >= 0.5
-    return result

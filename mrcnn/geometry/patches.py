@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from mrcnn.geometry.checks import as_boxes
 from mrcnn.geometry.masks import Shape, blank_stack, cut_out, minimize_patch
 
 # (top, left, bool [h, w])
@@ -25,6 +27,17 @@ class Patches:
     @classmethod
     def from_dense(cls, masks: np.ndarray) -> Patches:
         return cls((masks.shape[0], masks.shape[1]), *cut_out(masks))
+
+    @classmethod
+    def from_boxes(cls, size: Shape, boxes: ArrayLike) -> Patches:
+        """Rectangles from pixel boxes [N, 4], cut to the image. One that has any area there covers a pixel."""
+        corners = as_boxes(boxes, "boxes").clip(0, np.tile(size[:2], 2))
+        if not np.isfinite(corners).all():
+            raise ValueError("boxes: expected finite numbers, received NaN. Leave that object out.")
+        near = np.minimum(np.rint(corners[:, :2]), np.subtract(size[:2], 1))
+        whole = np.hstack([near, np.maximum(np.rint(corners[:, 2:]), near + 1)]).astype(np.int32)
+        whole *= (corners[:, 2:] > corners[:, :2]).all(1, keepdims=True)
+        return cls((size[0], size[1]), whole, [np.ones(box[2:] - box[:2], bool) for box in whole])
 
     @classmethod
     def trimmed(cls, size: tuple[int, int], placed: Iterable[Placed]) -> Patches:

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.config import BUILT_IN_NAMES, LOSS_NAMES, Config
+from mrcnn.config import BUILT_IN_NAMES, Config, loss_names
 from mrcnn.conventions import conventions_of
 from mrcnn.network import losses
 from mrcnn.network.anchors import AnchorsLayer, normalised_anchors
@@ -23,6 +23,7 @@ from mrcnn.network.boxes import norm_boxes_graph
 from mrcnn.network.detections import DetectionLayer
 from mrcnn.network.fpn import build_pyramid
 from mrcnn.network.heads import BoxHead, MaskHead
+from mrcnn.network.keypoints import KeypointHead, keypoint_loss
 from mrcnn.network.proposals import ProposalLayer
 from mrcnn.network.rpn import build_rpn_model, rpn_at_anchors
 from mrcnn.network.targets import (
@@ -89,12 +90,13 @@ class Network:
             ]
             count = config.POST_NMS_ROIS_TRAINING if training else config.POST_NMS_ROIS_INFERENCE
             self.proposals = ProposalLayer(count, config.RPN_NMS_THRESHOLD, config, name="ROI")
+            self.proposals.leaves_padding_out = not training
             classes, train_bn = config.NUM_CLASSES, config.TRAIN_BN
             self.box_head = BoxHead(config.POOL_SIZE, classes, train_bn, config.FPN_CLASSIF_FC_LAYERS_SIZE, conventions)
             doublings = round(math.log2(config.MASK_SHAPE[0] / config.MASK_POOL_SIZE))
-            self.mask_head = MaskHead(
-                config.MASK_POOL_SIZE, classes, train_bn, doublings, config.MASK_HEAD_WIDTH, conventions
-            )
+            mask_design = config.MASK_POOL_SIZE, classes, train_bn, doublings, config.MASK_HEAD_WIDTH, conventions
+            self.mask_head = MaskHead(*mask_design) if config.USE_MASKS else None
+            self.keypoint_head = KeypointHead(config) if config.NUM_KEYPOINTS else None
             self.detections = DetectionLayer(config, name="mrcnn_detection")
             wire = self._wire_training if training else self._wire_inference
             self.inputs, self.outputs = wire(image, metas, levels)
@@ -145,7 +147,10 @@ class Network:
         anchors = keras.Input((None, 4), name="input_anchors")
         outputs = self._find_objects(metas, anchors, levels)
         boxes = _function_layer(lambda rows: rows[..., :4], "detection_boxes")(outputs[0])
-        outputs.insert(3, self.mask_head(boxes, metas, levels))
+        if self.mask_head:
+            outputs.insert(3, self.mask_head(boxes, metas, levels))
+        if self.keypoint_head:
+            outputs.append(self.keypoint_head(boxes, metas, levels))
         return [image, metas, anchors], outputs
 
     def _wire_training(self, image: Any, metas: Any, levels: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -160,6 +165,8 @@ class Network:
             gt_boxes := keras.Input((None, 4), name="input_gt_boxes"),
             gt_masks := keras.Input((*mask_size, None), dtype="bool", name="input_gt_masks"),
         ]
+        if self.keypoint_head:
+            inputs.append(gt_points := keras.Input((None, config.NUM_KEYPOINTS, 3), name="input_gt_keypoints"))
 
         def normalised(boxes: Any, name: str) -> Any:
             return _function_layer(lambda x: self._normalise(*x), name)([boxes, image])
@@ -171,40 +178,55 @@ class Network:
         if not config.USE_RPN_ROIS:
             inputs.append(keras.Input((config.POST_NMS_ROIS_TRAINING, 4), dtype="int32", name="input_roi"))
             candidates = normalised(inputs[-1], "normalised_rois")
+        gt_boxes = normalised(gt_boxes, "normalised_gt_boxes")
         rois, class_ids, target_deltas, target_masks = DetectionTargetLayer(config, name="proposal_targets")(
-            [candidates, gt_class_ids, normalised(gt_boxes, "normalised_gt_boxes"), gt_masks]
+            [candidates, gt_class_ids, gt_boxes, gt_masks]
         )
         logits, _, deltas = box_outputs = self.box_head(rois, metas, levels)
-        masks = self.mask_head(rois, metas, levels)
+        masks = [self.mask_head(rois, metas, levels)] if self.mask_head else []
         active = _function_layer(lambda x: parse_image_meta_graph(x)["active_class_ids"], "active_classes")(metas)
         terms: list[tuple[Any, list[Any]]] = [
             (losses.rpn_class_loss_graph, [anchor_labels, rpn_logits]),
             (partial(losses.rpn_bbox_loss_graph, config), [anchor_targets, anchor_labels, rpn_deltas]),
             (losses.mrcnn_class_loss_graph, [class_ids, logits, active]),
             (losses.mrcnn_bbox_loss_graph, [target_deltas, class_ids, deltas]),
-            (losses.mrcnn_mask_loss_graph, [target_masks, class_ids, masks]),
+            *((losses.mrcnn_mask_loss_graph, [target_masks, class_ids, each]) for each in masks),
         ]
-        means = [losses.LossLayer(loss, name=name)(x) for name, (loss, x) in zip(LOSS_NAMES, terms, strict=True)]
+        if head := self.keypoint_head:
+            heatmaps = head(rois, metas, levels)
+            terms.append((head.dense_loss, [rois, class_ids, heatmaps, gt_class_ids, gt_boxes, gt_points, image]))
+        means = [
+            losses.LossLayer(loss, name=name)(x) for name, (loss, x) in zip(loss_names(config), terms, strict=True)
+        ]
         output_rois = keras.layers.Activation("linear", dtype="float32", name="output_rois")(rois)
-        return inputs, [*rpn_outputs, *box_outputs, masks, proposals, output_rois, *means]
+        return inputs, [*rpn_outputs, *box_outputs, *masks, proposals, output_rois, *means]
 
-    def detect(self, images: tf.Tensor, metas: tf.Tensor, anchors: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Detections [batch, DETECTION_MAX_INSTANCES, 6] and the mask of each one's class [..., *MASK_SHAPE].
+    def detect(self, images: tf.Tensor, metas: tf.Tensor, anchors: tf.Tensor) -> dict[str, tf.Tensor]:
+        """From molded `images` and `anchors` [A, 4], each of these as [batch, DETECTION_MAX_INSTANCES, ...]:
 
-        `images` is molded, and `anchors` is [A, 4].
+        "detections" [6]; and with their heads, "masks" [*MASK_SHAPE] of each one's class, and "keypoints"
+        [K, (x, y, score)] in pixels.
         """
         levels = self.pyramid(images, training=False)
         anchors = tf.broadcast_to(anchors, [tf.shape(images)[0], tf.shape(anchors)[0], 4])
         detections = self._find_objects(metas, anchors, levels, training=False)[0]
         places, real = pack_slots(detections[..., 4] > 0)
         rows = tf.gather_nd(detections, places)
-        class_ids = tf.cast(rows[:, 4], tf.int32)
-        logits = self.mask_head.own_class_logits(rows[:, :4], places[:, 0], class_ids, real, metas, levels, False)
-        masks = tf.where(real[:, None, None], tf.sigmoid(logits), 0.0)
-        return detections, tf.scatter_nd(places, masks, [tf.shape(images)[0], detections.shape[1], *masks.shape[1:]])
+        rois, class_ids, found = rows[:, :4], tf.cast(rows[:, 4], tf.int32), {}
+        if self.mask_head:
+            logits = self.mask_head.own_class_logits(rois, places[:, 0], class_ids, real, metas, levels, False)
+            found["masks"] = tf.sigmoid(logits)
+        if self.keypoint_head:
+            heatmaps = self.keypoint_head.logits(rois, places[:, 0], metas, levels)
+            found["keypoints"] = self.keypoint_head.locate(heatmaps, rois, tf.shape(images)[1:3])
+        slots = [tf.shape(images)[0], detections.shape[1]]
+        return {"detections": detections} | {
+            name: tf.scatter_nd(places, tf.where(real[:, None, None], x, 0.0), [*slots, *x.shape[1:]])
+            for name, x in found.items()
+        }
 
     def compute_losses(self, batch: Mapping[str, tf.Tensor], training: bool) -> list[losses.Loss]:
-        """The losses of one replica's `batch` (see pipeline.batches.collate), in the order of LOSS_NAMES."""
+        """The losses of one replica's `batch` (see pipeline.batches.collate), in the order of `loss_names`."""
         config, metas = self.config, batch["metas"]
         images = tf.cast(batch["images"], tf.float32) - np.asarray(config.MEAN_PIXEL, np.float32)
         gt_boxes = self._normalise(batch["gt_boxes"], images)
@@ -226,13 +248,17 @@ class Network:
 
         logits, _, deltas = self.box_head(sample.rois, metas, levels, training=training)
         targets = box_targets(rois, tf.gather(gt_boxes, instance_ids, batch_dims=1), class_ids > 0, config)
-        return [
+        found = [
             losses.rpn_class_loss(labels, rpn_logits[:, :labelled]),
             losses.rpn_bbox_loss(labels, batch["anchor_deltas"], rpn_deltas[:, :labelled]),
             losses.class_loss(sample.class_ids, logits, parse_image_meta_graph(metas)["active_class_ids"]),
             losses.bbox_loss(class_ids, targets, deltas[:, :slots]),
-            self._mask_loss(sample, gt_boxes, batch, levels, training),
         ]
+        if self.mask_head:
+            found.append(self._mask_loss(self.mask_head, sample, gt_boxes, batch, levels, training))
+        if self.keypoint_head:
+            found.append(self._keypoint_loss(self.keypoint_head, sample, batch, levels))
+        return found
 
     def _training_proposals(
         self, batch: Mapping[str, tf.Tensor], levels: list[Any], gt_boxes: tf.Tensor
@@ -271,7 +297,13 @@ class Network:
         return per_image(sample, [proposals, origins, batch["seeds"], batch["gt_class_ids"], gt_boxes], SAMPLE_DTYPES)
 
     def _mask_loss(
-        self, sample: Sample, gt_boxes: tf.Tensor, batch: Mapping[str, tf.Tensor], levels: list[Any], training: bool
+        self,
+        head: MaskHead,
+        sample: Sample,
+        gt_boxes: tf.Tensor,
+        batch: Mapping[str, tf.Tensor],
+        levels: list[Any],
+        training: bool,
     ) -> losses.Loss:
         places, real = pack_slots(sample.class_ids > 0)
         rois, class_ids, _, instance_ids = (tf.gather_nd(field, places) for field in sample)
@@ -284,5 +316,15 @@ class Network:
             tf.reshape(masks, [-1, height, width]),
             self.config,
         )
-        logits = self.mask_head.own_class_logits(rois, images, class_ids, real, batch["metas"], levels, training)
+        logits = head.own_class_logits(rois, images, class_ids, real, batch["metas"], levels, training)
         return losses.mask_loss(real, targets, logits)
+
+    @staticmethod
+    def _keypoint_loss(head: KeypointHead, sample: Sample, batch: Mapping[str, tf.Tensor], levels: list[Any]) -> Any:
+        points = tf.gather(batch["gt_keypoints"], sample.instance_ids, batch_dims=1)
+        cells, counted = head.targets(sample.rois, points, tf.shape(batch["images"])[1:3])
+        counted &= sample.class_ids[..., None] > 0
+        # The head sees only ROIs with a point to learn from, and never an empty batch.
+        places, real = pack_slots(tf.reduce_any(counted, -1))
+        rois, cells, counted = (tf.gather_nd(x, places) for x in (sample.rois, cells, counted))
+        return keypoint_loss(cells, counted & real[:, None], head.logits(rois, places[:, 0], batch["metas"], levels))

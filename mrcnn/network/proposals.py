@@ -33,6 +33,8 @@ class ProposalLayer(Float32Layer):
         self.proposal_count = proposal_count
         self.nms_threshold = nms_threshold
         self.config = config or Config()
+        # Not in training, where augmentation moves the picture out of its window.
+        self.leaves_padding_out = True
 
     def refine(self, anchors: tf.Tensor, deltas: tf.Tensor, window: Any = (0, 0, 1, 1)) -> tuple[tf.Tensor, tf.Tensor]:
         """`anchors` moved by the RPN's `deltas`, and the same cut to `window`."""
@@ -61,6 +63,7 @@ class ProposalLayer(Float32Layer):
             raise ValueError("With the convention proposals_per_level, ProposalLayer needs the metas as a 4th input.")
         config, levels = self.config, []
         window = normalised_windows(meta[None], conventions_of(config).continuous_boxes)[0]
+        window = window if self.leaves_padding_out else (0, 0, 1, 1)
         size = tf.cast(parse_image_meta_graph(meta[None])["image_shape"][0, :2], tf.int32)
         first_anchor = first_candidate = tf.constant(0)
         for stride in config.BACKBONE_STRIDES[: len(config.RPN_ANCHOR_SCALES)]:

@@ -40,12 +40,14 @@ class _RoiLayer(keras.layers.Layer):
 class RoiConv(_RoiLayer):
     """A convolution that keeps the crop's size."""
 
-    def __init__(self, filters: int, size: int, activation: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, filters: int, size: int, activation: str | None = None, initializer: str = "glorot_uniform", **kwargs: Any
+    ) -> None:
         super().__init__(filters, activation, **kwargs)
-        self.size = size
+        self.size, self.initializer = size, initializer
 
     def build(self, input_shape: Any) -> None:
-        self._add_weights((self.size, self.size, input_shape[-1], self.filters))
+        self._add_weights((self.size, self.size, input_shape[-1], self.filters), self.initializer)
 
     def _convolve(self, crops: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         return tf.nn.conv2d(crops, kernel, 1, "SAME")
@@ -54,7 +56,7 @@ class RoiConv(_RoiLayer):
         return (*input_shape[:-1], self.filters)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "size": self.size}
+        return {**super().get_config(), "size": self.size, "initializer": self.initializer}
 
 
 class RoiDense(_RoiLayer):
@@ -96,3 +98,18 @@ class RoiDeconv(_RoiLayer):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "start_as_repeat": self.start_as_repeat}
+
+
+class RoiHeatmaps(_RoiLayer):
+    """A 4x4 transposed convolution of stride 2, then bilinear doubling."""
+
+    def build(self, input_shape: Any) -> None:
+        self._add_weights((4, 4, self.filters, input_shape[-1]), keras.initializers.RandomNormal(stddev=0.001))
+
+    def _convolve(self, crops: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        _, height, width, _ = crops.shape
+        doubled = tf.nn.conv2d_transpose(crops, kernel, [tf.shape(crops)[0], 2 * height, 2 * width, self.filters], 2)
+        return tf.image.resize(doubled, (4 * height, 4 * width))
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        return (*input_shape[:2], 4 * input_shape[2], 4 * input_shape[3], self.filters)

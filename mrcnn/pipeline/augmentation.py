@@ -10,15 +10,24 @@ from typing import Any
 import cv2
 import numpy as np
 
+from mrcnn.geometry.keypoints import keep_inside, move_points
 from mrcnn.geometry.patches import NOTHING, Patches, Placed
+from mrcnn.keypoint_layout import KeypointLayout
 from mrcnn.pipeline.augmentation_libraries import Pair, adapter_for
+from mrcnn.pipeline.point_tracing import follow_tracers, with_tracers
+
+# The image, the masks, and the scale and the shift that (x, y) underwent.
+Moved = tuple[np.ndarray, Patches, np.ndarray, np.ndarray]
 
 
 class _BuiltIn:
     """A step that moves masks inside their boxes, and can also be called like any other."""
 
-    def move(self, image: np.ndarray, masks: Patches) -> tuple[np.ndarray, Patches]:
+    def apply(self, image: np.ndarray, masks: Patches) -> Moved:
         raise NotImplementedError
+
+    def move(self, image: np.ndarray, masks: Patches) -> tuple[np.ndarray, Patches]:
+        return self.apply(image, masks)[:2]
 
     def __call__(self, image: np.ndarray, masks: np.ndarray) -> Pair:
         image, moved = self.move(image, Patches.from_dense(masks))
@@ -32,11 +41,12 @@ class Flip(_BuiltIn):
     horizontal: float = 0.5
     vertical: float = 0.0
 
-    def move(self, image: np.ndarray, masks: Patches) -> tuple[np.ndarray, Patches]:
+    def apply(self, image: np.ndarray, masks: Patches) -> Moved:
         down, across = (-1 if np.random.random() < chance else 1 for chance in (self.vertical, self.horizontal))
-        if down == across == 1:
-            return image, masks
-        return image[::down, ::across], masks.take(np.arange(masks.size[0])[::down], np.arange(masks.size[1])[::across])
+        if -1 in (down, across):
+            masks = masks.take(np.arange(masks.size[0])[::down], np.arange(masks.size[1])[::across])
+        scale = np.array([across, down])
+        return image[::down, ::across], masks, scale, (scale < 0) * (np.array(masks.size[::-1]) - 1)
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,7 @@ class ScaleJitter(_BuiltIn):
         if not 0 < self.smallest <= self.largest:
             raise ValueError(f"ScaleJitter needs 0 < smallest <= largest, received {self.smallest}, {self.largest}.")
 
-    def move(self, image: np.ndarray, masks: Patches) -> tuple[np.ndarray, Patches]:
+    def apply(self, image: np.ndarray, masks: Patches) -> Moved:
         scale = np.exp(np.random.uniform(np.log(self.smallest), np.log(self.largest)))
         size = np.array(image.shape[1::-1])
         # The second term keeps pixel centres, not corners, in step.
@@ -71,7 +81,8 @@ class ScaleJitter(_BuiltIn):
 
         pixels = image if image.dtype == np.uint8 else image.astype(np.float32)
         planes = [warp(pixels[..., channel], shift, size) for channel in range(pixels.shape[2])]
-        return np.dstack(planes), Patches.trimmed(masks.size, (warp_piece(*placed) for placed in masks.placed()))
+        masks = Patches.trimmed(masks.size, (warp_piece(*placed) for placed in masks.placed()))
+        return np.dstack(planes), masks, np.full(2, scale), shift
 
 
 def _check_function(function: Any) -> None:
@@ -125,3 +136,54 @@ def augment_patches(augmentation: Any, image: np.ndarray, masks: Patches) -> tup
         return image, masks
     image, stack = augment(steps, image, masks.dense())
     return image, Patches.from_dense(stack)
+
+
+def plain_steps(augmentation: Any) -> list[Any]:
+    """The steps of lists within lists. imgaug's own lists stay whole."""
+    if type(augmentation) in (list, tuple):
+        return [step for part in augmentation for step in plain_steps(part)]
+    return [] if augmentation is None else [augmentation]
+
+
+def augment_with_points(
+    augmentation: Any, image: np.ndarray, masks: Patches, points: np.ndarray, layout: KeypointLayout
+) -> tuple[np.ndarray, Patches, np.ndarray]:
+    """`augment_patches`, with keypoints [N, K, 3] that follow, and change sides in a mirror image."""
+    for step in plain_steps(augmentation):
+        mirrored = np.zeros(len(points), bool)
+        if type(step) in (Flip, ScaleJitter):
+            image, masks, scale, shift = step.apply(image, masks)
+            points, mirrored[:] = move_points(points, scale, shift), scale.prod() < 0
+        elif _takes_keypoints(step):
+            image, masks, points = _call_with_points(step, image, masks, points)
+        elif points[..., 2].any():
+            image, stack = augment(step, image, with_tracers(masks.dense(), points))
+            masks = Patches.from_dense(stack[..., : len(points)])
+            points, mirrored = follow_tracers(stack[..., len(points) :], points)
+        else:
+            image, masks = augment_patches(step, image, masks)
+        if mirrored.any():
+            points[mirrored] = points[mirrored][:, layout.mirror_order()]
+        points = keep_inside(points, masks.size)
+    return image, masks, points
+
+
+def _takes_keypoints(step: Any) -> bool:
+    try:
+        return not adapter_for(step) and "keypoints" in inspect.signature(step).parameters
+    except (TypeError, ValueError):  # `augment` explains
+        return False
+
+
+def _call_with_points(
+    function: Any, image: np.ndarray, masks: Patches, points: np.ndarray
+) -> tuple[np.ndarray, Patches, np.ndarray]:
+    stack = masks.dense()
+    result = function(image, stack, keypoints=points.copy())
+    shapes = [np.shape(part) for part in result] if isinstance(result, tuple | list) else type(result).__name__
+    if shapes != [image.shape, stack.shape, points.shape]:
+        raise ValueError(
+            "An augmentation that takes keypoints must return (image, masks, keypoints) with the shapes that it was "
+            f"given, {image.shape}, {stack.shape} and {points.shape}, but returned {shapes}."
+        )
+    return np.asarray(result[0]), Patches.from_dense(np.asarray(result[1]).astype(bool)), np.asarray(result[2])

@@ -62,7 +62,8 @@ def padded_to(example: Example, size: tuple[int, int], config: Config) -> Exampl
 def collate(examples: Sequence[Example]) -> dict[str, np.ndarray]:
     """Example's fields with a batch axis. Objects are padded with zeros, to the most that one image has."""
     objects = max(1, *(len(example.gt_class_ids) for example in examples))
-    return {
+    points = [example.gt_keypoints for example in examples if example.gt_keypoints is not None]
+    return ({"gt_keypoints": stack_padded(points, objects, np.float32)} if points else {}) | {
         "images": np.stack([example.image for example in examples]),
         "metas": np.array([example.meta for example in examples], np.float32),
         "gt_class_ids": stack_padded([example.gt_class_ids for example in examples], objects, np.int32),

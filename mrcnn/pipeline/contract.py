@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from mrcnn.config import Config
-from mrcnn.datasets.annotated import draws_on_demand
-from mrcnn.datasets.dataset import describe_image
+from mrcnn.datasets.annotated import draws_on_demand, has_keypoints
+from mrcnn.datasets.dataset import describe_image, overrides
+from mrcnn.datasets.keypoints import KeypointError, read_keypoints
 from mrcnn.datasets.regions import Regions
 from mrcnn.geometry.patches import Patches
+from mrcnn.keypoint_layout import check_keypoint_order
 
 _MASK_CONTRACT = "load_mask must return masks [height, width, N] and N class ids, one of each for every instance."
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -42,6 +44,8 @@ def check_prepared(dataset: Any, role: str) -> None:
 def check_dataset(dataset: Any, config: Config, role: str) -> None:
     """Refuse what can be refused before any image is loaded. `role` is "training" or "validation"."""
     check_prepared(dataset, role)
+    if config.NUM_KEYPOINTS:
+        _check_keypoint_layout(dataset, config, role)
     if dataset.num_classes > config.NUM_CLASSES:
         # An image that uses the class makes a clearer message than the counts alone.
         for image_id in dataset.image_ids[:_IMAGES_SEARCHED]:
@@ -51,6 +55,21 @@ def check_dataset(dataset: Any, config: Config, role: str) -> None:
             f"The {role} set has {dataset.num_classes} classes with the background, but NUM_CLASSES is "
             f"{config.NUM_CLASSES}. Set NUM_CLASSES = {dataset.num_classes}."
         )
+
+
+def _check_keypoint_layout(dataset: Any, config: Config, role: str) -> None:
+    if not has_keypoints(dataset):
+        raise DatasetError(
+            f"NUM_KEYPOINTS is {config.NUM_KEYPOINTS}, but the {role} set has no keypoints. Write its load_keypoints, "
+            "load a file that has them, such as COCO's person_keypoints_train2017.json, or set NUM_KEYPOINTS = 0."
+        )
+    if not (own := getattr(dataset, "keypoint_layout", None)):
+        return
+    if own.count != config.NUM_KEYPOINTS:
+        raise DatasetError(
+            f"The {role} set has {own.count} keypoints, but NUM_KEYPOINTS is {config.NUM_KEYPOINTS}. Set it to that."
+        )
+    check_keypoint_order(own.names, config.KEYPOINT_NAMES)
 
 
 def conform_image(image: Any, config: Config, name: str) -> np.ndarray:
@@ -113,9 +132,33 @@ def read_instances(
             regions, class_ids = dataset.load_regions(image_id)
             _check_class_ids(class_ids, dataset, config, image_id)
             return regions, class_ids
+        if overrides(dataset, "load_boxes") and not overrides(dataset, "load_mask"):
+            return _read_boxes(dataset, config, image_id, image_shape)
         result = dataset.load_mask(image_id)
     masks, class_ids = _checked_masks(result, dataset, config, image_id, image_shape)
     return Patches.from_dense(masks), class_ids
+
+
+def _read_boxes(
+    dataset: Any, config: Config, image_id: int, image_shape: tuple[int, ...]
+) -> tuple[Patches, np.ndarray]:
+    boxes, class_ids = map(np.asarray, dataset.load_boxes(image_id))
+    if (boxes.size or class_ids.size) and (boxes.shape != (*class_ids.shape, 4) or not class_ids.all()):
+        raise DatasetError(
+            f"For {describe_image(dataset, image_id)}, load_boxes returned boxes of shape {boxes.shape} and the class "
+            f"ids {class_ids}. It must return [N, (y1, x1, y2, x2)] and N ids from 1."
+        )
+    _check_class_ids(class_ids, dataset, config, image_id)
+    return Patches.from_boxes(image_shape, boxes.reshape(-1, 4)), class_ids.astype(np.int32)
+
+
+def read_points(dataset: Any, image_id: int, instances: int, count: int | None) -> np.ndarray:
+    """`read_keypoints`, with the pipeline's errors."""
+    try:
+        with reading_masks(dataset, image_id):
+            return read_keypoints(dataset, image_id, instances, count)
+    except KeypointError as error:
+        raise DatasetError(str(error)) from error
 
 
 def _checked_masks(

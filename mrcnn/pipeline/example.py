@@ -12,9 +12,10 @@ import numpy as np
 from mrcnn.config import Config
 from mrcnn.geometry.anchors import image_anchors
 from mrcnn.geometry.image_meta import compose_image_meta
+from mrcnn.keypoint_layout import layout_of
 from mrcnn.pipeline import augmentation as augmenting
-from mrcnn.pipeline.contract import active_classes, read_image, read_instances, reading_masks
-from mrcnn.pipeline.placement import mask_sources, resize_for, shape_groups
+from mrcnn.pipeline.contract import active_classes, read_image, read_instances, read_points, reading_masks
+from mrcnn.pipeline.placement import mask_sources, place_points, resize_for, shape_groups
 from mrcnn.pipeline.roi_targets import generate_random_rois
 from mrcnn.pipeline.rpn_targets import sample_anchors
 
@@ -36,6 +37,7 @@ class Example:
     anchor_deltas: np.ndarray  # [K, 4]
     rois: np.ndarray  # [random_rois, 4]
     seed: np.ndarray  # int32 [2], for the network's own sampling
+    gt_keypoints: np.ndarray | None = None  # [G, NUM_KEYPOINTS, 3]
 
 
 @dataclass
@@ -52,20 +54,25 @@ def _read(dataset: Any, config: Config, image_id: int) -> tuple[np.ndarray, Any,
 
 def _prepare(
     dataset: Any, config: Config, image_id: int, raw: Sequence[Any], augmentation: Any, use_mini_mask: bool
-) -> GroundTruth:
+) -> tuple[GroundTruth, np.ndarray | None]:
+    """The second result is the keypoints, if the config has any."""
     original, masks, class_ids = raw
     image, window, scale, _, _ = resized = resize_for(config, original)
     with reading_masks(dataset, image_id):
         masks = masks.take(*mask_sources(config, original.shape, resized))
-    if augmentation is not None:
-        # Without resizing this is still the dataset's own array, which an augmentation may write into.
-        image, masks = augmenting.augment_patches(augmentation, image.copy() if image is original else image, masks)
+    # Without resizing this is still the dataset's own array, which an augmentation may write into.
+    image, points = image.copy() if augmentation is not None and image is original else image, None
+    if layout := layout_of(config, dataset):
+        points = place_points(read_points(dataset, image_id, len(class_ids), layout.count), original.shape, resized)
+        image, masks, points = augmenting.augment_with_points(augmentation, image, masks, points, layout)
+    elif augmentation is not None:
+        image, masks = augmenting.augment_patches(augmentation, image, masks)
     visible = np.flatnonzero(masks.boxes.any(1))
     masks, class_ids = masks.select(visible), class_ids[visible]
     boxes, masks = masks.boxes, masks.minimized(config.MINI_MASK_SHAPE) if use_mini_mask else masks.dense()
     active = active_classes(dataset, config, image_id)
     meta = compose_image_meta(image_id, original.shape, image.shape, window, scale, active)
-    return image, meta, class_ids, boxes, masks
+    return (image, meta, class_ids, boxes, masks), None if points is None else points[visible]
 
 
 def with_deprecated_flip(augment: bool, augmentation: Any) -> Any:
@@ -83,14 +90,19 @@ def load_image_gt(
     augment: bool = False,
     augmentation: Any = None,
     use_mini_mask: bool = False,
-) -> GroundTruth:
+    *,
+    with_keypoints: bool = False,
+) -> tuple[Any, ...]:
     """Load an image and its N visible objects, resized and augmented as for training.
 
     Returns image [H, W, C], meta, class ids int32 [N], boxes int32 [N, 4] in pixels, and masks bool [H, W, N],
-    or [*MINI_MASK_SHAPE, N] with `use_mini_mask`.
+    or [*MINI_MASK_SHAPE, N] with `use_mini_mask`. `with_keypoints` adds those, [N, NUM_KEYPOINTS, 3].
     """
     augmentation = with_deprecated_flip(augment, augmentation) or None
-    return _prepare(dataset, config, image_id, _read(dataset, config, image_id), augmentation, use_mini_mask)
+    if with_keypoints and not config.NUM_KEYPOINTS:
+        raise ValueError("with_keypoints=True needs a config that has them. Set NUM_KEYPOINTS.")
+    truth, points = _prepare(dataset, config, image_id, _read(dataset, config, image_id), augmentation, use_mini_mask)
+    return (*truth, points) if with_keypoints else truth
 
 
 @contextlib.contextmanager
@@ -166,7 +178,7 @@ class ExampleSource:
         if not (raw[2] > 0).any() and not config.TRAIN_ON_EMPTY_IMAGES:
             return NoObjects(unlabelled=True)
         plain = dataset.image_info[image_id]["source"] in self.no_augmentation_sources
-        image, meta, class_ids, boxes, masks = _prepare(
+        (image, meta, class_ids, boxes, masks), points = _prepare(
             dataset, config, image_id, raw, None if plain else self.augmentation, config.USE_MINI_MASK
         )
         if not (class_ids > 0).any() and not config.TRAIN_ON_EMPTY_IMAGES:
@@ -178,7 +190,8 @@ class ExampleSource:
         kept = np.sort(np.random.permutation(len(class_ids))[: config.MAX_GT_INSTANCES])
         image = np.ascontiguousarray(image, np.uint8 if image.dtype == np.uint8 else np.float32)
         truth = class_ids[kept], boxes[kept], masks.transpose(2, 0, 1)[kept]
-        return Example(image_id, image, meta, *truth, *anchor_targets, rois, np.random.randint(0, 2**31, 2, np.int32))
+        seed, points = np.random.randint(0, 2**31, 2, np.int32), None if points is None else points[kept]
+        return Example(image_id, image, meta, *truth, *anchor_targets, rois, seed, points)
 
 
 def seed_for(config: Config) -> int:

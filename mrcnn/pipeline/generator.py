@@ -33,6 +33,8 @@ def _dense_batch(examples: Sequence[Example], config: Config, detection_targets:
         stack_padded([each.gt_boxes for each in examples], most, np.int32),
         stack_padded([each.gt_masks for each in examples], most, bool).transpose(0, 2, 3, 1),
     ]
+    if points := [each.gt_keypoints for each in examples if each.gt_keypoints is not None]:
+        inputs.append(stack_padded(points, most, np.float32))
     if not len(examples[0].rois):
         return inputs, []
     inputs.append(np.stack([each.rois for each in examples]))
@@ -76,9 +78,9 @@ def data_generator(
     """Yield (inputs, outputs) for ever, each array with a batch axis and its boxes in pixels.
 
     inputs: molded images, metas, anchor labels [A, 1], anchor deltas [RPN_TRAIN_ANCHORS_PER_IMAGE, 4], and class
-    ids [G], boxes [G, 4] and masks [height, width, G] padded to G = MAX_GT_INSTANCES. `random_rois` adds that many
-    ROIs [random_rois, 4]. With `detection_targets` too, the sampled ROIs follow, and outputs, otherwise empty,
-    holds their class ids [T, 1], deltas and masks, as `build_detection_targets` gives them.
+    ids [G], boxes [G, 4] and masks [height, width, G] padded to G = MAX_GT_INSTANCES, then any keypoints
+    [G, K, 3]. `random_rois` adds that many ROIs [random_rois, 4]. With `detection_targets` too, the sampled ROIs
+    follow, and outputs, otherwise empty, holds what `build_detection_targets` gives: class ids [T, 1], deltas, masks.
     """
     augmentation = with_deprecated_flip(augment, augmentation)
     options = {"shuffle": shuffle, "augmentation": augmentation, "no_augmentation_sources": no_augmentation_sources}

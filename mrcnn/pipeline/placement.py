@@ -8,8 +8,9 @@ import numpy as np
 
 from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
+from mrcnn.geometry.keypoints import keep_inside, move_points
 from mrcnn.geometry.masks import resizing_sources
-from mrcnn.geometry.resizing import Padding, Rectangle, resize_image
+from mrcnn.geometry.resizing import Padding, Rectangle, resize_image, scaled_length
 
 PYTORCH_MULTIPLE = 32
 _GROUPS_PER_DOUBLING = 8
@@ -73,6 +74,19 @@ def mask_sources(config: Config, original_shape: Sequence[int], resized: Resized
         for original, scaled, padded in zip(original_shape, resized.window[2:], resized.image.shape, strict=False)
     )
     return rows, columns
+
+
+def place_points(points: np.ndarray, original_shape: Sequence[int], resized: Resized) -> np.ndarray:
+    """Keypoints [N, K, 3] of the original image on the canvas. Those that are outside either become unlabelled."""
+    y1, x1, y2, x2 = resized.window
+    size, corner = np.array([x2 - x1, y2 - y1]), np.array([x1, y1])
+    if resized.crop:
+        size = np.array([scaled_length(side, resized.scale) for side in original_shape[1::-1]])
+        corner = -np.array(resized.crop[1::-1])
+    scale = size / original_shape[1::-1]
+    # A click on the far border is written as the image's size.
+    points = keep_inside(points, original_shape, margin=1)
+    return keep_inside(move_points(points, scale, corner + (scale - 1) / 2), resized.image.shape)
 
 
 def shape_groups(dataset: Any, image_ids: np.ndarray) -> np.ndarray:

@@ -198,7 +198,8 @@ def _check_conventions(stored: StoredWeights, offered: list[_FileLayer], convent
     settings = stored.config or {}
     needed = as_conventions(settings.get("CONVENTIONS", MATTERPORT))
     if needed != conventions and any(re.fullmatch(HEAD_LAYERS, layer.name) for layer in offered):
-        also = "".join(f", {name} = {settings[name]}" for name in ["RPN_HEAD_WIDTH"] if name in settings)
+        names = ("RPN_HEAD_WIDTH", "IMAGE_RESIZE_MODE", "PRE_NMS_LIMIT", "DETECTION_CLASSES")
+        also = "".join(f", {name} = {settings[name]!r}" for name in names if name in settings)
         raise ValueError(
             f"{stored.source} was trained with the conventions {needed}, and the model has {conventions}. Open it with "
             f"MaskRCNN.from_checkpoint, or set CONVENTIONS = {needed}{also} in the config and build the model again."

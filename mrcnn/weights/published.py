@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from mrcnn.keypoint_layout import COCO_PERSON, KeypointLayout
 from mrcnn.weights.downloads import digest_of, download_checked
 
 # COCO's categories by their ids. Ten ids have none.
@@ -31,15 +32,21 @@ class Published(NamedTuple):
     sha256_start: str = ""  # as much as the publisher gives
     class_names: tuple[str, ...] | None = None
     epsilon: float | None = None  # of its batch norm, where the publisher's loader changes that
+    keypoints: KeypointLayout | None = None
 
 
-def _torchvision(model: str, sha256_start: str, class_names: tuple[str, ...]) -> Published:
+def _torchvision(
+    model: str, sha256_start: str, class_names: tuple[str, ...], points: KeypointLayout | None = None
+) -> Published:
     url = f"https://download.pytorch.org/models/{model}_coco-{sha256_start}.pth"
-    return Published(url, _TORCHVISION_TERMS, sha256_start, class_names, epsilon=0.0)
+    return Published(url, _TORCHVISION_TERMS, sha256_start, class_names, epsilon=0.0, keypoints=points)
 
 
 PUBLISHED = {
     "torchvision/maskrcnn_resnet50_fpn": _torchvision("maskrcnn_resnet50_fpn", "bf2d0c1e", _COCO_NAMES),
+    "torchvision/keypointrcnn_resnet50_fpn": _torchvision(
+        "keypointrcnn_resnet50_fpn", "fc266e95", _COCO_NAMES[:2], COCO_PERSON
+    ),
     **{
         f"{family}/R-{depth}": Published(
             f"https://dl.fbaipublicfiles.com/{family}/ImageNetPretrained/MSRA/R-{depth}.pkl", _DETECTRON_TERMS

@@ -58,14 +58,15 @@ _FORMS: dict[str, Callable[[str], str]] = {
 }
 
 
-def find_resnet(arrays: Arrays, source: str, author: str | None = None) -> FoundResNet:
+def find_resnet(arrays: Arrays, source: str, author: str | None = None, family: str | None = None) -> FoundResNet:
+    """`family` overrides the one that the keys and the `author` suggest."""
     found = [
         (key.removesuffix(mark), rename) for mark, rename in _FORMS.items() for key in arrays if key.endswith(mark)
     ]
     if not found:
         raise ValueError(
             f"{source} holds no ResNet of PyTorch, transformers, Detectron or detectron2: its keys are "
-            f"[{abbreviate(list(arrays))}]. docs/weights.md lists what can be read."
+            f"[{abbreviate(list(arrays))}]. docs/foreign-weights.md lists what can be read."
         )
     if len(found) > 1:
         raise ValueError(
@@ -77,7 +78,9 @@ def find_resnet(arrays: Arrays, source: str, author: str | None = None) -> Found
     if len(set(inside.values())) < len(inside):
         raise ValueError(f"{source} has a weight of its ResNet under two names. Keep one of each.")
     renamed = {new: arrays[old] for old, new in inside.items()}
-    return FoundResNet(_family(rename, arrays, source, author), renamed, [key for key in arrays if key not in inside])
+    return FoundResNet(
+        family or _family(rename, arrays, source, author), renamed, [key for key in arrays if key not in inside]
+    )
 
 
 def _family(rename: Callable[[str], str], arrays: Arrays, source: str, author: str | None) -> str:
@@ -85,10 +88,11 @@ def _family(rename: Callable[[str], str], arrays: Arrays, source: str, author: s
         return "detectron" if any(key.endswith("_bn_s") for key in arrays) else "detectron2"
     if rename is not _from_detectron2 or (author or "").lower() in _TORCH_AUTHORS:
         return "torch"
-    if "detectron" not in (author or "detectron").lower():
+    if "detectron" not in (author or "").lower():
         warnings.warn(
-            f"{source} has detectron2's keys and the author {author!r}. It is read with detectron2's defaults: BGR "
-            "input, and the stride in the first 1x1. If it was converted from PyTorch, load the original instead.",
+            f"{source} has detectron2's keys, and the author {author!r} does not tell how it was trained. It is read "
+            "with detectron2's defaults: BGR input, and the stride in the first 1x1. If it began as a PyTorch ResNet, "
+            "say so: `mrcnn convert --family torch`.",
             stacklevel=2,
         )
     return "detectron2"

@@ -4,12 +4,12 @@ import os
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
-TENSOR_FILES = ("safetensors", "zip", "pickle")
+TENSOR_FILES = ("safetensors", "zip", "tar", "pickle")
 _DESCRIPTIONS = {
     "safetensors": "a safetensors file. Pass it to load_weights.",
     "zip": "a zip archive, such as a PyTorch file. Pass that to load_weights.",
     "pickle": "a pickle, such as a PyTorch or Detectron file. Pass that to load_weights.",
-    "tar": "a tar archive, as the first versions of PyTorch wrote. Unpack it, or load it in PyTorch and save it again.",
+    "tar": "a tar archive, such as an early PyTorch file. Pass that to load_weights.",
     "empty": "empty, as a cut-off download or copy leaves it. Delete it and fetch it again.",
     "page": "a web page, as a login, an error or a share link gives. Download the file itself.",
     "lfs": "a Git LFS pointer. Run `git lfs pull` to get the file.",

@@ -41,20 +41,27 @@ def locate_weights(source: str | os.PathLike[str]) -> Path:
     return Path(name)
 
 
-def open_weights(source: str | os.PathLike[str], *, epsilon: float | None = None) -> StoredWeights:
+def open_weights(
+    source: str | os.PathLike[str], *, epsilon: float | None = None, family: str | None = None
+) -> StoredWeights:
     """Read a checkpoint, a foreign ResNet or a torchvision detector. A file is told by its content, not its name.
 
-    `epsilon` is that of a torchvision detector's batch norm, which its file does not record.
+    `epsilon` is that of a torchvision detector's batch norm, which its file does not record. `family`, one of
+    "torch", "detectron" and "detectron2", takes the ResNet alone, and overrides what its keys suggest.
     """
     path, name = locate_weights(source), os.fspath(source)
     if (kind := sniff(path)) not in TENSOR_FILES:
+        if epsilon is not None or family:
+            raise ValueError(f"{name} is converted already, so an epsilon or a family has no effect. Use the original.")
         return read_h5(name if os.path.exists(name) else path)
     file = read_tensor_file(path, kind)
-    if is_detector(file.arrays):
+    if is_detector(file.arrays) and not family:
         record = recognise_published(path)
         stored = convert_detector(file.arrays, name, record.epsilon if record and epsilon is None else epsilon)
         stored.class_names = list(record.class_names) if record and record.class_names else None
+        if record and record.keypoints and stored.config:
+            stored.config |= record.keypoints.as_settings()
     else:
-        stored = convert_torch_resnet(file.arrays, name, file.author)
+        stored = convert_torch_resnet(file.arrays, name, file.author, family)
     stored.dropped += file.others
     return stored

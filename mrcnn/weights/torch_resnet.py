@@ -18,19 +18,21 @@ Plan = dict[str, tuple[str, tuple[int, ...]]]
 
 _NORM_ROLES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
 # Classifiers, batch counters and an optimiser's state; and in Detectron's flat keys, a detector's own layers.
-_UNWANTED = re.compile(r"(fc|head\.fc|linear)\.(\d\.)?(weight|bias)|.*\.num_batches_tracked|.*_momentum")
+_UNWANTED = re.compile(r"(fc|head|classifier|(last_)?linear)\..*|.*\.num_batches_tracked|.*_momentum")
 _UNWANTED_IN_CAFFE2 = re.compile(
     r"(fc\d+|pred|cls_score|bbox_pred|conv_rpn|rpn|fpn|_\[mask\]|conv5_mask|mask|kps|conv_fcn\d)_.*"
 )
 
 
-def convert_torch_resnet(state: Mapping[str, np.ndarray], source: str, author: str | None = None) -> StoredWeights:
+def convert_torch_resnet(
+    state: Mapping[str, np.ndarray], source: str, author: str | None = None, family: str | None = None
+) -> StoredWeights:
     """Rename the ResNet in a state dict, and turn its kernels from [out, in, h, w] into float32 [h, w, in, out].
 
     Its classifier, and whatever lies outside its prefix, is listed as dropped. Any other key or shape that no design
     has, and any that is missing, is a ValueError.
     """
-    found = find_resnet(state, source, author)
+    found = find_resnet(state, source, author, family)
     arrays, dropped = _without_extras(found, source)
     plans = {name: _plan(name) for name in RESNET_DESIGNS if name.startswith(f"{found.family}_")}
     faults = {name: _faults(arrays, plan) for name, plan in plans.items()}

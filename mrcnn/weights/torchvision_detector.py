@@ -1,4 +1,4 @@
-"""From the state dict of torchvision's maskrcnn_resnet50_fpn to our layers and settings."""
+"""From a state dict of torchvision's maskrcnn_resnet50_fpn or keypointrcnn_resnet50_fpn to our layers."""
 
 import dataclasses
 import re
@@ -69,7 +69,8 @@ class _Heads:
     def unsupported(self, cause: str) -> ValueError:
         return ValueError(
             f"{self.source} is a torchvision detector that cannot be converted: {cause}. Expected the design of "
-            'maskrcnn_resnet50_fpn; the "v2" detectors, and those with other anchors, are other architectures.'
+            'maskrcnn_resnet50_fpn or keypointrcnn_resnet50_fpn; the "v2" detectors are other architectures. '
+            "`mrcnn convert --family torch` takes the backbone alone."
         )
 
 
@@ -87,7 +88,7 @@ def convert_detector(state: Mapping[str, np.ndarray], source: str, epsilon: floa
     heads = _Heads({key: array for key, array in own.items() if not key.startswith(_BODY)}, source)
     settings: dict[str, Any] = {**_SETTINGS, **_convert_pyramid_and_rpn(heads)}
     settings |= _convert_box_head(heads, settings["TOP_DOWN_PYRAMID_SIZE"])
-    settings |= _convert_mask_head(heads, settings["NUM_CLASSES"])
+    settings |= _convert_mask_head(heads, settings["NUM_CLASSES"]) | _convert_keypoint_head(heads)
     if heads.left:
         raise heads.unsupported(f"it also has {abbreviate(list(heads.left), 4)}")
 
@@ -133,6 +134,8 @@ def _convert_box_head(heads: _Heads, depth: int) -> dict[str, Any]:
 
 
 def _convert_mask_head(heads: _Heads, classes: int) -> dict[str, Any]:
+    if not any(key.startswith("roi_heads.mask_") for key in heads.left):
+        return {"USE_MASKS": False}
     width = None
     for number in (1, 2, 3, 4):
         width = heads.move(f"roi_heads.mask_head.{number - 1}.0", f"mrcnn_mask_conv{number}", width, width, 3, 3)
@@ -140,6 +143,17 @@ def _convert_mask_head(heads: _Heads, classes: int) -> dict[str, Any]:
     heads.move("roi_heads.mask_predictor.conv5_mask", "mrcnn_mask_deconv", width, width, 2, 2)
     heads.move("roi_heads.mask_predictor.mask_fcn_logits", "mrcnn_mask", classes, width, 1, 1)
     return {"MASK_HEAD_WIDTH": width}
+
+
+def _convert_keypoint_head(heads: _Heads) -> dict[str, Any]:
+    depth, width = 0, None
+    while heads.has(theirs := f"roi_heads.keypoint_head.{2 * depth}"):
+        depth += 1
+        width = heads.move(theirs, f"mrcnn_keypoint_conv{depth}", width, width, 3, 3)
+    if not depth:
+        return {}
+    count = heads.move("roi_heads.keypoint_predictor.kps_score_lowres", "mrcnn_keypoint", width, None, 4, 4)
+    return {"NUM_KEYPOINTS": count, "KEYPOINT_HEAD_WIDTH": width, "KEYPOINT_HEAD_DEPTH": depth}
 
 
 def _fold_epsilon(body: StoredWeights, epsilon: float | None) -> None:

@@ -22,7 +22,7 @@ _TORCH_CLASS = re.compile(rf"torch(?:\.cuda)?\.({'|'.join(_TORCH_TYPES)})(Storag
 # Training checkpoints keep such things beside the weights.
 _BYSTANDERS = re.compile(
     r"argparse\.Namespace|torch\.(device|Size|b?float\d+|u?int\d+|bool)|pathlib(\._local)?\.\w*Path|"
-    r"(builtins|__builtin__)\.(set|frozenset|range|slice|object)|datetime\.\w+|collections\.Counter"
+    r"(builtins|__builtin__)\.(set|frozenset|range|slice|object|list|dict|int|long|float)|datetime\.\w+|collections\.Counter"
 )
 
 
@@ -81,8 +81,8 @@ class _NumpyType:
 class NumpyArray:
     """`array` gives None for anything but numbers."""
 
-    def __init__(self, data: Any = b"", kind: Any = None, shape: Any = (), order: str = "C") -> None:
-        self.data, self.kind, self.shape, self.order = data, kind, shape, order
+    def __init__(self, data: Any = b"", kind: Any = None, shape: Any = (), order: str = "C", axes: Any = None) -> None:
+        self.data, self.kind, self.shape, self.order, self.axes = data, kind, shape, order, axes
 
     def __setstate__(self, state: Any) -> None:
         self.shape, self.kind, fortran, self.data = state[-4:]
@@ -92,7 +92,8 @@ class NumpyArray:
         if (dtype := self.kind.of_numbers()) is None:
             return None
         data = self.data.encode("latin-1") if isinstance(self.data, str) else self.data
-        return np.frombuffer(data, dtype).reshape(self.shape, order="F" if self.order == "F" else "C")
+        array = np.frombuffer(data, dtype).reshape(self.shape, order="F" if self.order == "F" else "C")
+        return array if self.axes is None else array.transpose(self.axes)
 
 
 class _Bystander:
@@ -125,7 +126,7 @@ def _stand_in(name: str) -> Any:
         "numpy.dtype": lambda *state: _NumpyType(*state),
         "numpy.core.multiarray._reconstruct": lambda *_: NumpyArray(),
         "numpy.core.multiarray.scalar": lambda kind, data: NumpyArray(data, kind),
-        "numpy.core.numeric._frombuffer": lambda *state: NumpyArray(*state[:4]),
+        "numpy.core.numeric._frombuffer": lambda *state: NumpyArray(*state),
     }
     if (known := name.replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")) not in functions:
         raise RefusedError(name)
@@ -133,7 +134,7 @@ def _stand_in(name: str) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], storages: dict[str, Storage]) -> None:
+    def __init__(self, file: IO[bytes], storages: dict[str, Any]) -> None:
         super().__init__(file, encoding="latin-1")
         self.storages = storages
 
@@ -141,32 +142,60 @@ class _Unpickler(pickle.Unpickler):
         return _stand_in(f"{module}.{name}")
 
     def persistent_load(self, identity: Any) -> Any:
+        if isinstance(identity, str):  # in a tar file, a tensor
+            return self.storages[identity]
         if identity[0] == "module":  # a class, with its source
             return identity[1]
         _, kind, key, _, _, *view = identity
         if any(view):
-            raise ValueError("it has views of storages, as PyTorch wrote them before 0.4")
+            raise NotImplementedError("it has views of storages, as PyTorch wrote them before 0.4")
         if key not in self.storages:
             self.storages[key] = kind()
         return self.storages[key]
 
 
-def load_pickle(file: IO[bytes], storages: dict[str, Storage]) -> Any:
+def load_pickle(file: IO[bytes], storages: dict[str, Any]) -> Any:
     """The next pickle in `file`. `storages` collects, by key, those that it refers to, for the caller to fill."""
     return _Unpickler(file, storages).load()
 
 
 def load_stream(file: IO[bytes]) -> Any:
     """A plain pickle, or the older `torch.save` format: five pickles, then each storage's length and bytes."""
-    storages: dict[str, Storage] = {}
+    storages: dict[str, Any] = {}
     first = load_pickle(file, storages)
     if type(first) is not int or first != _LEGACY_MAGIC:
         return first
     _, _, content, keys = (load_pickle(file, storages) for _ in range(4))
-    for storage in (storages[key] for key in keys):
-        width = 2 if storage.number_type == "bfloat16" else np.dtype(storage.number_type).itemsize
-        size = int.from_bytes(header := file.read(8), "little") * width
-        if len(header) < 8 or len(data := file.read(size)) < size:
-            raise EOFError("it ends inside a tensor")
-        storage.values = numbers_from(data, storage.number_type)
+    for key in keys:
+        _fill(storages[key], file)
     return content
+
+
+def _read_exactly(file: IO[bytes], size: int) -> bytes:
+    if len(data := file.read(size)) < size:
+        raise EOFError("it ends inside a tensor")
+    return data
+
+
+def _fill(storage: Storage, file: IO[bytes]) -> Storage:
+    width = 2 if storage.number_type == "bfloat16" else np.dtype(storage.number_type).itemsize
+    length = int.from_bytes(_read_exactly(file, 8), "little")
+    storage.values = numbers_from(_read_exactly(file, length * width), storage.number_type)
+    return storage
+
+
+def load_tar_members(storages: IO[bytes], tensors: IO[bytes], content: IO[bytes]) -> Any:
+    """PyTorch's first format, which torchvision's oldest ResNet files have."""
+    known: dict[str, Any] = {}
+    for _ in range(load_pickle(storages, {})):
+        key, _, kind = load_pickle(storages, {})
+        known[str(key)] = _fill(kind(), storages)
+    for key, whole, offset, length in load_pickle(storages, {}):
+        known[str(key)] = Storage()
+        known[str(key)].values = known[str(whole)].values[offset : offset + length]
+    for _ in range(load_pickle(tensors, {})):
+        key, storage, _ = load_pickle(tensors, {})
+        rank = int.from_bytes(_read_exactly(tensors, 8)[:4], "little")
+        *numbers, offset = np.frombuffer(_read_exactly(tensors, 16 * rank + 8), "<i8").tolist()
+        known[str(key)] = Tensor(known[str(storage)], offset, numbers[:rank], numbers[rank:])
+    return load_pickle(content, known)

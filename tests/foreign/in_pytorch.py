@@ -4,9 +4,11 @@ Each job reads inputs.pkl in the folder, and leaves weight files and what PyTorc
 """
 
 import argparse
+import io
 import pickle
 import re
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +41,27 @@ def with_made_up_statistics(model):
     return model.eval()
 
 
+class Referring(pickle.Pickler):
+    def persistent_id(self, value):
+        return str(value) if type(value) is int else None
+
+
+def save_as_tar(state, path):
+    """PyTorch's first format, which it still reads and no longer writes."""
+    floats = {key: x for key, x in state.items() if x.is_floating_point()}
+    storages, tensors = [pickle.dumps(len(floats), 2)], [pickle.dumps(len(floats), 2)]
+    for n, x in enumerate(floats.values()):
+        storages += [pickle.dumps((2 * n, "cpu", torch.FloatStorage), 2), np.int64([x.numel()]), x.numpy()]
+        tensors += [pickle.dumps((2 * n + 1, 2 * n, None), 2), np.int64([x.ndim, *x.shape, *x.stride(), 0])]
+    Referring(content := io.BytesIO(), 2).dump({key: 2 * n + 1 for n, key in enumerate(floats)})
+    members = {"storages": [*storages, pickle.dumps([], 2)], "tensors": tensors, "pickle": [content.getvalue()]}
+    with tarfile.open(path, "w") as archive:
+        for name, parts in members.items():
+            (member := tarfile.TarInfo(name)).size = len(data := b"".join(parts))
+            archive.addfile(member, io.BytesIO(data))
+    assert torch.equal(torch.load(path, weights_only=False)["layer2.0.conv1.weight"], state["layer2.0.conv1.weight"])
+
+
 def timm_resnets(folder, image):
     want = {}
     for depth in (18, 50):
@@ -47,6 +70,7 @@ def timm_resnets(folder, image):
         torch.save(state, folder / f"{depth}_zip")
         torch.save(state, folder / f"{depth}_legacy", _use_new_zipfile_serialization=False)
         dump(state, folder / f"{depth}_pickle")
+        save_as_tar(state, folder / f"{depth}_tar")
         safetensors.torch.save_file(state, folder / f"{depth}_safetensors")
         optimiser = torch.optim.Adam(model.parameters()).state_dict()
         # Channels-last tensors have strides of their own.
@@ -139,7 +163,26 @@ def detectors(folder, inputs):
     model.backbone.body.requires_grad_(False)
     train(model, inputs["examples"], [x for x in model.parameters() if x.requires_grad])
     torch.save(model.state_dict(), folder / "mask.pth")
-    return {"mask": detect(model, inputs["cases"])}
+    found = {"mask": detect(model, inputs["cases"])}
+
+    # As the published file is: under the earlier names, and run without an epsilon.
+    old_names = {}
+    for key, x in model.state_dict().items():
+        key = re.sub(r"(_blocks\.\d)\.0", r"\1", key).replace("rpn.head.conv.0.0", "rpn.head.conv")
+        old_names[re.sub(r"mask_head\.(\d)\.0", lambda n: f"mask_head.mask_fcn{int(n[1]) + 1}", key)] = x
+    torch.save(old_names, folder / "published.pth", _use_new_zipfile_serialization=False)
+    for layer in model.modules():
+        if isinstance(layer, FrozenBatchNorm2d):
+            layer.eps = 0.0
+    found["published"] = detect(model, inputs["cases"][:2])
+
+    brief |= {"num_classes": 4, "num_keypoints": 5, "box_batch_size_per_image": 12, "box_detections_per_img": 5}
+    poser = freeze(detection.keypointrcnn_resnet50_fpn(**brief), 1e-5)
+    poser.load_state_dict(model.state_dict(), False)
+    weights = [x.requires_grad_("keypoint" in name) for name, x in poser.named_parameters()]
+    train(poser, inputs["examples"][:8], [x for x in weights if x.requires_grad])
+    torch.save(poser.state_dict(), folder / "keypoint.pth")
+    return found | {"keypoint": detect(poser, inputs["cases"])}
 
 
 if __name__ == "__main__":

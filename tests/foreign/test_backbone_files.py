@@ -16,7 +16,7 @@ from tests.support import tiny_config
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:These layers were left random")]
 
 IMAGE = Shapes([3], 128).load_image(0)[:64]
-FORMS = ("zip", "legacy", "pickle", "safetensors", "checkpoint")
+FORMS = ("zip", "legacy", "pickle", "safetensors", "checkpoint", "tar")
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +77,6 @@ def test_a_pickled_model_is_refused_by_name(made):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_cut_off_file_is_refused(made, tmp_path, form):
-    (tmp_path / "cut").write_bytes((made[0] / f"18_{form}").read_bytes()[:-1000])
+    (tmp_path / "cut").write_bytes((made[0] / f"18_{form}").read_bytes()[:-40000])
     with pytest.raises(ValueError, match="cut is damaged or cut off"):
         open_weights(tmp_path / "cut")

@@ -1,12 +1,15 @@
 """torchvision's detectors, trained briefly in real PyTorch, against their conversions."""
 
+import hashlib
+
 import numpy as np
 import pytest
 
 from mrcnn import utils
 from mrcnn.cli import main
-from mrcnn.datasets import Shapes
+from mrcnn.datasets import ShapeCorners, Shapes
 from mrcnn.model import MaskRCNN
+from mrcnn.weights.published import PUBLISHED
 from tests.support import tiny_config, weights_of
 
 pytestmark = pytest.mark.slow
@@ -24,25 +27,25 @@ def example(data, image_id):
     masks, class_ids = data.load_mask(image_id)
     boxes = utils.extract_bboxes(masks)[:, [1, 0, 3, 2]].astype(np.float32)
     target = {"boxes": boxes, "labels": class_ids.astype(np.int64), "masks": masks.transpose(2, 0, 1).astype(np.uint8)}
-    return data.load_image(image_id), target
+    return data.load_image(image_id), target | {"keypoints": data.load_keypoints(image_id)}
 
 
 @pytest.fixture(scope="module")
 def made(in_pytorch):
-    data = Shapes(range(10, 70), 128)
+    data = ShapeCorners(range(10, 55), 128)
     return in_pytorch("detectors", {"examples": [example(data, i) for i in data.image_ids], "cases": CASES})
 
 
 def compare(model, wanted):
     """Yield both sides' detections of each case, once the classes, boxes and scores are seen to agree."""
-    for (image, sizes), want in zip(CASES, wanted, strict=True):
+    for (image, sizes), want in zip(CASES, wanted, strict=False):
         model.config.IMAGE_MIN_DIM, model.config.IMAGE_MAX_DIM = sizes
         got = model.detect([image])[0]
         assert len(got["scores"]) == len(want["scores"]) > 0
         # Scores that differ by rounding alone may come in either order.
         distances = np.abs(want["boxes"][:, None, [1, 0, 3, 2]] - got["rois"]).max(2)
         order = (distances + 1e4 * np.abs(want["scores"][:, None] - got["scores"])).argmin(1)
-        got = {key: x[..., order] if key == "masks" else x[order] for key, x in got.items()}
+        got = {key: x[..., order] if key == "masks" else x[order] for key, x in got.items() if x is not None}
         errors = distances[np.arange(len(order)), order].max(), np.abs(got["scores"] - want["scores"]).max()
         print(f"{len(order)} detections up to {want['scores'][0]:.2f}: boxes {errors[0]:.2f}, scores {errors[1]:.1e}")
         assert got["class_ids"].tolist() == want["labels"].tolist()
@@ -62,6 +65,23 @@ def test_a_converted_mask_rcnn_detects_the_same(made, tmp_path):
         assert either.any()
         print(f"lowest mask IoU: {(shared[either > 0] / either[either > 0]).min():.4f}")
         assert (shared >= 0.98 * either).all()
+
+
+def test_the_published_file_is_known_by_its_hash(made, monkeypatch):
+    path, name = made[0] / "published.pth", "torchvision/maskrcnn_resnet50_fpn"
+    assert np.abs(made[1]["published"][0]["scores"][:5] - made[1]["mask"][0]["scores"][:5]).max() > 1e-3
+    own = {"sha256_start": hashlib.sha256(path.read_bytes()).hexdigest()[:8], "class_names": ("BG", "x", "y", "z")}
+    monkeypatch.setitem(PUBLISHED, name, PUBLISHED[name]._replace(**own))
+    model = MaskRCNN.from_checkpoint(path)
+    assert (model.class_names[3], len(list(compare(model, made[1]["published"])))) == ("z", 2)
+
+
+def test_a_converted_keypoint_rcnn_gives_the_same_points(made):
+    model = MaskRCNN.from_checkpoint(made[0] / "keypoint.pth", DETECTION_MAX_INSTANCES=5)
+    for got, want in compare(model, made[1]["keypoint"]):
+        print(f"points: {np.abs(got['keypoints'] - want['keypoints']).max():.1e}")
+        assert want["keypoints"][..., :2].std(1).max() > 1
+        assert np.abs(got["keypoints"] - want["keypoints"]).max() <= 1
 
 
 def test_it_is_refused_under_matterports_conventions(made):

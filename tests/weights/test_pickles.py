@@ -6,6 +6,7 @@ import pickle
 import sys
 import types
 import zipfile
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -51,8 +52,9 @@ def old_tensor(monkeypatch):
 def test_arrays_of_every_protocol_order_and_type(read, protocol):
     values = np.arange(24).reshape(2, 3, 4)
     arrays = {"c": values.astype("<f4"), "f": np.asfortranarray(values, ">f8"), "scalar": np.float16(3), "i": values}
-    found = read({"blobs": {**arrays, "words": np.array(["a"], object)}, "cfg": "text"}, protocol)
-    assert found.others == ["cfg", "words"]
+    arrays["permuted"] = values.transpose(2, 0, 1)
+    found = read({"blobs": {**arrays, "words": np.array(["a"], object)}, "model": defaultdict(list)}, protocol)
+    assert found.others == ["model", "words"]
     assert {key: x.tolist() for key, x in found.arrays.items()} == {key: x.tolist() for key, x in arrays.items()}
 
 

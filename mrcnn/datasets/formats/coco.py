@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mrcnn.datasets import polygons
+from mrcnn.datasets.formats.coco_keypoints import PointReader
 from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
 from mrcnn.datasets.regions import CocoOutline, CocoRuns, Outline, Part
 from mrcnn.datasets.text import LazyList
@@ -24,6 +25,7 @@ def read(file: Path, document: dict[str, Any], image_folder: Path) -> Annotation
     with blaming(file):
         photos, categories = _photos(_entries(document, "images")), list(_entries(document, "categories"))
         names, boxes, painted, used = _category_names(categories), 0, 0, set()
+        points = PointReader({_key(entry["id"]): entry for entry in categories})
         for position, entry in enumerate(_entries(document, "annotations"), 1):
             number, category = entry.get("id", position), _key(entry.get("category_id"))
             if (photo := photos.get(_key(entry.get("image_id")))) is None:
@@ -44,11 +46,17 @@ def read(file: Path, document: dict[str, Any], image_folder: Path) -> Annotation
             crowd = entry.get("iscrowd") in (1, "1")
             if crowd and "occluded" in _attributes(entry):
                 crowd, painted = False, painted + 1
-            photo.instances.append(Instance(number, names.get(category), parts, crowd))
+            photo.instances.append(instance := Instance(number, names.get(category), parts, crowd))
+            if entry.get("keypoints"):
+                try:
+                    instance.keypoints = points.read(entry["keypoints"], category)
+                except ValueError as error:
+                    result.report("bad_keypoints", file, f"{result.where(photo, instance)} {error}")
     if painted:
         result.report("assumed", file, f"CVAT marks every painted mask as a crowd, so {painted} were read as objects")
-    result.report_boxes(boxes)
     result.photos = list({id(photo): photo for photo in photos.values()}.values())
+    result.report_boxes(boxes)
+    result.keypoint_layout = points.layout()
     # Roboflow lists the group of all classes as a class, and others list the background.
     groups = {as_text(entry.get("supercategory")) for entry in categories if _key(entry["id"]) != 0}
     placeholder = 0 in names and 0 not in used and (names[0] in groups or names[0].lower() in _BACKGROUND_NAMES)

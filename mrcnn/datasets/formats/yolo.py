@@ -1,4 +1,4 @@
-"""YOLO's text files, one for each photo, with a line for each object: its class, then a polygon or a box."""
+"""YOLO's text files, one for each photo. A line is an object: its class, then a polygon, or a box and points."""
 
 import os
 import re
@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from mrcnn.datasets.images import read_header
+from mrcnn.datasets.keypoints import checked_points
 from mrcnn.datasets.photos import (
     IMAGE_SUFFIXES,
     child,
@@ -23,6 +25,7 @@ from mrcnn.datasets.photos import (
 from mrcnn.datasets.records import Annotations, Instance, Photo, as_text
 from mrcnn.datasets.regions import Outline
 from mrcnn.datasets.text import read_text
+from mrcnn.keypoint_layout import COCO_PERSON, KeypointLayout, make_layout
 
 # Coordinates are shares of the image's sides, and may pass its border by this much.
 _SLACK = 1.0
@@ -64,7 +67,7 @@ def read_described(file: Path, description: dict[str, Any]) -> dict[str, Annotat
         for each in written if isinstance(written, list) else [written]:
             images += _images_at(each, file.parent, str(description.get("path") or ""), result)
         if images or result.problems:
-            splits[split] = _read_images(images, result, description.get("kpt_shape"))
+            splits[split] = _read_images(images, result, description)
     return splits
 
 
@@ -74,11 +77,11 @@ def read_folder(source: Path, images: Sequence[Path]) -> Annotations:
     for folder in [source, child(source, "labels") or source] + ([source.parent] if split_named(source.name) else []):
         if described := description_in(folder):
             result.classes = _class_names(*described)
-            return _read_images(images, result, described[1].get("kpt_shape"))
+            return _read_images(images, result, described[1])
         if names := names_listed_in(folder):
             result.classes = dict(enumerate(names))
             break
-    return _read_images(images, result, None)
+    return _read_images(images, result, {})
 
 
 def _class_names(file: Path, description: dict[str, Any]) -> dict[Any, str]:
@@ -131,8 +134,12 @@ def _label_folder(image_folder: Path) -> Path:
     return image_folder
 
 
-def _read_images(images: Sequence[Path], result: Annotations, keypoint_shape: Any) -> Annotations:
-    has_points = isinstance(keypoint_shape, list)
+def _read_images(images: Sequence[Path], result: Annotations, description: dict[str, Any]) -> Annotations:
+    has_points = isinstance(description.get("kpt_shape"), list)
+    try:
+        result.keypoint_layout = _layout(description) if has_points else None
+    except ValueError as error:
+        result.report("bad_keypoints", result.source, f"all of them: {error}")
     folders = {folder: with_suffix(contents(_label_folder(folder)), ".txt") for folder in {x.parent for x in images}}
     labels = {(folder, fold(file.stem)): file for folder, files in folders.items() for file in files}
     boxes, used = 0, set()
@@ -153,6 +160,8 @@ def _read_images(images: Sequence[Path], result: Annotations, keypoint_shape: An
                         is_box = has_points or len(fields) == 5
                         photo.instances.append(_instance(number, fields, is_box, photo, result.classes))
                         boxes += is_box
+                        if result.keypoint_layout and fields[5:]:
+                            _add_points(result, photo, fields[5:], description["kpt_shape"])
     for folder, files in sorted(folders.items()):
         # A folder can be shared between splits, so only labels whose image is nowhere are missed.
         stems = {fold(image.stem) for image in with_suffix(contents(folder), *IMAGE_SUFFIXES)}
@@ -161,6 +170,36 @@ def _read_images(images: Sequence[Path], result: Annotations, keypoint_shape: An
                 result.report("missing", file, f"the image of {file.name}")
     result.report_boxes(boxes)
     return result
+
+
+def _layout(description: dict[str, Any]) -> KeypointLayout:
+    shape, order, names = (description.get(key) for key in ("kpt_shape", "flip_idx", "kpt_names"))
+    if not isinstance(shape, list) or shape[1:] not in ([2], [3]) or type(shape[0]) is not int or shape[0] < 1:
+        raise ValueError(f"kpt_shape should be [points, 2 or 3], not {reprlib.repr(shape)}")
+    count, pairs = shape[0], None
+    if order:
+        if not isinstance(order, list) or sorted(map(str, order)) != sorted(map(str, range(count))):
+            raise ValueError(f"flip_idx should have each number from 0 to {count - 1} once, not {reprlib.repr(order)}")
+        pairs = tuple(sorted({(min(i, int(x)), max(i, int(x))) for i, x in enumerate(order) if i != int(x)}))
+    # They are listed by class.
+    names = next(iter(names.values()), None) if isinstance(names, dict) else names
+    if not names and (count, pairs) == (COCO_PERSON.count, COCO_PERSON.flip_pairs):
+        return COCO_PERSON
+    return make_layout(count, list(map(as_text, names)) if isinstance(names, list) else None, pairs)
+
+
+def _add_points(result: Annotations, photo: Photo, fields: list[str], shape: list[int]) -> None:
+    """Give them to the photo's latest instance."""
+    try:
+        if len(fields) != shape[0] * shape[1]:
+            raise ValueError(f"has {len(fields)} values after its box, and kpt_shape is {shape}")
+        points = np.array(fields, np.float32).reshape(shape)
+        if shape[1] == 2:  # an unlabelled point is then at the origin, or negative
+            points = np.column_stack([points, 2 * ((points >= 0).all(1) & points.any(1))])
+        height, width = photo.size or (0, 0)
+        photo.instances[-1].keypoints = checked_points(points * [width, height, 1]).astype(np.float32)
+    except ValueError as error:
+        result.report("bad_keypoints", photo.path, f"{result.where(photo, photo.instances[-1])} {error}")
 
 
 def _instance(number: int, fields: list[str], is_box: bool, photo: Photo, classes: dict[Any, str]) -> Instance:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from mrcnn.config import RGB_MEAN
+from mrcnn.config import default_mean_pixel
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,9 @@ class Backbone:
         """From matterport's input to this one's: exact with the default MEAN_PIXEL, and another mean still centres."""
         if self.mean is None and np.all(np.equal(self.std, 1)):
             return image
-        std = np.broadcast_to(np.asarray(self.std, float), 3)
-        if image.shape[-1] != 3:
-            return keras.layers.Rescaling(float(1 / std.mean()), name="input_scaling")(image)
-        offset = (RGB_MEAN - (RGB_MEAN if self.mean is None else np.asarray(self.mean))) / std
+        channels, std = image.shape[-1], np.asarray(self.std, float)
+        # Values for RGB do not fit another number of channels.
+        std = std if std.size in (1, channels) else np.asarray(std.mean())
+        known = self.mean is not None and np.size(self.mean) in (1, channels)
+        offset = (default_mean_pixel(channels) - np.asarray(self.mean)) / std if known else np.zeros(())
         return keras.layers.Rescaling((1 / std).tolist(), offset.tolist(), name="input_scaling")(image)

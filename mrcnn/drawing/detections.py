@@ -1,0 +1,31 @@
+"""Drawing a result of `detect` with all that it holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mrcnn.drawing import sheets
+from mrcnn.drawing.inputs import ClassNames
+from mrcnn.drawing.overlay import draw_instances
+from mrcnn.keypoint_layout import KeypointLayout
+
+# A point that is hidden or out of the picture spreads its probability over the box.
+_LEAST_KEYPOINT_SCORE = 0.1
+
+
+def draw_detections(
+    image: np.ndarray,
+    found: Mapping[str, Any],
+    class_names: ClassNames,
+    layout: KeypointLayout | None = None,
+    count: int | None = None,
+) -> np.ndarray:
+    """Return uint8 [H, W, 3] with the first `count` detections, or all."""
+    boxes, class_ids, scores = (found[key][:count] for key in ("rois", "class_ids", "scores"))
+    masks = None if found["masks"] is None else found["masks"][..., :count]
+    style = sheets.uncluttered(len(boxes))
+    if "keypoints" in found:
+        sure = found["keypoint_scores"][:count, :, None] >= _LEAST_KEYPOINT_SCORE
+        style |= {"keypoints": found["keypoints"][:count] * sure, "skeleton": layout and layout.skeleton}
+    return draw_instances(image, boxes, masks, class_ids, class_names, scores, **style)

@@ -1,0 +1,121 @@
+"""What a set of keypoints means: their names, their mirror images, the bones between them and their tolerances."""
+
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Pairs = tuple[tuple[int, int], ...]
+
+DEFAULT_SIGMA = 0.05
+_SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
+_SIDE_WORD = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])")
+
+
+@dataclass(frozen=True)
+class KeypointLayout:
+    """Points are numbered from 0. None stands for what is not known."""
+
+    count: int
+    names: tuple[str, ...] | None = None
+    flip_pairs: Pairs | None = None
+    skeleton: Pairs | None = None
+    sigmas: tuple[float, ...] | None = None
+
+    def as_settings(self) -> dict[str, Any]:
+        return {"NUM_KEYPOINTS": self.count, **{f"KEYPOINT_{name.upper()}": getattr(self, name) for name in _PARTS}}
+
+    def mirror_order(self) -> list[int]:
+        """For each point, the one whose place it takes in a mirror image."""
+        if self.flip_pairs is None and self.count > 1:
+            raise ValueError(
+                "The augmentation mirrors images, and it is not known which keypoints then change places. Set "
+                "KEYPOINT_FLIP_PAIRS, to () if none do, or give KEYPOINT_NAMES with 'left' and 'right' in them."
+            )
+        partners = {a: b for pair in self.flip_pairs or () for a, b in (pair, pair[::-1])}
+        return [partners.get(index, index) for index in range(self.count)]
+
+    def oks_sigmas(self) -> tuple[float, ...]:
+        return self.sigmas or (DEFAULT_SIGMA,) * self.count
+
+
+_PARTS = ("names", "flip_pairs", "skeleton", "sigmas")
+_LIMBS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+COCO_PERSON = KeypointLayout(
+    17,
+    ("nose", *(f"{side}_{part}" for part in _LIMBS for side in ("left", "right"))),
+    tuple((left, left + 1) for left in range(1, 17, 2)),
+    (
+        *((15, 13), (13, 11), (16, 14), (14, 12), (11, 12), (5, 11), (6, 12), (5, 6), (5, 7), (6, 8)),
+        *((7, 9), (8, 10), (1, 2), (0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6)),
+    ),
+    (0.026, *(sigma for sigma in (0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089) for _ in "lr")),
+)
+
+
+def make_layout(
+    count: int, names: Any = None, flip_pairs: Any = None, skeleton: Any = None, sigmas: Any = None
+) -> KeypointLayout:
+    """Check the parts, and fill in those that the names tell. Pairs may hold names or numbers.
+
+    Raises:
+        ValueError: whose text starts with the name of the setting at fault.
+    """
+    if names is not None and not (_is_list(names, count) and len({x for x in names if isinstance(x, str)}) == count):
+        raise ValueError(f"KEYPOINT_NAMES is {names!r}. Give {count} different names, one for each of NUM_KEYPOINTS.")
+    if sigmas is not None and not (
+        _is_list(sigmas, count) and all(isinstance(x, numbers.Real) and 0 < float(x) < math.inf for x in sigmas)
+    ):
+        raise ValueError(f"KEYPOINT_SIGMAS is {sigmas!r}. Give {count} numbers above 0, one for each keypoint.")
+    names = None if names is None else tuple(map(str, names))
+    flips = _numbered("KEYPOINT_FLIP_PAIRS", flip_pairs, count, names)
+    bones = _numbered("KEYPOINT_SKELETON", skeleton, count, names)
+    if flips and len({point for pair in flips for point in pair}) < 2 * len(flips):
+        raise ValueError(f"KEYPOINT_FLIP_PAIRS is {flip_pairs!r}. Put each keypoint in one pair at most.")
+    known = COCO_PERSON if names == COCO_PERSON.names else KeypointLayout(count, flip_pairs=_pairs_by_side(names or ()))
+    flips, bones = known.flip_pairs if flips is None else flips, known.skeleton if bones is None else bones
+    return KeypointLayout(count, names, flips, bones, known.sigmas if sigmas is None else tuple(map(float, sigmas)))
+
+
+def layout_of(config: Any, dataset: Any = None) -> KeypointLayout | None:
+    """The config's layout, or None without keypoints. What it leaves open comes from the dataset's, if that has one."""
+    if not config.NUM_KEYPOINTS:
+        return None
+    parts = {name: getattr(config, f"KEYPOINT_{name.upper()}") for name in _PARTS}
+    if (own := getattr(dataset, "keypoint_layout", None)) and own.count == config.NUM_KEYPOINTS:
+        parts = {name: getattr(own, name) if value is None else value for name, value in parts.items()}
+    try:
+        return make_layout(config.NUM_KEYPOINTS, **parts)
+    except ValueError as error:
+        raise ValueError(f"Config.{error}") from None
+
+
+def check_keypoint_order(of_data: Sequence[str] | None, of_model: Sequence[str] | None) -> None:
+    """Other names may be another spelling. The same ones in another order are a mistake."""
+    if of_data is not None and of_model is not None and set(of_data) == set(of_model) and [*of_data] != [*of_model]:
+        raise ValueError(
+            f"The data has its keypoints in the order {list(of_data)}, and KEYPOINT_NAMES is {list(of_model)}. "
+            "Reorder them in load_keypoints."
+        )
+
+
+def _is_list(value: Any, length: int | None = None) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str) and length in (None, len(value))
+
+
+def _numbered(setting: str, pairs: Any, count: int, names: Sequence[str] | None) -> Pairs | None:
+    if pairs is None:
+        return None
+    numbers_by = {**{index: index for index in range(count)}, **{name: i for i, name in enumerate(names or ())}}
+    for pair in pairs if _is_list(pairs) else [pairs]:
+        if not (_is_list(pair, 2) and all(not _is_list(x) and x in numbers_by for x in pair)):
+            raise ValueError(f"{setting} holds {pair!r}. Give pairs of numbers from 0 to {count - 1}, or of names.")
+    return tuple((numbers_by[a], numbers_by[b]) for a, b in pairs)
+
+
+def _pairs_by_side(names: Sequence[str]) -> Pairs | None:
+    partners = [_SIDE_WORD.sub(lambda side: _SIDES[side[0]], name) for name in names]
+    pairs = tuple((i, names.index(other)) for i, other in enumerate(partners) if other in names and other != names[i])
+    return pairs or None
