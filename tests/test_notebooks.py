@@ -14,6 +14,7 @@ LEAST_FIGURES = {
     "inspect_data": 9,
     "inspect_model": 7,
     "inspect_weights": 3,
+    "keypoints": 3,
     "multi_gpu": 2,
     "train_shapes": 6,
 }
@@ -26,6 +27,7 @@ CLAIMS = {
         "np.testing.assert_allclose(np.sort(scores[survivors]), np.sort(detections[:, 5]), rtol=1e-5)"
     ),
     "inspect_weights": "assert 0 < min(change.values()) and max(change.values()) < 1",
+    "keypoints": "assert history['mrcnn_keypoint_loss'][-1] < history['mrcnn_keypoint_loss'][0]",
     "multi_gpu": "np.testing.assert_allclose(on_several[:2], on_one[:2], rtol=1e-4)",
     "train_shapes": "assert history['loss'][-1] < history['loss'][0]",
 }
@@ -67,7 +69,7 @@ def test_runs_from_top_to_bottom(path, runs, tmp_path, monkeypatch):
     environment = {
         # train_shapes always trains, so it gets a short run that the others do not load.
         "MRCNN_NOTEBOOK_RUNS": tmp_path if path.stem == "train_shapes" else runs,
-        "MRCNN_NOTEBOOK_STEPS": 20 if path.stem == "train_shapes" else 200,
+        "MRCNN_NOTEBOOK_STEPS": 20 if path.stem in ("keypoints", "train_shapes") else 200,
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
         "PYTHONPATH": ROOT,
         # Where TensorFlow was installed without bytecode, only the first kernel has to compile it.

@@ -20,7 +20,7 @@ import numpy as np
 
 from mrcnn.cli.errors import run_reporting_errors
 from mrcnn.cli.options import add_device_option, positive_int
-from mrcnn.cli.settings import add_settings_option, apply_settings
+from mrcnn.cli.settings import add_settings_option, apply_settings, parse_settings
 from mrcnn.config import ARCHITECTURE_NAMES, Config, validate
 from mrcnn.weights.downloads import download_trained_weights
 from mrcnn.weights.sources import open_weights
@@ -107,6 +107,16 @@ def build_model(arguments: argparse.Namespace, config: Config, coco_path: str) -
         # A model of other classes is a starting point, even if it lies in a run folder.
         model.set_log_dir()
     return model
+
+
+def open_model(arguments: argparse.Namespace, name: str) -> MaskRCNN:
+    """An inference model with the settings in the checkpoint that the flags give. `name` is that of the last run."""
+    from mrcnn.engine import runs
+    from mrcnn.engine.mask_rcnn import MaskRCNN
+
+    logs, path = os.path.expanduser(arguments.logs), os.path.expanduser(arguments.weights)
+    settings = {"DEVICE": arguments.device or Config().DEVICE} | parse_settings(arguments.settings, Config())
+    return MaskRCNN.from_checkpoint(runs.last_checkpoint(logs, name) if path == "last" else path, **settings)
 
 
 def _weights_path(name: str, config: Config, logs: str, coco_path: str) -> str | None:

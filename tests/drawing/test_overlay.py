@@ -114,3 +114,11 @@ def test_mismatched_arguments_are_explained_before_a_figure_opens(scene, draw, c
     with pytest.raises(ValueError, match=message):
         draw(**scene | change)
     assert not plt.get_fignums()
+
+
+def test_a_skeleton_joins_the_labelled_points_only():
+    points = [[[10, 10, 2], [50, 10, 1], [50, 50, 0]]]
+    style = {"show_bbox": False, "captions": [""], "keypoints": points, "skeleton": [(0, 1), (1, 2)]}
+    ink = draw_instances(np.zeros((64, 64, 3), np.uint8), [[5, 5, 60, 60]], None, [1], ["BG", "a"], **style).any(2)
+    assert ink[10, 10:51].all()
+    assert not ink[15:].any()

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
+from mrcnn.datasets import ShapeCorners
 from mrcnn.engine.predictor import Predictor
 from mrcnn.engine.step import TrainingStep
 from mrcnn.model import MaskRCNN
@@ -44,8 +45,10 @@ def describe(node):
 def graphs(precision, backbone="tiny", train_bn=None):
     """The GraphDefs of everything that training on two replicas, and detection, run."""
     config = tiny_config(GPU_COUNT=2, PRECISION=precision, BACKBONE=backbone, TRAIN_BN=train_bn, USE_GT_ROIS=True)
+    vars(config).update(NUM_KEYPOINTS=5, KEYPOINT_HEAD_WIDTH=8, KEYPOINT_HEAD_DEPTH=1)
+    config.CONVENTIONS = "matterport" if train_bn is None else "torchvision"
     model = MaskRCNN("training", config, None).inner_model
-    step, source = TrainingStep(model, config), ExampleSource(Data(), config, 0)
+    step, source = TrainingStep(model, config), ExampleSource(ShapeCorners(range(2), 64), config, 0)
     batch = [source.example(0), source.example(1)]
     step.train([batch], 0.01, 0.9, 1)
     step.evaluate(batch)
@@ -98,7 +101,9 @@ def test_convolutions_see_a_few_batch_sizes_and_never_an_empty_one(monkeypatch):
         network.compute_losses(tf.nest.map_structure(tf.constant, batch), True)
     molded, metas, _ = model.mold_inputs([Data().load_image(0)])
     assert (
-        not network.detect(tf.constant(molded), tf.constant(metas, tf.float32), tf.constant(anchors))[0].numpy().any()
+        not network.detect(tf.constant(molded), tf.constant(metas, tf.float32), tf.constant(anchors))["detections"]
+        .numpy()
+        .any()
     )
     assert sizes[0] == sizes[-1] == 4
     assert {4} < set(sizes) <= {4, 6, 8, 12, 16, 24}
