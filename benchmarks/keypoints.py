@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -59,12 +58,11 @@ def train(config, training, validation, steps, out, weights=None, layers="all", 
     skipped, counter = [], logging.Handler()
     counter.emit = lambda record: skipped.append(record) if "skipped" in record.getMessage() else None
     logging.getLogger("mrcnn").addHandler(counter)
-    with tempfile.TemporaryDirectory() as logs:
-        model = MaskRCNN("training", config, logs)
-        if weights:
-            model.load_weights(weights)
-        model.train(training, None, config.LEARNING_RATE, 1, layers, augmentation)
-        write_results(model, validation, out)
+    model = MaskRCNN("training", config, out)
+    if weights:
+        model.load_weights(weights)
+    model.train(training, None, config.LEARNING_RATE, 1, layers, augmentation)
+    write_results(model, validation, out)
     print(f"{model.training_state.step} steps, {len(skipped)} skipped")
 
 

@@ -10,8 +10,7 @@ from typing import Any
 Pairs = tuple[tuple[int, int], ...]
 
 DEFAULT_SIGMA = 0.05
-_SIDES = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
-_SIDE_WORD = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])")
+_SIDE_WORD = re.compile("left|right", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -74,9 +73,10 @@ def make_layout(
     bones = _numbered("KEYPOINT_SKELETON", skeleton, count, names)
     if flips and len({point for pair in flips for point in pair}) < 2 * len(flips):
         raise ValueError(f"KEYPOINT_FLIP_PAIRS is {flip_pairs!r}. Put each keypoint in one pair at most.")
-    known = COCO_PERSON if names == COCO_PERSON.names else KeypointLayout(count, flip_pairs=_pairs_by_side(names or ()))
-    flips, bones = known.flip_pairs if flips is None else flips, known.skeleton if bones is None else bones
-    return KeypointLayout(count, names, flips, bones, known.sigmas if sigmas is None else tuple(map(float, sigmas)))
+    flips = pairs_by_side(names or ()) if flips is None else flips
+    bones = COCO_PERSON.skeleton if bones is None and names == COCO_PERSON.names else bones
+    sigmas = _sigmas_by_name(names or ()) if sigmas is None else tuple(map(float, sigmas))
+    return KeypointLayout(count, names, flips, bones, sigmas)
 
 
 def layout_of(config: Any, dataset: Any = None) -> KeypointLayout | None:
@@ -115,7 +115,23 @@ def _numbered(setting: str, pairs: Any, count: int, names: Sequence[str] | None)
     return tuple((numbers_by[a], numbers_by[b]) for a, b in pairs)
 
 
-def _pairs_by_side(names: Sequence[str]) -> Pairs | None:
-    partners = [_SIDE_WORD.sub(lambda side: _SIDES[side[0]], name) for name in names]
-    pairs = tuple((i, names.index(other)) for i, other in enumerate(partners) if other in names and other != names[i])
-    return pairs or None
+def pairs_by_side(names: Sequence[str]) -> Pairs | None:
+    """The names that differ only by "left" and "right", or by "l" and "r". None unless every side has its partner."""
+    folded, pairs = [name.casefold() for name in names], []
+    for index, name in enumerate(folded):
+        # A lone letter counts at either end, or between separators.
+        for side in re.finditer(r"left|^l|l$|(?<![a-z])l(?![a-z])", name):
+            partner = name[: side.start()] + ("right" if side[0] == "left" else "r") + name[side.end() :]
+            if partner in folded:
+                pairs.append((index, folded.index(partner)))
+                break
+    paired = [index for pair in pairs for index in pair]
+    lonely = any(_SIDE_WORD.search(name) for index, name in enumerate(names) if index not in paired)
+    return tuple(pairs) if pairs and not lonely and len(set(paired)) == len(paired) else None
+
+
+def _sigmas_by_name(names: Sequence[str]) -> tuple[float, ...] | None:
+    """COCO's for its own points, if they are all there."""
+    known = dict(zip(COCO_PERSON.names or (), COCO_PERSON.oks_sigmas(), strict=True))
+    spelt = [re.sub(r"\W", "_", name.casefold()) for name in names]
+    return tuple(known.get(name, DEFAULT_SIGMA) for name in spelt) if set(known) <= set(spelt) else None

@@ -25,6 +25,7 @@ from mrcnn.datasets.regions import SizeMismatchError, at_full_size
 from mrcnn.geometry.keypoints import within
 from mrcnn.geometry.masks import resizing_sources
 from mrcnn.geometry.resizing import resizing_scale
+from mrcnn.keypoint_layout import KeypointLayout
 from mrcnn.pipeline import contract
 
 
@@ -47,6 +48,11 @@ def as_splits(data: Any) -> Mapping[str, Any]:
     return data if isinstance(data, Mapping) else {"all": data}
 
 
+def declared_keypoints(splits: Mapping[str, Any]) -> int:
+    layouts = (getattr(dataset, "keypoint_layout", None) for dataset in splits.values())
+    return next((layout.count for layout in layouts if isinstance(layout, KeypointLayout)), 0)
+
+
 def check(data: Any, config: Config | None = None, *, limit: int | None = None) -> Report:
     """Count the images and objects of `data`, and find every problem.
 
@@ -61,6 +67,7 @@ def check(data: Any, config: Config | None = None, *, limit: int | None = None) 
     if config is None:
         config = Config()
         config.NUM_CLASSES = max(dataset.num_classes for dataset in splits.values())
+        config.NUM_KEYPOINTS = declared_keypoints(splits)
     problems = list(dict.fromkeys(x for each in splits.values() if draws_on_demand(each) for x in each.problems))
     total, counts, unusable = Counts(), {split: Counts() for split in splits}, defaultdict[str, list[int]](list)
     boxes, by_fingerprint = [], defaultdict[bytes, dict[str, str]](dict)
@@ -83,6 +90,8 @@ def check(data: Any, config: Config | None = None, *, limit: int | None = None) 
         problems.append(
             Problem("in_two_splits", " and ".join(files), [*files.values()][-1], " = ".join(files.values()))
         )
+    if not config.NUM_KEYPOINTS:
+        problems = [x._replace(kind="bad_unused_keypoints") if x.kind == "bad_keypoints" else x for x in problems]
     if total.instances == total.crowds:
         # One line says more than one for each image. A Caffe database is meant to have none.
         problems = [problem for problem in problems if problem.kind != "no_objects"]
@@ -124,9 +133,12 @@ def _examine(dataset: Any, config: Config, image_id: int) -> _Findings:
         found.class_ids = class_ids[class_ids != 0].tolist()
         with contract.reading_masks(dataset, image_id):
             _examine_objects(found, masks, class_ids, config)
-            if has_keypoints(dataset):
-                points = contract.read_points(dataset, image_id, len(class_ids), config.NUM_KEYPOINTS)
-                _examine_keypoints(found, points, masks)
+        # Without the head, training does not read them.
+        found.usable = not config.NUM_KEYPOINTS
+        if has_keypoints(dataset):
+            _examine_keypoints(
+                found, contract.read_points(dataset, image_id, len(class_ids), config.NUM_KEYPOINTS), masks
+            )
         found.usable = True
     except (contract.UnreadableImageError, contract.DatasetError) as error:
         mismatch = isinstance(error, contract.MaskSizeError) or isinstance(error.__cause__, SizeMismatchError)

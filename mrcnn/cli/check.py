@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from mrcnn.checking import check, draw_sheet
+    from mrcnn.checking.checker import declared_keypoints
     from mrcnn.datasets import load_splits
     from mrcnn.datasets.problems import Problem
 
@@ -30,6 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(json.dumps({"errors": 1, "problems": [problem.to_dict()]}, indent=2))
         raise
     config.NUM_CLASSES = next(iter(splits.values())).num_classes
+    config.NUM_KEYPOINTS = declared_keypoints(splits)
     apply_settings(config, arguments.settings)
     report = check(splits, config)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)

@@ -57,11 +57,11 @@ def for_weights(weights: "StoredWeights") -> dict[str, Any]:
     return settings
 
 
-def for_keypoints(dataset: Any) -> dict[str, Any]:
+def for_keypoints(dataset: Any, wanted: bool) -> dict[str, Any]:
     """The keypoint head if the data has labelled points, and then no mask head if it has only boxes."""
     photos = (info["photo"] for info in dataset.image_info if "photo" in info)
     points = (x.keypoints for photo in photos for x in photo.instances if x.keypoints is not None)
-    if not dataset.keypoint_layout or not any(each[:, 2].any() for each in points):
+    if not (wanted and dataset.keypoint_layout) or not any(each[:, 2].any() for each in points):
         return {"NUM_KEYPOINTS": 0, "USE_MASKS": True}
     return dataset.keypoint_layout.as_settings() | {"USE_MASKS": not dataset.boxes_alone}
 

@@ -82,7 +82,7 @@ def _start(arguments: argparse.Namespace, splits: Mapping[str, Any], asked: Mapp
     new_heads = not recipe.has_heads(weights)
     options.apply_training_options(config, arguments, recipe.BATCH_SIZE)
     _update(config, recipe.FINE_TUNING, recipe.for_weights(weights), {"NUM_CLASSES": max(len(names), 2)})
-    _update(config, recipe.for_keypoints(splits["train"]), asked)
+    _update(config, recipe.for_keypoints(splits["train"], asked.get("NUM_KEYPOINTS") != 0), asked)
     validate(config)
     _update(config, recipe.for_data(_check_data(splits, config), new_heads), asked)
 

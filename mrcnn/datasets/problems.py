@@ -44,6 +44,9 @@ KINDS = {
     ),
     "letter_case": Kind("warning", "classes differ only in letter case and were kept apart. If one, spell them alike"),
     "no_objects": Kind("warning", "images have no objects. They teach the background, so they should really hold none"),
+    "bad_unused_keypoints": Kind(
+        "warning", "objects have malformed keypoints, which matters once NUM_KEYPOINTS is set"
+    ),
     "keypoints_outside": Kind(
         "warning", "objects have labelled keypoints outside the image, which count as unlabelled"
     ),

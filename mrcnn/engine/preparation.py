@@ -33,6 +33,7 @@ def start_training(
     if layout := layout_of(config, datasets[0]):
         # So that checkpoints hold what only the dataset knew.
         vars(config).update(layout.as_settings())
+        _check(config, parts.replicas, by_role)
         if any(type(x) is Flip and x.horizontal + x.vertical for x in plain_steps(options.get("augmentation"))):
             layout.mirror_order()
     if epochs <= owner.epoch:

@@ -14,6 +14,7 @@ from pycocotools.cocoeval import COCOeval
 from mrcnn.datasets.keypoints import read_keypoints
 from mrcnn.geometry.boxes import extract_bboxes
 from mrcnn.geometry.checks import as_boxes, as_masks, require_same_count
+from mrcnn.geometry.keypoints import keep_inside
 from mrcnn.geometry.patches import Patches
 
 Record = dict[str, Any]
@@ -35,7 +36,8 @@ def coco_metrics(
     Args:
         dataset: a prepared Dataset. A negative class id marks a crowd of that class, on which detections are ignored.
         detect: takes an image and returns "rois" [N, (y1, x1, y2, x2)] in pixels, "class_ids" [N], "scores" [N] and
-            "masks" [height, width, N], as `lambda image: model.detect([image])[0]` does.
+            "masks" [height, width, N],
+            as `lambda image: model.detect([image])[0]` does. Without masks, boxes stand in.
         per_class: add "AP/<class name>" for each class.
     """
     names = list(dataset.class_names)
@@ -145,7 +147,8 @@ def _objects(dataset: Any, image_id: int, number: int, size: tuple[int, ...], ke
         for index, (class_id, box) in enumerate(zip(class_ids, extract_bboxes(masks), strict=True))
     ]
     if keypoints:
-        for record, points in zip(records, read_keypoints(dataset, image_id, len(records), keypoints), strict=True):
+        labelled = keep_inside(read_keypoints(dataset, image_id, len(records), keypoints), size, margin=1)
+        for record, points in zip(records, labelled, strict=True):
             record.update(keypoints=points.ravel().tolist(), num_keypoints=np.count_nonzero(points[:, 2]))
     # Nothing could match an empty mask.
     return [record for record in records if record["area"]]

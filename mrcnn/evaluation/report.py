@@ -123,6 +123,11 @@ def evaluate_detector(
     layout, with_masks = keypoint_layout if has_keypoints(dataset) else None, True
     if layout and (own := getattr(dataset, "keypoint_layout", None)):
         check_keypoint_order(own.names, layout.names)
+        if own.count != layout.count:
+            warnings.warn(
+                f"Keypoints are not scored: the model has {layout.count}, the data {own.count}.", stacklevel=2
+            )
+            layout = None
 
     def detect_noting_masks(image: np.ndarray) -> Mapping[str, Any]:
         nonlocal with_masks

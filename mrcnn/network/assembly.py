@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from mrcnn.config import BUILT_IN_NAMES, Config, loss_names
 from mrcnn.conventions import conventions_of
-from mrcnn.network import losses
+from mrcnn.network import losses, shortcuts
 from mrcnn.network.anchors import AnchorsLayer, normalised_anchors
 from mrcnn.network.backbones import backbone_of, build_backbone
 from mrcnn.network.backbones.alignment import align_stages
@@ -66,7 +66,8 @@ class Network:
     `compute_losses` and `detect` go through the same layers, but skip the work that their results do not need.
     """
 
-    def __init__(self, mode: str, config: Config) -> None:
+    def __init__(self, mode: str, config: Config, for_cpu: bool = False) -> None:
+        self.for_cpu = for_cpu
         # Layers read settings when they are traced, which may be long after the user has reused the object.
         self.config = config = copy.copy(config)
         self.conventions = conventions = conventions_of(config)
@@ -207,6 +208,13 @@ class Network:
         "detections" [6]; and with their heads, "masks" [*MASK_SHAPE] of each one's class, and "keypoints"
         [K, (x, y, score)] in pixels.
         """
+        with self._taking_shortcuts(training=False):
+            return self._detect(images, metas, anchors)
+
+    def _taking_shortcuts(self, training: bool) -> contextlib.AbstractContextManager[None]:
+        return shortcuts.allowing(shortcuts.Shortcuts(training, self.for_cpu, int(self.config.IMAGE_SHAPE[0] or 1024)))
+
+    def _detect(self, images: tf.Tensor, metas: tf.Tensor, anchors: tf.Tensor) -> dict[str, tf.Tensor]:
         levels = self.pyramid(images, training=False)
         anchors = tf.broadcast_to(anchors, [tf.shape(images)[0], tf.shape(anchors)[0], 4])
         detections = self._find_objects(metas, anchors, levels, training=False)[0]
@@ -227,6 +235,10 @@ class Network:
 
     def compute_losses(self, batch: Mapping[str, tf.Tensor], training: bool) -> list[losses.Loss]:
         """The losses of one replica's `batch` (see pipeline.batches.collate), in the order of `loss_names`."""
+        with self._taking_shortcuts(training):
+            return self._compute_losses(batch, training)
+
+    def _compute_losses(self, batch: Mapping[str, tf.Tensor], training: bool) -> list[losses.Loss]:
         config, metas = self.config, batch["metas"]
         images = tf.cast(batch["images"], tf.float32) - np.asarray(config.MEAN_PIXEL, np.float32)
         gt_boxes = self._normalise(batch["gt_boxes"], images)

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mrcnn.network.convolution import Conv2D
+
 
 class Upsample(keras.layers.Layer):
     """Doubles height and width by repeating. Keras 3's UpSampling2D is slow where the size is not static."""
@@ -30,5 +32,5 @@ def build_pyramid(stages: Sequence[Any], depth: int) -> list[Any]:
             above = Upsample(name=f"fpn_p{level + 1}upsampled")(merged)
             lateral = keras.layers.Add(name=f"fpn_p{level}add")([above, lateral])
         merged = lateral
-        levels.insert(0, keras.layers.Conv2D(depth, 3, padding="same", name=f"fpn_p{level}")(merged))
+        levels.insert(0, Conv2D(depth, 3, padding="same", map_stride=2**level, name=f"fpn_p{level}")(merged))
     return [*levels, keras.layers.MaxPooling2D(1, 2, name="fpn_p6")(levels[-1])]

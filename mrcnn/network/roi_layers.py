@@ -9,6 +9,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mrcnn.network.convolution import convolve
+
 
 class _RoiLayer(keras.layers.Layer):
     def __init__(self, filters: int, activation: str | None = None, **kwargs: Any) -> None:
@@ -50,7 +52,7 @@ class RoiConv(_RoiLayer):
         self._add_weights((self.size, self.size, input_shape[-1], self.filters), self.initializer)
 
     def _convolve(self, crops: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return tf.nn.conv2d(crops, kernel, 1, "SAME")
+        return convolve(crops, kernel, 1, "SAME", large=crops.shape[1] >= 12)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         return (*input_shape[:-1], self.filters)

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mrcnn.network.convolution import Conv2D
 from mrcnn.network.tensors import Float32Layer
 
 
@@ -28,9 +29,8 @@ class _RowPerAnchor(Float32Layer):
 
 def rpn_graph(feature_map: Any, anchors_per_location: int, anchor_stride: int, width: int = 512) -> list[Any]:
     """Logits [batch, anchors, (background, object)], their softmax, and deltas [batch, anchors, 4] for one level."""
-    hidden = keras.layers.Conv2D(width, 3, anchor_stride, "same", activation="relu", name="rpn_conv_shared")(
-        feature_map
-    )
+    shared = Conv2D(width, 3, anchor_stride, "same", activation="relu", map_stride=4, name="rpn_conv_shared")
+    hidden = shared(feature_map)
     logits = _RowPerAnchor(2)(keras.layers.Conv2D(2 * anchors_per_location, 1, name="rpn_class_raw")(hidden))
     deltas = _RowPerAnchor(4)(keras.layers.Conv2D(4 * anchors_per_location, 1, name="rpn_bbox_pred")(hidden))
     return [logits, keras.layers.Activation("softmax", dtype="float32", name="rpn_class_xxx")(logits), deltas]

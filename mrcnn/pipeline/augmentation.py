@@ -4,6 +4,7 @@ Every augmentation draws from NumPy's or Python's global generator, which the lo
 """
 
 import inspect
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,7 +159,13 @@ def augment_with_points(
             image, masks, points = _call_with_points(step, image, masks, points)
         elif points[..., 2].any():
             image, stack = augment(step, image, with_tracers(masks.dense(), points))
-            masks = Patches.from_dense(stack[..., : len(points)])
+            before, masks = masks, Patches.from_dense(stack[..., : len(points)])
+            if not stack[..., len(points)].any() and np.array_equal(before.boxes, masks.boxes):
+                warnings.warn(
+                    f"The augmentation {step!r} erased the small extra masks that carry keypoints through it, so they "
+                    "count as unlabelled. Let it take and return them: f(image, masks, keypoints).",
+                    stacklevel=2,
+                )
             points, mirrored = follow_tracers(stack[..., len(points) :], points)
         else:
             image, masks = augment_patches(step, image, masks)

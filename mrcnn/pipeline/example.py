@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mrcnn.config import Config
+from mrcnn.conventions import conventions_of
 from mrcnn.geometry.anchors import image_anchors
 from mrcnn.geometry.image_meta import compose_image_meta
 from mrcnn.keypoint_layout import layout_of
@@ -63,7 +64,8 @@ def _prepare(
     # Without resizing this is still the dataset's own array, which an augmentation may write into.
     image, points = image.copy() if augmentation is not None and image is original else image, None
     if layout := layout_of(config, dataset):
-        points = place_points(read_points(dataset, image_id, len(class_ids), layout.count), original.shape, resized)
+        points = read_points(dataset, image_id, len(class_ids), layout.count)
+        points = place_points(points, original.shape, resized, conventions_of(config).continuous_boxes)
         image, masks, points = augmenting.augment_with_points(augmentation, image, masks, points, layout)
     elif augmentation is not None:
         image, masks = augmenting.augment_patches(augmentation, image, masks)

@@ -76,7 +76,7 @@ def mask_sources(config: Config, original_shape: Sequence[int], resized: Resized
     return rows, columns
 
 
-def place_points(points: np.ndarray, original_shape: Sequence[int], resized: Resized) -> np.ndarray:
+def place_points(points: np.ndarray, original_shape: Sequence[int], resized: Resized, continuous: bool) -> np.ndarray:
     """Keypoints [N, K, 3] of the original image on the canvas. Those that are outside either become unlabelled."""
     y1, x1, y2, x2 = resized.window
     size, corner = np.array([x2 - x1, y2 - y1]), np.array([x1, y1])
@@ -86,7 +86,8 @@ def place_points(points: np.ndarray, original_shape: Sequence[int], resized: Res
     scale = size / original_shape[1::-1]
     # A click on the far border is written as the image's size.
     points = keep_inside(points, original_shape, margin=1)
-    return keep_inside(move_points(points, scale, corner + (scale - 1) / 2), resized.image.shape)
+    # torchvision scales about the first pixel's centre, and not about the image's corner.
+    return keep_inside(move_points(points, scale, corner + (0 if continuous else (scale - 1) / 2)), resized.image.shape)
 
 
 def shape_groups(dataset: Any, image_ids: np.ndarray) -> np.ndarray:

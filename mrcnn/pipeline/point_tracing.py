@@ -4,12 +4,15 @@ The pixels round each point carry their own coordinates through it, one bit in e
 out tells where the point went, and whether it was mirrored.
 """
 
+import warnings
+
 import numpy as np
 
 from mrcnn.geometry.masks import blank_stack
 
 _RADIUS = 6  # pixels; some survive shrinking to a quarter
-_MOST_GROWTH = 4
+_TOLERANCE = 2.5  # pixels by which the map round a point may differ from an affine one
+_MOST_STRAYS = 0.04
 
 
 def _bits(length: int) -> np.ndarray:
@@ -46,18 +49,28 @@ def follow_tracers(planes: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, 
         near = np.abs(offsets).max(1) < _RADIUS - 1
         if near.any() and (fit := _fit(offsets[near], places[near])):
             moved[index], turns[index] = (*fit[0], points[index][2]), np.sign(fit[1])
-    return moved, turns.sum(1) < 0
+    mirrored = turns.sum(1) < 0
+    # One that turned against the rest of its object is a reflection at the border.
+    moved[turns == np.where(mirrored, 1, -1)[:, None]] = 0
+    return moved, mirrored
 
 
 def _fit(offsets: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float] | None:
-    """Where offset 0 went, and the determinant of the map there; None if the point itself is gone."""
-    distances = np.abs(offsets).max(1)
-    # Reflecting at the border makes copies, and interpolation a few strays: keep to the fullest neighbourhood.
-    groups = [np.abs(places - places[i]).max(1) <= _RADIUS * _MOST_GROWTH for i in np.argsort(distances)[:4]]
-    group = max(groups, key=np.count_nonzero)
-    design = np.column_stack([offsets[group], np.ones(group.sum())])
-    solution, _, rank, _ = np.linalg.lstsq(design, places[group], rcond=None)
+    """Where offset 0 went, and the determinant of the map there; None if the point is gone, or in several places."""
+    design, fitting = np.column_stack([offsets, np.ones(len(offsets))]), np.ones(len(offsets), bool)
+    # Twice, as interpolation makes a few strays.
+    for _ in range(2):
+        solution, _, rank, _ = np.linalg.lstsq(design[fitting], places[fitting], rcond=None)
+        errors = np.abs(design @ solution - places).max(1)
+        fitting = errors <= max(np.quantile(errors, 1 - _MOST_STRAYS), _TOLERANCE)
+    if errors[fitting].max() > _TOLERANCE:
+        warnings.warn(
+            "An augmentation copies keypoints to several places, as a reflected border does, so those count "
+            "as unlabelled. Give it a constant border.",
+            stacklevel=2,
+        )
+        return None
     determinant = float(np.linalg.det(solution[:2]))
-    if rank < 3 or abs(determinant) < 1e-3 or distances[group].min() > 0.5 + abs(determinant) ** -0.5:
+    if rank < 3 or abs(determinant) < 1e-3 or np.abs(offsets[fitting]).max(1).min() > 0.5 + abs(determinant) ** -0.5:
         return None
     return solution[2], determinant

@@ -166,14 +166,15 @@ def detectors(folder, inputs):
     found = {"mask": detect(model, inputs["cases"])}
 
     # As the published file is: under the earlier names, and run without an epsilon.
+    for layer in model.modules():
+        if isinstance(layer, FrozenBatchNorm2d):
+            layer.running_var += layer.eps
+            layer.eps = 0.0
     old_names = {}
     for key, x in model.state_dict().items():
         key = re.sub(r"(_blocks\.\d)\.0", r"\1", key).replace("rpn.head.conv.0.0", "rpn.head.conv")
         old_names[re.sub(r"mask_head\.(\d)\.0", lambda n: f"mask_head.mask_fcn{int(n[1]) + 1}", key)] = x
     torch.save(old_names, folder / "published.pth", _use_new_zipfile_serialization=False)
-    for layer in model.modules():
-        if isinstance(layer, FrozenBatchNorm2d):
-            layer.eps = 0.0
     found["published"] = detect(model, inputs["cases"][:2])
 
     brief |= {"num_classes": 4, "num_keypoints": 5, "box_batch_size_per_image": 12, "box_detections_per_img": 5}

@@ -10,6 +10,7 @@ from mrcnn.cli import main
 from mrcnn.datasets import ShapeCorners, Shapes
 from mrcnn.model import MaskRCNN
 from mrcnn.weights.published import PUBLISHED
+from mrcnn.weights.tensor_files import read_tensor_file
 from tests.support import tiny_config, weights_of
 
 pytestmark = pytest.mark.slow
@@ -60,16 +61,20 @@ def test_a_converted_mask_rcnn_detects_the_same(made, tmp_path):
     assert model.class_names == ["BG", "a", "b", "c"]
     assert made[1]["mask"][0]["scores"][0] > 0.5
     for got, want in compare(model, made[1]["mask"]):
-        ours, theirs = got["masks"].transpose(2, 0, 1), want["masks"]
+        # torchvision truncates a grown box to whole pixels, so at a whole number rounding moves its mask by one.
+        grown = want["boxes"] + (want["boxes"] - np.roll(want["boxes"], 2, 1)) / 28
+        stable = (np.abs(grown - np.rint(grown)) > 0.003).all(1)
+        assert stable.mean() > 0.85
+        ours, theirs = got["masks"].transpose(2, 0, 1)[stable], want["masks"][stable]
         shared, either = (ours & theirs).sum((1, 2)), (ours | theirs).sum((1, 2))
         assert either.any()
-        print(f"lowest mask IoU: {(shared[either > 0] / either[either > 0]).min():.4f}")
+        print(f"lowest mask IoU: {(shared[either > 0] / either[either > 0]).min():.4f}, {(~stable).sum()} left out")
         assert (shared >= 0.98 * either).all()
 
 
 def test_the_published_file_is_known_by_its_hash(made, monkeypatch):
     path, name = made[0] / "published.pth", "torchvision/maskrcnn_resnet50_fpn"
-    assert np.abs(made[1]["published"][0]["scores"][:5] - made[1]["mask"][0]["scores"][:5]).max() > 1e-3
+    assert min(x.min() for key, x in read_tensor_file(path, "pickle").arrays.items() if "running_var" in key) < 2e-5
     own = {"sha256_start": hashlib.sha256(path.read_bytes()).hexdigest()[:8], "class_names": ("BG", "x", "y", "z")}
     monkeypatch.setitem(PUBLISHED, name, PUBLISHED[name]._replace(**own))
     model = MaskRCNN.from_checkpoint(path)

@@ -3,13 +3,14 @@
 import random
 
 import albumentations
+import cv2
 import imgaug.augmenters as iaa
 import numpy as np
 import pytest
 
 from mrcnn.checking import check
 from mrcnn.config import CocoKeypointConfig, validate
-from mrcnn.keypoint_layout import layout_of
+from mrcnn.keypoint_layout import layout_of, make_layout
 from mrcnn.pipeline.augmentation import Flip, ScaleJitter, plain_steps
 from mrcnn.pipeline.contract import DatasetError
 from mrcnn.pipeline.example import load_image_gt
@@ -89,7 +90,9 @@ def test_points_stay_on_their_spots(settings, augmentation, mirrored):
         # Padding may be grey.
         spots, points = spots_in(loaded[0] * (loaded[0].min(2, keepdims=True) < 100))[order], loaded[5][0]
         seen = ~np.isnan(spots[:, 0])
-        assert np.abs(points[seen, :2] - spots[seen]).max(initial=0) < (0.7 if uses_nearest_pixels else 0.1)
+        assert np.abs(points[seen, :2] - spots[seen]).max(initial=0) < (
+            0.7 if uses_nearest_pixels or "CONVENTIONS" in settings else 0.1
+        )
         assert points[seen, 2].tolist() == np.array([2, 1, 2])[order][seen].tolist()
         gone = loaded[0].max((0, 1))[order] < 100
         assert not points[gone].any()
@@ -105,6 +108,35 @@ def test_a_point_that_leaves_becomes_unlabelled():
         points = load_image_gt(Spots(), config_for(), 0, augmentation=augmentation, with_keypoints=True)[5]
         assert points[0, :, 2].tolist() == [2, 1, 0]
         assert not points[0, 2].any()
+
+
+@pytest.mark.filterwarnings("ignore:An augmentation copies keypoints")
+@pytest.mark.parametrize("border", [cv2.BORDER_REFLECT_101, cv2.BORDER_REPLICATE])
+def test_a_border_that_copies_pixels_misplaces_no_point(border):
+    config, kept = config_for(), 0
+    for seed in range(15):
+        both = []
+        for mode in (cv2.BORDER_CONSTANT, border):
+            np.random.seed(seed)
+            step = albumentations.Affine(0.8, translate_percent=(-0.3, 0.3), rotate=(-30, 30), border_mode=mode, p=1)
+            both.append(load_image_gt(Spots(), config, 0, augmentation=step, with_keypoints=True)[5][0])
+        labelled = (both[0][:, 2] > 0) & (both[1][:, 2] > 0)
+        assert np.abs(both[0] - both[1])[labelled].max(initial=0) < 1.5
+        kept += labelled.sum()
+    assert kept > 15
+
+
+@pytest.mark.parametrize(
+    ("names", "pairs"),
+    [
+        ("LEFT_EYE RIGHT_EYE LEFT_LEG RIGHT_LEG tail", ((0, 1), (2, 3))),
+        ("L_LIP R_LIP lwrist rwrist earR earL", ((0, 1), (2, 3), (5, 4))),
+        ("left_eye right_eye left_ear rihgt_ear", None),
+        ("head tail", None),
+    ],
+)
+def test_flip_pairs_from_names(names, pairs):
+    assert make_layout(len(names.split()), names.split()).flip_pairs == pairs
 
 
 def test_a_function_may_move_the_points_itself():
@@ -155,7 +187,7 @@ def test_the_preset_has_pycocotools_sigmas_and_pairs_left_with_right():
     ],
 )
 def test_bad_points_are_reported(points, kind):
-    assert [problem.kind for problem in check(Spots(points)).problems] == [kind]
+    assert [problem.kind for problem in check(Spots(points), config_for()).problems] == [kind]
     if kind == "bad_keypoints":
         with pytest.raises(DatasetError, match=r"image 0.*load_keypoints"):
             next(data_generator(Spots(points), config_for()))

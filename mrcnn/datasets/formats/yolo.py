@@ -25,7 +25,7 @@ from mrcnn.datasets.photos import (
 from mrcnn.datasets.records import Annotations, Instance, Photo, as_text
 from mrcnn.datasets.regions import Outline
 from mrcnn.datasets.text import read_text
-from mrcnn.keypoint_layout import COCO_PERSON, KeypointLayout, make_layout
+from mrcnn.keypoint_layout import COCO_PERSON, KeypointLayout, make_layout, pairs_by_side
 
 # Coordinates are shares of the image's sides, and may pass its border by this much.
 _SLACK = 1.0
@@ -181,11 +181,14 @@ def _layout(description: dict[str, Any]) -> KeypointLayout:
         if not isinstance(order, list) or sorted(map(str, order)) != sorted(map(str, range(count))):
             raise ValueError(f"flip_idx should have each number from 0 to {count - 1} once, not {reprlib.repr(order)}")
         pairs = tuple(sorted({(min(i, int(x)), max(i, int(x))) for i, x in enumerate(order) if i != int(x)}))
-    # They are listed by class.
-    names = next(iter(names.values()), None) if isinstance(names, dict) else names
+    # They are listed by class, and mean something only if all classes agree.
+    lists = list(names.values()) if isinstance(names, dict) else [names]
+    agreed = lists and isinstance(lists[0], list) and all(each == lists[0] for each in lists)
+    names = list(dict.fromkeys(map(as_text, lists[0]))) if agreed else []
     if not names and (count, pairs) == (COCO_PERSON.count, COCO_PERSON.flip_pairs):
         return COCO_PERSON
-    return make_layout(count, list(map(as_text, names)) if isinstance(names, list) else None, pairs)
+    # Tools write 0, 1, 2, ... as flip_idx when nobody has set it.
+    return make_layout(count, names if len(names) == count else None, pairs or pairs_by_side(names) or pairs)
 
 
 def _add_points(result: Annotations, photo: Photo, fields: list[str], shape: list[int]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from mrcnn.network.batch_norm import BatchNorm
+from mrcnn.network.convolution import Conv2D
 
 RESNET_BLOCKS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
 
@@ -23,8 +24,9 @@ def _bottleneck(
     """One residual block; without `shortcut_strides` its input is added as it is."""
 
     def branch(x: Any, name: str, width: int, size: int, strides: Any = 1) -> Any:
-        conv = keras.layers.Conv2D(width, size, strides, "same", use_bias=use_bias, name=f"res{label}_branch{name}")
-        return BatchNorm(name=f"bn{label}_branch{name}")(conv(x), training=train_bn)
+        options = {"use_bias": use_bias, "map_stride": 2 ** int(label[0]) if label[0].isdecimal() else None}
+        conv = Conv2D(width, size, strides, "same", name=f"res{label}_branch{name}", **options)
+        return conv.feeding(BatchNorm(name=f"bn{label}_branch{name}"))(conv(x), training=train_bn)
 
     x = keras.layers.Activation("relu")(branch(source, "2a", filters[0], 1, shortcut_strides or 1))
     x = keras.layers.Activation("relu")(branch(x, "2b", filters[1], kernel_size))
@@ -64,8 +66,9 @@ def resnet_graph(input_image: Any, architecture: str, stage5: bool = False, trai
     """Stages C1 to C5 of "resnet50" or "resnet101". C1 is taken after pooling; C5 is None without `stage5`."""
     if architecture not in RESNET_BLOCKS:
         raise ValueError(f"Expected the architecture 'resnet50' or 'resnet101', received {architecture!r}.")
-    x = keras.layers.Conv2D(64, 7, 2, name="conv1")(keras.layers.ZeroPadding2D(3)(input_image))
-    x = keras.layers.Activation("relu")(BatchNorm(name="bn_conv1")(x, training=train_bn))
+    conv = Conv2D(64, 7, 2, name="conv1")
+    x = conv.feeding(BatchNorm(name="bn_conv1"))(conv(keras.layers.ZeroPadding2D(3)(input_image)), training=train_bn)
+    x = keras.layers.Activation("relu")(x)
     stages = [keras.layers.MaxPooling2D(3, 2, "same")(x)]
     for stage, blocks in enumerate(RESNET_BLOCKS[architecture][: 4 if stage5 else 3], 2):
         width = 16 * 2**stage

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from mrcnn.network.batch_norm import BatchNorm
+from mrcnn.network.convolution import Conv2D
 from mrcnn.resnet_designs import STEM, Convolution, ResNetDesign
 
 _PIECES = 4
@@ -51,12 +52,12 @@ def _conv_bn(x: Any, step: Convolution, train_bn: bool | None) -> Any:
     # "same" would pad a strided convolution on one side only.
     if padded := step.size > 1 and (step.stride > 1 or step.groups > 1):
         x = keras.layers.ZeroPadding2D(step.size // 2)(x)
+    norm = BatchNorm(epsilon=1e-5, name=f"bn{step.label}")
     if step.groups > 1:
-        x = GroupedConv(step.size, step.stride, step.groups, name=name)(x)
-    else:
-        padding = "valid" if padded else "same"
-        x = keras.layers.Conv2D(step.outputs, step.size, step.stride, padding, use_bias=False, name=name)(x)
-    return BatchNorm(epsilon=1e-5, name=f"bn{step.label}")(x, training=train_bn)
+        return norm(GroupedConv(step.size, step.stride, step.groups, name=name)(x), training=train_bn)
+    options = {"use_bias": False, "map_stride": 2 ** int(step.label[0]), "name": name}
+    conv = Conv2D(step.outputs, step.size, step.stride, "valid" if padded else "same", **options)
+    return conv.feeding(norm)(conv(x), training=train_bn)
 
 
 def designed_resnet_graph(image: Any, design: ResNetDesign, train_bn: bool | None) -> list[Any]:

@@ -1,0 +1,56 @@
+"""Keras's convolution, with shortcuts: frozen batch norm folded in, and on a CPU, quicker forms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mrcnn.network import shortcuts
+from mrcnn.network.batch_norm import BatchNorm
+from mrcnn.network.winograd import winograd_convolution
+
+# Below these, Winograd's transforms of the maps or of the kernel cost what it saves.
+_FEWEST_CHANNELS, _SMALLEST_SIDE = 128, 48
+
+
+def convolve(features: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str, large: bool) -> tf.Tensor:
+    """`tf.nn.conv2d`. `large` says that `features` has thousands of pixels in all."""
+    size, _, inputs, outputs = kernel.shape
+    if (allowed := shortcuts.allowed()) and allowed.for_cpu and features.dtype == tf.float32:
+        if size == 1 and stride > 1:
+            features, stride = tf.nn.max_pool2d(features, 1, stride, "VALID"), 1
+        if (size, stride, padding) == (3, 1, "SAME") and large and min(inputs, outputs) >= _FEWEST_CHANNELS:
+            return winograd_convolution(features, kernel)
+    return tf.nn.conv2d(features, kernel, stride, padding)
+
+
+class Conv2D(keras.layers.Conv2D):
+    """Named as Keras's is, since scripts look for it by that name. `map_stride` is image pixels for each output."""
+
+    def __init__(self, *args: Any, map_stride: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.map_stride = map_stride
+        # A function, or Keras would count the batch norm's weights as this layer's.
+        self._norm: Callable[[], BatchNorm | None] = lambda: None
+
+    def feeding(self, norm: BatchNorm) -> BatchNorm:
+        """Declare that `norm` alone reads this layer, and return it."""
+        self._norm, norm.folds_into_convolution = lambda: norm, True
+        return norm
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        allowed = shortcuts.allowed()
+        if allowed is None:
+            return super().call(inputs)
+        kernel, norm = tf.cast(tf.convert_to_tensor(self.kernel), tf.float32), self._norm()
+        bias = tf.cast(tf.convert_to_tensor(self.bias), tf.float32) if self.use_bias else None
+        if norm is not None and norm.is_folded():
+            scale, shift = norm.scale_and_shift(norm.moving_mean, norm.moving_variance)
+            kernel, bias = kernel * scale, shift if bias is None else bias * scale + shift
+        large = self.map_stride is not None and allowed.image_side >= _SMALLEST_SIDE * self.map_stride
+        result = convolve(inputs, tf.cast(kernel, inputs.dtype), self.strides[0], self.padding.upper(), large)
+        return self.activation(result if bias is None else tf.nn.bias_add(result, tf.cast(bias, inputs.dtype)))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "map_stride": self.map_stride}

@@ -1,0 +1,33 @@
+"""Whether layers may take quicker ways to the network's results.
+
+They may inside `Network.detect` and `Network.compute_losses`. In `keras_model` each layer's own output has to be right,
+so there they do not, which also gives tests an independent answer.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Shortcuts(NamedTuple):
+    training: bool
+    for_cpu: bool
+    image_side: int  # the usual one, in pixels
+
+
+_ALLOWED: contextvars.ContextVar[Shortcuts | None] = contextvars.ContextVar("shortcuts", default=None)
+
+
+def allowed() -> Shortcuts | None:
+    return _ALLOWED.get()
+
+
+@contextlib.contextmanager
+def allowing(shortcuts: Shortcuts) -> Iterator[None]:
+    """For this thread, and so for one replica."""
+    token = _ALLOWED.set(shortcuts)
+    try:
+        yield
+    finally:
+        _ALLOWED.reset(token)

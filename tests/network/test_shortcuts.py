@@ -1,0 +1,74 @@
+"""The quicker forms of convolution, against TensorFlow's own and against the Keras graph, which takes none."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from mrcnn.model import MaskRCNN
+from mrcnn.network import convolution, shortcuts
+from mrcnn.network.variables import flat_variables
+from mrcnn.network.winograd import winograd_convolution
+from tests.support import tiny_config
+
+
+def assert_close(got, want, share):
+    assert np.abs(tf.convert_to_tensor(got) - want).max() <= share * np.abs(want).max()
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 12), (3, 14, 14), (2, 5, 7), (1, 1, 2)])
+@pytest.mark.parametrize("touched", [1, 0.03, 0])
+def test_winograd_gives_the_convolution_and_its_gradients(shape, touched):
+    rng = np.random.default_rng(0)
+    x, kernel, upstream = (
+        tf.constant(rng.normal(size=s), tf.float32) for s in [(*shape, 6), (3, 3, 6, 5), (*shape, 5)]
+    )
+    upstream *= rng.random((*shape, 1)) < touched
+
+    def with_gradients(convolve):
+        with tf.GradientTape() as tape:
+            tape.watch([x, kernel])
+            result = convolve(x, kernel)
+        return [result, *tape.gradient(result, [x, kernel], upstream)]
+
+    any_size = tf.function(winograd_convolution, [tf.TensorSpec([None] * 3 + [6]), tf.TensorSpec(kernel.shape)])
+    plain = with_gradients(lambda *arguments: tf.nn.conv2d(*arguments, 1, "SAME"))
+    for got, want in zip(with_gradients(any_size if touched == 1 else winograd_convolution), plain, strict=True):
+        assert_close(got, want, 1e-5)
+
+
+def test_a_gradient_that_is_not_finite_is_not_taken_for_none():
+    x, kernel = tf.ones([1, 8, 8, 2]), tf.Variable(tf.ones([3, 3, 2, 2]))
+    with tf.GradientTape() as tape:
+        loss = winograd_convolution(x, tf.convert_to_tensor(kernel))[0, 5, 5, 0] * np.nan
+    assert np.isnan(tape.gradient(loss, kernel)).any()
+
+
+@pytest.mark.parametrize("train_bn", [False, None])
+def test_the_pyramid_and_its_gradients_are_the_same_with_shortcuts(train_bn, monkeypatch):
+    config = tiny_config(BACKBONE="torch_resnet18", TOP_DOWN_PYRAMID_SIZE=128, TRAIN_BN=train_bn)
+    pyramid, rng = MaskRCNN("training", config, None).keras_model.parts.network.pyramid, np.random.default_rng(0)
+    for key, variable in flat_variables(pyramid).items():
+        if len(variable.shape) == 1:
+            variable.assign(rng.uniform(0.5, 1, variable.shape) * (0.1 if key.endswith(("beta", "mean")) else 1))
+    image, variables, calls = (
+        tf.constant(rng.normal(0, 50, (2, 64, 64, 3)), tf.float32),
+        flat_variables(pyramid, True),
+        [],
+    )
+    monkeypatch.setattr(convolution, "winograd_convolution", lambda *x: calls.append(1) or winograd_convolution(*x))
+
+    def run():
+        with tf.GradientTape() as tape:
+            levels = pyramid(image, training=True)
+            loss = sum(tf.nn.l2_loss(level) for level in levels)
+        return levels, tape.gradient(loss, variables)
+
+    want_levels, want = run()
+    assert not calls
+    with shortcuts.allowing(shortcuts.Shortcuts(training=True, for_cpu=True, image_side=1024)):
+        levels, got = run()
+    assert len(calls) == 9
+    for a, b in zip(levels, want_levels, strict=True):
+        assert_close(a, b, 1e-4)
+    for key in variables:
+        assert np.linalg.norm(got[key] - want[key]) <= 1e-2 * np.linalg.norm(want[key]), key
