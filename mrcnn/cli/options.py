@@ -28,6 +28,7 @@ def add_size_option(parser: argparse.ArgumentParser) -> None:
 def sized_config(size: int | None) -> Config:
     """With matterport's anchors of 32 to 512 pixels at 1024, and in proportion below."""
     config = Config()
+    config.IMAGE_RESIZE_MODE = "fit"
     config.IMAGE_MIN_DIM = config.IMAGE_MAX_DIM = size = size or DEFAULT_SIZE
     config.RPN_ANCHOR_SCALES = [min(size, 1024) // 32 * 2**level for level in range(5)]
     return config

@@ -47,8 +47,8 @@ def for_weights(weights: "StoredWeights") -> dict[str, Any]:
     settings: dict[str, Any] = {"BACKBONE": weights.backbone}
     if weights.config:
         settings |= {name: weights.config[name] for name in ARCHITECTURE_NAMES if name in weights.config}
-        settings["CONVENTIONS"] = conventions = as_conventions(settings.get("CONVENTIONS", MATTERPORT))
-        return settings | ({"IMAGE_RESIZE_MODE": "fit"} if conventions.pytorch_resizing else {})
+        settings["CONVENTIONS"] = as_conventions(settings.get("CONVENTIONS", MATTERPORT))
+        return settings
     if has_heads(weights):
         return settings | {"RPN_ANCHOR_SCALES": Config.RPN_ANCHOR_SCALES}
     if weights.backbone in ("torch_resnet18", "torch_resnet34"):

@@ -27,6 +27,13 @@ def claim_cpus(count: int) -> None:
             tf.config.set_logical_device_configuration(cpu, logical)
 
 
+def _reuse_cpu_memory() -> None:
+    """Have TensorFlow keep freed memory, if it has not started. Otherwise page faults take a third of `detect`."""
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    # That allocator's own limit is 64 GB.
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**24))
+
+
 def claim_gpus(count: int) -> int:
     """Keep TensorFlow to the first `count` GPUs, with memory that grows on demand. Returns how many are usable.
 
@@ -59,11 +66,13 @@ def device_kind(count: int, device: str) -> str:
     if device == "cpu" or count == 0:
         # The GPUs stay visible for a later model, but starting TensorFlow must not take all their memory.
         _grow_on_demand(tf.config.get_visible_devices("GPU"))
+        _reuse_cpu_memory()
         return "CPU"
     usable = claim_gpus(count)
     if usable >= count:
         return "GPU"
     if count == 1:
+        _reuse_cpu_memory()
         return "CPU"
     # MirroredStrategy itself would put the missing GPUs' replicas on the CPU without a word.
     found = tf.config.list_physical_devices()

@@ -11,7 +11,7 @@ from mrcnn.drawing.overlay import draw_instances
 from mrcnn.keypoint_layout import KeypointLayout
 
 # A point that is hidden or out of the picture spreads its probability over the box.
-_LEAST_KEYPOINT_SCORE = 0.1
+_LEAST_KEYPOINT_SCORE = 0.3
 
 
 def draw_detections(

@@ -332,7 +332,7 @@ class MaskRCNN:
 
     def get_anchors(self, image_shape: Sequence[int]) -> np.ndarray:
         """Normalised anchors [A, 4] for a molded image of this shape. `self.anchors` gets them in pixels."""
-        self.anchors = image_anchors(self.config, image_shape)
+        self.anchors = np.ascontiguousarray(image_anchors(self.config, image_shape))
         return normalised_anchors(self.config, image_shape)
 
     def ancestor(self, tensor: Any, name: Any, checked: Any = None) -> Any:

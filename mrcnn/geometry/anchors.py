@@ -114,6 +114,8 @@ def _cached_anchors(
         anchors = np.vstack(
             [_whole_pixel_anchors(x, ratios, shape, whole_pixels_in, anchor_stride) for x, shape in levels]
         )
+    # Matching reads one edge of all anchors at a time.
+    anchors = np.asfortranarray(anchors)
     anchors.flags.writeable = False
     return anchors
 

@@ -154,7 +154,9 @@ def _scale_pixels(image: np.ndarray, height: int, width: int) -> np.ndarray:
     if image.shape[:2] == (height, width):
         return image
     narrow = image.dtype.itemsize == 1 or image.dtype in (np.float16, np.float32)
-    scaled = bilinear(image, height, width, np.float32 if narrow else np.float64)
+    # Only enlarging blends with the zeros outside, and so leaves the range by more than the cast takes away.
+    clip = image.dtype != np.uint8 or height > image.shape[0] or width > image.shape[1]
+    scaled = bilinear(image, height, width, np.float32 if narrow else np.float64, clip)
     if image.dtype.kind in "iu":
         # Or rounding error would speckle a flat area of 200 with 199.
         nudge = 1e-3 if narrow else 1e-2

@@ -23,7 +23,7 @@ def normalised_anchors(config: Config, image_shape: Sequence[int]) -> np.ndarray
             f"after IMAGE_RESIZE_MODE = {config.IMAGE_RESIZE_MODE!r}. Use 'pad64' or 'square'."
         )
     continuous = conventions_of(config).continuous_boxes
-    return norm_boxes(image_anchors(config, image_shape), (height, width), continuous=continuous)
+    return np.ascontiguousarray(norm_boxes(image_anchors(config, image_shape), (height, width), continuous=continuous))
 
 
 class AnchorsLayer(Float32Layer):

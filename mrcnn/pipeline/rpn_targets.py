@@ -5,20 +5,22 @@ from typing import Any
 import numpy as np
 
 from mrcnn.config import Config
-from mrcnn.geometry.boxes import box_refinement
+from mrcnn.geometry.boxes import box_refinement, compute_overlaps
 
 OBJECT_IOU = 0.7
 BACKGROUND_IOU = 0.3
 CROWD_IOU = 0.001
 
 
-def _touching(edges: np.ndarray, areas: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The anchors, given as `edges` [4, A], that overlap `box`, and their IoU with it."""
+def _touching(edges: np.ndarray, areas: np.ndarray, box: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
+    """Of the anchors `edges` [4, A] that overlap `box`, those whose area allows an IoU of `least`, and their IoU."""
     y1, x1, y2, x2 = box.tolist()
-    ids = np.flatnonzero((edges[0] < y2) & (edges[2] > y1) & (edges[1] < x2) & (edges[3] > x1))
-    top, left, bottom, right = edges[:, ids]
+    area = (y2 - y1) * (x2 - x1)
+    ids = np.flatnonzero((areas >= least * area) & (edges[0] < y2) & (edges[2] > y1))
+    ids = ids[(edges[1][ids] < x2) & (edges[3][ids] > x1)]
+    top, left, bottom, right = (edge[ids] for edge in edges)
     shared = (np.minimum(right, x2) - np.maximum(left, x1)) * (np.minimum(bottom, y2) - np.maximum(top, y1))
-    return ids, shared / ((y2 - y1) * (x2 - x1) + areas[ids] - shared)
+    return ids, shared / (area + areas[ids] - shared)
 
 
 def sample_anchors(
@@ -33,17 +35,19 @@ def sample_anchors(
     """
     edges = np.ascontiguousarray(anchors.T)
     areas = (edges[2] - edges[0]) * (edges[3] - edges[1])
-    best_iou, best_object = np.zeros(len(anchors)), np.zeros(len(anchors), np.intp)
-    is_positive, on_crowd = np.zeros((2, len(anchors)), bool)
-    for index, (class_id, box) in enumerate(zip(gt_class_ids, gt_boxes, strict=True)):
-        ids, ious = _touching(edges, areas, box)
+    is_positive, not_background = np.zeros((2, len(anchors)), bool)
+    for class_id, box in zip(gt_class_ids, gt_boxes, strict=True):
+        # Most of the anchors on a large object are too small to matter.
+        ids, ious = _touching(edges, areas, box, BACKGROUND_IOU - 0.01 if class_id >= 0 else 0)
         if class_id < 0:
-            on_crowd[ids[ious >= CROWD_IOU]] = True
-        elif ious.any():
+            not_background[ids[ious >= CROWD_IOU]] = True
+            continue
+        if ious.max(initial=0) < BACKGROUND_IOU:
+            ids, ious = _touching(edges, areas, box, 0)
+        if ious.any():
             # However poor they are, an object's best anchors are positive.
             is_positive[ids[(ious >= OBJECT_IOU) | (ious == ious.max())]] = True
-            better = ious > best_iou[ids]
-            best_iou[ids[better]], best_object[ids[better]] = ious[better], index
+            not_background[ids[ious >= BACKGROUND_IOU]] = True
 
     rng = np.random.default_rng(np.random.randint(2**31))
 
@@ -53,11 +57,13 @@ def sample_anchors(
 
     slots = config.RPN_TRAIN_ANCHORS_PER_IMAGE
     positives = at_most(slots // 2, is_positive)
-    negatives = at_most(slots - len(positives), (best_iou < BACKGROUND_IOU) & ~is_positive & ~on_crowd)
+    negatives = at_most(slots - len(positives), ~(is_positive | not_background))
     counts = [len(positives), len(negatives), slots - len(positives) - len(negatives)]
     deltas = np.zeros((slots, 4))
     if len(positives):
-        deltas[: len(positives)] = box_refinement(anchors[positives], gt_boxes[best_object[positives]])
+        objects = gt_boxes[gt_class_ids >= 0]
+        nearest = objects[compute_overlaps(anchors[positives], objects).argmax(1)]
+        deltas[: len(positives)] = box_refinement(anchors[positives], nearest)
     ids = np.concatenate([positives, negatives, np.zeros(counts[2], int)]).astype(np.int32)
     return ids, np.repeat(np.array([1, -1, 0], np.int32), counts), deltas / config.RPN_BBOX_STD_DEV
 

@@ -48,6 +48,7 @@ def graphs(precision, backbone="tiny", train_bn=None):
     vars(config).update(NUM_KEYPOINTS=5, KEYPOINT_HEAD_WIDTH=8, KEYPOINT_HEAD_DEPTH=1)
     config.CONVENTIONS = "matterport" if train_bn is None else "torchvision"
     model = MaskRCNN("training", config, None).inner_model
+    model.parts.network.for_cpu = False
     step, source = TrainingStep(model, config), ExampleSource(ShapeCorners(range(2), 64), config, 0)
     batch = [source.example(0), source.example(1)]
     step.train([batch], 0.01, 0.9, 1)
