@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,12 +23,36 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     scratch = target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{target.suffix}")
     try:
         yield scratch
-        # Without this, a power cut can leave the new name pointing at data that never reached the disk.
-        with open(scratch, "r+b") as file:
-            os.fsync(file.fileno())
+        _flush_to_disk(scratch)
         os.replace(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """`atomic_path` for a folder. An old one is moved aside first, so for a moment there is none."""
+    target = Path(os.path.realpath(path))
+    scratch, old = (target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}") for _ in range(2))
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for name in filter(Path.is_file, scratch.rglob("*")):
+            _flush_to_disk(name)
+        if target.exists():
+            target.rename(old)
+        scratch.rename(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        for folder in (scratch, old):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _flush_to_disk(path: Path) -> None:
+    """Without this, a power cut can leave the new name pointing at data that never reached the disk."""
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
 
 
 def write_json(path: str | os.PathLike[str], value: object) -> None:

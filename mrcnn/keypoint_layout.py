@@ -108,7 +108,8 @@ def _is_list(value: Any, length: int | None = None) -> bool:
 def _numbered(setting: str, pairs: Any, count: int, names: Sequence[str] | None) -> Pairs | None:
     if pairs is None:
         return None
-    numbers_by = {**{index: index for index in range(count)}, **{name: i for i, name in enumerate(names or ())}}
+    numbers_by: dict[Any, int] = {index: index for index in range(count)}
+    numbers_by |= {name: index for index, name in enumerate(names or ())}
     for pair in pairs if _is_list(pairs) else [pairs]:
         if not (_is_list(pair, 2) and all(not _is_list(x) and x in numbers_by for x in pair)):
             raise ValueError(f"{setting} holds {pair!r}. Give pairs of numbers from 0 to {count - 1}, or of names.")

@@ -14,6 +14,8 @@ from mrcnn.weights.h5 import read_h5
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
+# TinyConfig after 400 steps on `Data`'s shapes.
+TRAINED = ROOT / "tests/weights/stored/format1/tiny20261225T1200/mask_rcnn_tiny_0002.h5"
 
 
 class TinyConfig(Config):

@@ -4,10 +4,19 @@ import argparse
 from collections.abc import Sequence
 
 from mrcnn import __version__
-from mrcnn.cli import check, convert, demo, doctor, evaluate, train
+from mrcnn.cli import check, convert, demo, detect, doctor, evaluate, export, train
 from mrcnn.cli.errors import run_reporting_errors
 
-_COMMANDS = {"demo": demo, "check": check, "train": train, "evaluate": evaluate, "convert": convert, "doctor": doctor}
+_COMMANDS = {
+    "demo": demo,
+    "check": check,
+    "train": train,
+    "evaluate": evaluate,
+    "detect": detect,
+    "export": export,
+    "convert": convert,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -55,6 +55,22 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _score(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"expected a score from 0 to 1, received {text}")
+    return float(text)
+
+
+def add_min_score_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--min-score", type=_score, metavar="X", help="the lowest score kept (default: the checkpoint's, usually 0.7)"
+    )
+
+
+def min_score_setting(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {} if arguments.min_score is None else {"DETECTION_MIN_CONFIDENCE": arguments.min_score}
+
+
 def add_training_options(parser: argparse.ArgumentParser, out: str) -> None:
     parser.add_argument(
         "--replicas", type=positive_int, default=1, metavar="N", help="devices to train on (default: 1)"

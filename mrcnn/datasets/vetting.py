@@ -23,7 +23,7 @@ def vet(annotations: Annotations, split: str | None, root: Path) -> None:
     folder = PhotoFolder(annotations.image_folder) if searched else None
     by_path: dict[Path, Photo] = {}
     for photo in annotations.photos:
-        path = photo.path = photo.path or (folder.find(photo.name, split) if folder else None)
+        path = photo.path = photo.path or (folder.find(photo.name, split) if folder else None) or _where_it_was(photo)
         if not path:
             annotations.report("missing", photo.name)
         # VIA lists a photo again when it is added with another file size. A copy without objects is harmless.
@@ -32,6 +32,11 @@ def vet(annotations: Annotations, split: str | None, root: Path) -> None:
         elif photo.instances:
             raise ValueError(f"{annotations.source} has two entries with objects for {path}. Remove the outdated one.")
     annotations.photos = [photo for path, photo in by_path.items() if _vet_photo(annotations, photo, path)]
+
+
+def _where_it_was(photo: Photo) -> Path | None:
+    path = photo.last_known_path
+    return Path(path) if isinstance(path, str) and os.path.isabs(path) and os.path.isfile(path) else None
 
 
 def _vet_photo(annotations: Annotations, photo: Photo, path: Path) -> bool:

@@ -34,6 +34,10 @@ def _reuse_cpu_memory() -> None:
     os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**24))
 
 
+def count_gpus() -> int:
+    return len(tf.config.get_visible_devices("GPU"))
+
+
 def claim_gpus(count: int) -> int:
     """Keep TensorFlow to the first `count` GPUs, with memory that grows on demand. Returns how many are usable.
 

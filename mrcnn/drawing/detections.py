@@ -8,6 +8,7 @@ import numpy as np
 from mrcnn.drawing import sheets
 from mrcnn.drawing.inputs import ClassNames
 from mrcnn.drawing.overlay import draw_instances
+from mrcnn.geometry.patches import Patches
 from mrcnn.keypoint_layout import KeypointLayout
 
 # A point that is hidden or out of the picture spreads its probability over the box.
@@ -21,9 +22,12 @@ def draw_detections(
     layout: KeypointLayout | None = None,
     count: int | None = None,
 ) -> np.ndarray:
-    """Return uint8 [H, W, 3] with the first `count` detections, or all."""
+    """Return uint8 [H, W, 3] with the first `count` detections, or all. Masks are full, crops or None."""
     boxes, class_ids, scores = (found[key][:count] for key in ("rois", "class_ids", "scores"))
-    masks = None if found["masks"] is None else found["masks"][..., :count]
+    if isinstance(masks := found["masks"], list):
+        masks = Patches(image.shape[:2], boxes, masks[:count])
+    elif masks is not None:
+        masks = masks[..., :count]
     style = sheets.uncluttered(len(boxes))
     if "keypoints" in found:
         sure = found["keypoint_scores"][:count, :, None] >= _LEAST_KEYPOINT_SCORE

@@ -9,17 +9,19 @@ from mrcnn.drawing.fonts import render_text
 from mrcnn.drawing.images import to_rgb8
 from mrcnn.drawing.inputs import Captions, ClassNames, Colors, as_boxes, as_masks, collect_instances, foreground
 from mrcnn.drawing.skeletons import Skeleton, as_keypoints, draw_skeleton
+from mrcnn.geometry.patches import Patches
 
 # Lines and text grow with the picture, so they look the same once it is fitted to a screen.
 _LINE_SHARE = 1 / 450
 _TEXT_SHARE = 1 / 50
 _SMALLEST_TEXT = 9
+_LARGEST_USUAL_SCALE = 1000
 
 
 def draw_instances(
     image: ArrayLike,
     boxes: ArrayLike,
-    masks: ArrayLike | None,
+    masks: ArrayLike | Patches | None,
     class_ids: ArrayLike,
     class_names: ClassNames,
     scores: ArrayLike | None = None,
@@ -35,7 +37,7 @@ def draw_instances(
 
     image: [H, W] or [H, W, C]; grey, RGB or RGBA; 8-bit, 16-bit or float.
     boxes: [N, (y1, x1, y2, x2)] in pixels. An instance whose box is all zeros is skipped.
-    masks: [H, W, N], or None for boxes alone.
+    masks: [H, W, N], Patches, or None for boxes alone.
     class_ids: [N] indices into `class_names`.
     scores: [N], shown after the names.
     show_mask: fill the masks. Their outlines are drawn either way, as in `display_instances`.
@@ -51,6 +53,10 @@ def draw_instances(
         return canvas
     height, width = canvas.shape[:2]
     scale = (height * width) ** 0.5
+    # In a huge image of small objects, lines in proportion to it would cover them.
+    scale = min(
+        scale, max(_LARGEST_USUAL_SCALE, 15 * float(np.median([max(x.box[2:] - x.box[:2]) for x in instances])))
+    )
     line = max(1, round(scale * _LINE_SHARE))
     text_size = max(_SMALLEST_TEXT, round(scale * _TEXT_SHARE))
 
@@ -58,7 +64,12 @@ def draw_instances(
     layers = [
         (instance, np.rint(np.multiply(instance.color[:3], 255)).astype(np.uint8)) for instance in instances[::-1]
     ]
-    if masks is not None:
+    if isinstance(masks, Patches):
+        for instance, color in layers:
+            if (piece := masks.pieces[instance.index]).any():
+                y1, x1, y2, x2 = masks.boxes[instance.index]
+                _draw_mask(canvas[y1:y2, x1:x2], piece, color, line, show_mask)
+    elif masks is not None:
         masks = as_masks(masks, canvas.shape, len(boxes))
         # One pass in memory order finds every mask's columns; reading [:, :, i] whole would cost a pass each.
         columns = foreground(np.fmax.reduce(masks, axis=0))

@@ -106,7 +106,7 @@ class KerasModel(keras.Model):
 
 def build_keras_model(mode: str, config: Config, replicas: Replicas) -> KerasModel:
     with replicas.scope():
-        network = Network(mode, config, for_cpu="CPU" in replicas.devices[0])
+        network = Network(mode, config, "cpu" if "CPU" in replicas.devices[0] else "gpu")
         model = KerasModel(inputs=network.inputs, outputs=network.outputs, name="mask_rcnn")
     if config.HEAD_INIT == "fine_tuning":
         start_for_fine_tuning(flat_variables(model), config.SEED or 0)

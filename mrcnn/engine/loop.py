@@ -16,7 +16,6 @@ from mrcnn.datasets.dataset import describe_image
 from mrcnn.distribute.cluster import ClusterError, reporting_lost_machines
 from mrcnn.engine import runs
 from mrcnn.engine.progress import Progress, format_losses
-from mrcnn.engine.signals import StopRequest, deferred_stop, stop_for
 from mrcnn.engine.state import Optimiser, TrainingState, schedule_factor
 from mrcnn.engine.step import StepResult, TrainingStep
 from mrcnn.engine.update_rules import rule_and_momentum
@@ -26,11 +25,13 @@ from mrcnn.pipeline.contract import DatasetError, UnreadableImageError
 from mrcnn.pipeline.example import Example, ExampleSource
 from mrcnn.pipeline.loader import Loader, Share
 from mrcnn.pipeline.workers import LoaderError, WorkerPool, worker_count
+from mrcnn.signals import StopRequest, deferred_stop, stop_for
 
 if TYPE_CHECKING:
     from mrcnn.engine.mask_rcnn import MaskRCNN
 
 _logger = logging.getLogger("mrcnn")
+_STOPPING = "Saving a checkpoint after this step. Ctrl-C again stops at once, without one."
 
 
 class DivergenceError(FloatingPointError):
@@ -87,7 +88,7 @@ class TrainingRun:
             devices = ", ".join(device.split("device:")[-1] for device in replicas.devices)
             self._say(f"Starting at epoch {self.state.epoch} on {devices}. Checkpoints: {self.owner.checkpoint_path}")
             self.callbacks = self._callbacks(custom_callbacks, epochs)
-            self.stop_request: StopRequest = stack.enter_context(deferred_stop())
+            self.stop_request: StopRequest = stack.enter_context(deferred_stop(_STOPPING))
 
             self.owner.keras_model.stop_training = False
             self.callbacks.on_train_begin()

@@ -4,9 +4,9 @@ import functools
 import os
 import re
 import threading
-import warnings
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -18,6 +18,8 @@ from mrcnn.distribute.cluster import training_replicas
 from mrcnn.distribute.parallel_model import ParallelModel
 from mrcnn.distribute.replicas import local_replicas
 from mrcnn.engine import inspection, predictor, runs
+from mrcnn.engine.detector import Detections, Detector
+from mrcnn.engine.exporting import export_model
 from mrcnn.engine.inspection import log
 from mrcnn.engine.keras_model import FilePath, KerasModel, build_keras_model
 from mrcnn.engine.preparation import fit_generator, start_training
@@ -27,6 +29,7 @@ from mrcnn.engine.stored_config import config_from_json
 from mrcnn.engine.unmolding import Unmolder
 from mrcnn.engine.update_rules import keras_optimizer
 from mrcnn.geometry.anchors import image_anchors
+from mrcnn.geometry.mask_forms import check_form, in_form
 from mrcnn.keypoint_layout import KeypointLayout, layout_of
 from mrcnn.network.anchors import normalised_anchors
 from mrcnn.network.backbones.stages import layers_from_stage
@@ -36,8 +39,6 @@ from mrcnn.weights.h5 import read_training_state
 from mrcnn.weights.report import LoadReport, abbreviate
 from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored import StoredWeights
-
-Detections = dict[str, np.ndarray]
 
 LAYER_GROUPS = {"heads": HEAD_LAYERS, **{f"{n}+": f"(res|bn)[{n}-5].*|{HEAD_LAYERS}" for n in (3, 4, 5)}, "all": ".*"}
 
@@ -60,9 +61,8 @@ class MaskRCNN:
         self.mode = mode
         self.config = config
         self.model_dir = os.fspath(model_dir) if model_dir is not None else "logs"
-        self._predictor: predictor.Predictor | None = None
-        self._predictor_lock = threading.Lock()
-        self._warned_of_molding = False
+        self._cached_detector: Detector | None = None
+        self._detector_lock = threading.Lock()
         self.set_log_dir()
         self.keras_model = self.build(mode=mode, config=config)
         if mode == "training":
@@ -86,6 +86,8 @@ class MaskRCNN:
             model_dir = os.path.dirname(os.path.abspath(path))
             model_dir = os.path.dirname(model_dir) if runs.parse_checkpoint_path(os.path.abspath(path)) else model_dir
         defaults = {"IMAGES_PER_GPU": 1, "PRECISION": "float32"} if mode == "inference" else {}
+        if mode == "inference" and stored.config.get("IMAGE_RESIZE_MODE") == "crop":
+            defaults["IMAGE_RESIZE_MODE"] = "pad64"
         model = cls(mode, config_from_json(stored.config, {**defaults, **settings}, stored.source), model_dir)
         model._load(stored, path, None)
         return model
@@ -99,6 +101,10 @@ class MaskRCNN:
     def keypoint_layout(self) -> KeypointLayout | None:
         """The keypoints' names, flip pairs, skeleton and sigmas, by number; None without keypoints."""
         return layout_of(self.config)
+
+    def known_class_names(self) -> list[str]:
+        """`class_names` or, where they are not known, the class ids as text."""
+        return self.class_names or ["BG", *map(str, range(1, self.config.NUM_CLASSES))]
 
     def build(self, mode: str, config: Config) -> Any:
         """Return a new Keras model for `mode`, inside a ParallelModel if there are several replicas."""
@@ -252,40 +258,41 @@ class MaskRCNN:
         found = Unmolder(
             self.inner_model.parts.network.conventions, detections, original_image_shape, image_shape, window
         )
-        masks = found.masks(mrcnn_mask[found.rows, :, :, found.class_ids]).dense()
-        return found.boxes, found.class_ids, found.scores, masks
+        placed = found.masks(mrcnn_mask[found.rows, :, :, found.class_ids])
+        return found.boxes, found.class_ids, found.scores, in_form("full", found.size, found.boxes, placed)
 
-    def detect(self, images: Sequence[np.ndarray], verbose: int = 0) -> list[Detections]:
+    def detect(
+        self,
+        images: Sequence[np.ndarray],
+        verbose: int = 0,
+        *,
+        masks: str | None = "full",
+        tile: int | None = None,
+        overlap: int | None = None,
+    ) -> list[Detections]:
         """Find the objects in any number of images, of any sizes, with values from 0 to 255.
 
         Returns a dict for each image, best first: "rois" int32 [N, (y1, x1, y2, x2)] in pixels, "class_ids" [N],
         "scores" [N] and "masks" bool [H, W, N], or None without USE_MASKS. With NUM_KEYPOINTS it also has
         "keypoints" [N, K, (x, y, 1)] in pixels, and "keypoint_scores" [N, K] from 0 to 1.
+
+        Args:
+            masks: "rle" gives a list of COCO's run-length dicts, "crop" a list of bool arrays of the boxes' sizes,
+                and None no masks.
+            tile: cut each image into squares with this many pixels a side, and join the objects across the seams.
+            overlap: the fewest pixels that neighbouring tiles share. A quarter of `tile` by default.
         """
         self._require_mode("inference", "detect")
         if isinstance(images, str) or (isinstance(images, np.ndarray) and predictor.is_one_image(images)):
             raise ValueError("Expected a list of images, received one image or a path. Call detect([image]).")
         if self.config.IMAGE_RESIZE_MODE == "crop":
             raise ValueError("IMAGE_RESIZE_MODE 'crop' looks at a random part of the image. Detect with 'pad64'.")
-        results, size = [], max(self.config.BATCH_SIZE, 1)
-        for start in range(0, len(images), size):
-            chunk = images[start : start + size]
-            molded, metas, windows = (
-                [part[0] for part in x] for x in zip(*(self.mold_inputs([x]) for x in chunk), strict=True)
-            )
-            for image in chunk:
-                self._warn_if_molded(np.asarray(image))
-            results += self._detect(molded, metas, [np.shape(image) for image in chunk], windows, verbose)
-        return results
-
-    def _warn_if_molded(self, image: np.ndarray) -> None:
-        if not self._warned_of_molding and image.dtype.kind == "f" and image.min() < -1:
-            self._warned_of_molding = True
-            warnings.warn(
-                "An image has negative values, as mold_image leaves them. detect() subtracts the mean itself: "
-                "pass the image as it was loaded, or use detect_molded().",
-                stacklevel=3,
-            )
+        check_form(masks)
+        if tile is not None:
+            return [self._detector().tiled(image, tile, overlap, masks, verbose) for image in images]
+        if overlap is not None:
+            raise ValueError("overlap is that of tiles. Give their side too, as in tile=1024.")
+        return self._detector().whole(images, masks, verbose)
 
     def detect_molded(
         self, molded_images: Sequence[np.ndarray], image_metas: Any, verbose: int = 0
@@ -295,38 +302,21 @@ class MaskRCNN:
         if len(molded_images) != len(image_metas):
             raise ValueError(f"Expected a meta for each of {len(molded_images)} images, received {len(image_metas)}.")
         shapes = [image.shape for image in molded_images]
-        return self._detect(molded_images, image_metas, shapes, [(0, 0, *shape[:2]) for shape in shapes], verbose)
+        windows = [(0, 0, *shape[:2]) for shape in shapes]
+        return self._detector().molded(molded_images, image_metas, shapes, windows, "full", verbose)
 
-    def _detect(
-        self, molded: Any, metas: Any, shapes: Sequence[Any], windows: Sequence[Any], verbose: int
-    ) -> list[Detections]:
-        parts = self.inner_model.parts
-        with self._predictor_lock:
-            if self._predictor is None or self._predictor.network is not parts.network:
-                self._predictor = predictor.Predictor(parts.network, parts.replicas)
-            predict = self._predictor
-        by_size, results = defaultdict(list), {}
-        for index, image in enumerate(molded):
-            by_size[image.shape].append(index)
-            if verbose:
-                log("molded_image", image)
-                log("image_meta", metas[index])
-        size = max(self.config.BATCH_SIZE, 1)
-        for batch in (group[i : i + size] for group in by_size.values() for i in range(0, len(group), size)):
-            outputs = predict([molded[i] for i in batch], [metas[i] for i in batch])
-            for i, own in zip(batch, outputs, strict=True):
-                results[i] = self._unmold(own, shapes[i], molded[i].shape, windows[i])
-        return [results[index] for index in range(len(molded))]
+    def _detector(self) -> Detector:
+        with self._detector_lock:
+            if self._cached_detector is None or self._cached_detector.network is not self.inner_model.parts.network:
+                self._cached_detector = Detector(self)
+            return self._cached_detector
 
-    def _unmold(self, outputs: dict[str, np.ndarray], *placement: Any) -> Detections:
-        found = Unmolder(self.inner_model.parts.network.conventions, outputs["detections"], *placement)
-        values: tuple[Any, ...] = found.boxes, found.class_ids, found.scores, None
-        if (masks := outputs.get("masks")) is not None:
-            # Only each detection's own class was computed; a view offers it as every class.
-            by_class = np.broadcast_to(masks[..., None], (*masks.shape, self.config.NUM_CLASSES))
-            values = self.unmold_detections(outputs["detections"], by_class, *placement)
-        result = dict(zip(("rois", "class_ids", "scores", "masks"), values, strict=True))
-        return result | (found.keypoints(outputs["keypoints"]) if "keypoints" in outputs else {})
+    def export(self, path: FilePath, *, masks: str | None = "full") -> None:
+        """Write a SavedModel folder, or ONNX if `path` ends in .onnx, that does what `detect` does to one image.
+
+        `masks` is "full" for bool [N, H, W], "small" for each box's probabilities [N, *MASK_SHAPE], or None.
+        """
+        export_model(self, Path(path).expanduser(), masks)
 
     # Inspection
 

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -23,12 +24,13 @@ class Predictor:
 
     def __init__(self, network: Network, replicas: Replicas) -> None:
         self.network, self.replicas = network, replicas
-        self._anchors = functools.lru_cache(8)(self._placed_anchors)
+        self._anchors = functools.lru_cache(8 * replicas.count)(self._placed_anchors)
         self._lock = threading.Lock()
         self._traced: Any = None
 
-    def _placed_anchors(self, size: tuple[int, int]) -> list[tf.Tensor]:
-        return self.replicas.place([self.network.anchors(size)] * self.replicas.count)
+    def _placed_anchors(self, size: tuple[int, int], device: str) -> tf.Tensor:
+        with tf.device(device):
+            return tf.convert_to_tensor(self.network.anchors(size))
 
     def traced(self) -> Any:
         config = self.network.config
@@ -41,7 +43,7 @@ class Predictor:
         return self._traced
 
     def __call__(self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
-        """Network.detect's results for each of the molded `images`, which are of one size."""
+        """Network.detect's results for each of the molded `images`."""
         if not tf.executing_eagerly():
             # Web back ends wrap detect() in `with graph.as_default()`, which holds for their own thread only.
             with ThreadPoolExecutor(1) as elsewhere:
@@ -49,16 +51,24 @@ class Predictor:
         return self._predict(images, metas)
 
     def _predict(self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
-        # A replica with nothing to do repeats the first image: no convolution may see an empty batch.
-        shares = np.array_split(np.arange(max(len(images), self.replicas.count)), self.replicas.count)
-        anchors = self._anchors(images[0].shape[:2])
-        arguments = (
-            self.replicas.place([np.array([items[i % len(items)] for i in share], np.float32) for share in shares])
-            for items in (images, metas)
-        )
-        by_replica = self.traced()(*arguments, anchors)
-        joined = {name: np.concatenate([each[name] for each in by_replica]) for name in by_replica[0]}
-        return [{name: values[index] for name, values in joined.items()} for index in range(len(images))]
+        count, by_size, results = self.replicas.count, defaultdict(list), dict[int, Any]()
+        for index, image in enumerate(images):
+            by_size[image.shape].append(index)
+        # A replica's images are of one size, which need not be the other replicas'.
+        each = -(-len(images) // count)
+        shares = [group[i : i + each] for group in by_size.values() for i in range(0, len(group), each)]
+        for turn in (shares[i : i + count] for i in range(0, len(shares), count)):
+            # A replica with nothing to do repeats an image: no convolution may see an empty batch.
+            filled = turn + [turn[0][:1]] * (count - len(turn))
+            arguments = (
+                self.replicas.place([np.array([items[i] for i in share], np.float32) for share in filled])
+                for items in (images, metas)
+            )
+            anchors = map(self._anchors, (images[share[0]].shape[:2] for share in filled), self.replicas.devices)
+            for share, outputs in zip(turn, self.traced()(*arguments, list(anchors)), strict=False):
+                arrays = {name: values.numpy() for name, values in outputs.items()}
+                results |= {i: {name: x[row] for name, x in arrays.items()} for row, i in enumerate(share)}
+        return [results[index] for index in range(len(images))]
 
 
 def is_one_image(array: np.ndarray) -> bool:

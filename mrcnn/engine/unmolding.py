@@ -1,5 +1,6 @@
 """From the network's outputs to the pixels of the original image."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import cv2
@@ -8,13 +9,14 @@ import numpy as np
 from mrcnn.conventions import Conventions
 from mrcnn.geometry.boxes import denorm_boxes, norm_boxes
 from mrcnn.geometry.masks import stretch_mask
-from mrcnn.geometry.patches import Patches, Placed
+from mrcnn.geometry.patches import Placed
 
 
 class Unmolder:
     """One image's N detections.
 
     Attributes:
+        size: (height, width) of the original image.
         rows: int [N], their places among the network's slots.
         boxes: int32 [N, 4], in pixels of the original image.
     """
@@ -24,40 +26,39 @@ class Unmolder:
     ) -> None:
         """Takes the padded detections [slots, 6], and the pixel `window` that the image fills in the molded one."""
         self._continuous, self._window = conventions.continuous_boxes, np.asarray(window)
-        self._size = int(original_shape[0]), int(original_shape[1])
+        self.size = int(original_shape[0]), int(original_shape[1])
         count = int(np.cumprod(detections[:, 4] > 0).sum())
         corners = norm_boxes(self._window, molded_shape[:2], continuous=self._continuous).reshape(2, 2)
         within = (detections[:count, :4] - np.tile(corners[0], 2)) / np.tile(corners[1] - corners[0], 2)
-        self._exact = within * np.tile(self._size, 2).astype(np.float32)
+        self._exact = within * np.tile(self.size, 2).astype(np.float32)
         if self._continuous:
-            near = np.minimum(np.rint(self._exact[:, :2]), np.subtract(self._size, 1))
+            near = np.minimum(np.rint(self._exact[:, :2]), np.subtract(self.size, 1))
             boxes = np.hstack([near, np.maximum(np.rint(self._exact[:, 2:]), near + 1)]).astype(np.int32)
         else:
-            boxes = denorm_boxes(within, self._size)
+            boxes = denorm_boxes(within, self.size)
         self.rows = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1))
         self.boxes, self.scores = boxes[self.rows], detections[self.rows, 5]
         self.class_ids = detections[self.rows, 4].astype(np.int32)
 
-    def masks(self, probabilities: np.ndarray) -> Patches:
-        """From [N, h, w]."""
+    def masks(self, probabilities: np.ndarray) -> Iterator[Placed]:
+        """From [N, h, w], each made when it is asked for."""
         if self._continuous:
-            placed = map(self._stretch_with_rim, probabilities, self._exact[self.rows])
-            return Patches.trimmed(self._size, placed)
+            return map(self._stretch_with_rim, probabilities, self._exact[self.rows])
         pairs = zip(probabilities, self.boxes.tolist(), strict=True)
-        return Patches.trimmed(self._size, (stretch_mask(mask, box, self._size, 0.5) for mask, box in pairs))
+        return (stretch_mask(mask, box, self.size, 0.5) for mask, box in pairs)
 
     def _stretch_with_rim(self, mask: np.ndarray, box: np.ndarray) -> Placed:
         """As torchvision does: the mask gets a blank rim, and covers the whole pixels of its box grown to match."""
         centre, half = (box[2:] + box[:2]) / 2, (box[2:] - box[:2]) / 2 * np.float32((len(mask) + 2) / len(mask))
         (y1, x1), (y2, x2) = (centre - half).astype(int).tolist(), ((centre + half).astype(int) + 1).tolist()
         stretched = cv2.resize(np.pad(mask, 1), (x2 - x1, y2 - y1))
-        inside = stretched[max(-y1, 0) : self._size[0] - y1, max(-x1, 0) : self._size[1] - x1]
+        inside = stretched[max(-y1, 0) : self.size[0] - y1, max(-x1, 0) : self.size[1] - x1]
         return max(y1, 0), max(x1, 0), inside >= 0.5
 
     def keypoints(self, located: np.ndarray) -> dict[str, np.ndarray]:
         """The results for the network's [slots, K, (x, y, score)]."""
         located, (top, left, bottom, right) = located[self.rows], self._window
-        scale, half = np.divide(self._size[::-1], (right - left, bottom - top)), 0 if self._continuous else 0.5
+        scale, half = np.divide(self.size[::-1], (right - left, bottom - top)), 0 if self._continuous else 0.5
         places = (located[..., :2] + half - (left, top)) * scale - half
         points = np.concatenate([places, np.ones_like(located[..., :1])], -1).astype(np.float32)
         return {"keypoints": points, "keypoint_scores": located[..., 2]}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -15,6 +14,7 @@ from mrcnn.datasets.keypoints import read_keypoints
 from mrcnn.geometry.boxes import extract_bboxes
 from mrcnn.geometry.checks import as_boxes, as_masks, require_same_count
 from mrcnn.geometry.keypoints import keep_inside
+from mrcnn.geometry.mask_forms import run_lengths
 from mrcnn.geometry.patches import Patches
 
 Record = dict[str, Any]
@@ -202,9 +202,7 @@ def _encode(mask: np.ndarray, extent: np.ndarray, threshold: float) -> tuple[Rec
     """Return the RLE and the area of the values over `threshold` in `mask`, which is blank outside the box `extent`."""
     y1, x1, y2, x2 = extent
     patch = mask[y1:y2, x1:x2] > threshold
-    by_column = np.zeros(mask.shape, np.uint8, order="F")
-    by_column[y1:y2, x1:x2] = patch
-    return rle.encode(by_column), int(np.count_nonzero(patch))
+    return run_lengths(mask.shape, y1, x1, patch), int(np.count_nonzero(patch))
 
 
 def _record(image: int, class_id: int, box: np.ndarray, segmentation: Record, area: int) -> Record:

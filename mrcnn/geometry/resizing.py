@@ -12,6 +12,8 @@ from mrcnn.geometry.interpolation import bilinear, with_scikit_image
 Rectangle = tuple[int, int, int, int]
 Padding = list[tuple[int, int]]
 
+# Added before truncating, or rounding error would speckle a flat area of 200 with 199.
+NUDGE = 1e-3
 _MODES = ("none", "square", "fit", "pad64", "crop")
 _EDGE_MODES = ("constant", "edge", "symmetric", "reflect", "wrap")
 
@@ -158,8 +160,7 @@ def _scale_pixels(image: np.ndarray, height: int, width: int) -> np.ndarray:
     clip = image.dtype != np.uint8 or height > image.shape[0] or width > image.shape[1]
     scaled = bilinear(image, height, width, np.float32 if narrow else np.float64, clip)
     if image.dtype.kind in "iu":
-        # Or rounding error would speckle a flat area of 200 with 199.
-        nudge = 1e-3 if narrow else 1e-2
+        nudge = NUDGE if narrow else 10 * NUDGE
         scaled += nudge if image.dtype.kind == "u" else np.copysign(nudge, scaled)
     return scaled
 

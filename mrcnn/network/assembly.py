@@ -66,8 +66,8 @@ class Network:
     `compute_losses` and `detect` go through the same layers, but skip the work that their results do not need.
     """
 
-    def __init__(self, mode: str, config: Config, for_cpu: bool = False) -> None:
-        self.for_cpu = for_cpu
+    def __init__(self, mode: str, config: Config, target: str = "gpu") -> None:
+        self.target = target  # see Shortcuts
         # Layers read settings when they are traced, which may be long after the user has reused the object.
         self.config = config = copy.copy(config)
         self.conventions = conventions = conventions_of(config)
@@ -206,19 +206,19 @@ class Network:
         """From molded `images` and `anchors` [A, 4], each of these as [batch, DETECTION_MAX_INSTANCES, ...]:
 
         "detections" [6]; and with their heads, "masks" [*MASK_SHAPE] of each one's class, and "keypoints"
-        [K, (x, y, score)] in pixels.
+        [K, (x, y, score)] in pixels. A slot whose class id is 0 is empty.
         """
         with self._taking_shortcuts(training=False):
             return self._detect(images, metas, anchors)
 
     def _taking_shortcuts(self, training: bool) -> contextlib.AbstractContextManager[None]:
-        return shortcuts.allowing(shortcuts.Shortcuts(training, self.for_cpu, int(self.config.IMAGE_SHAPE[0] or 1024)))
+        return shortcuts.allowing(shortcuts.Shortcuts(training, self.target, int(self.config.IMAGE_SHAPE[0] or 1024)))
 
     def _detect(self, images: tf.Tensor, metas: tf.Tensor, anchors: tf.Tensor) -> dict[str, tf.Tensor]:
         levels = self.pyramid(images, training=False)
         anchors = tf.broadcast_to(anchors, [tf.shape(images)[0], tf.shape(anchors)[0], 4])
         detections = self._find_objects(metas, anchors, levels, training=False)[0]
-        places, real = pack_slots(detections[..., 4] > 0)
+        places, real = pack_slots(filled := detections[..., 4] > 0)
         rows = tf.gather_nd(detections, places)
         rois, class_ids, found = rows[:, :4], tf.cast(rows[:, 4], tf.int32), {}
         if self.mask_head:
@@ -227,11 +227,10 @@ class Network:
         if self.keypoint_head:
             heatmaps = self.keypoint_head.logits(rois, places[:, 0], metas, levels)
             found["keypoints"] = self.keypoint_head.locate(heatmaps, rois, tf.shape(images)[1:3])
-        slots = [tf.shape(images)[0], detections.shape[1]]
-        return {"detections": detections} | {
-            name: tf.scatter_nd(places, tf.where(real[:, None, None], x, 0.0), [*slots, *x.shape[1:]])
-            for name, x in found.items()
-        }
+        # An empty slot takes a copy of the last filled one's results.
+        packed = tf.maximum(tf.cumsum(tf.cast(tf.reshape(filled, [-1]), tf.int32)) - 1, 0)
+        packed = tf.reshape(packed, [-1, detections.shape[1]])
+        return {"detections": detections} | {name: tf.gather(values, packed) for name, values in found.items()}
 
     def compute_losses(self, batch: Mapping[str, tf.Tensor], training: bool) -> list[losses.Loss]:
         """The losses of one replica's `batch` (see pipeline.batches.collate), in the order of `loss_names`."""

@@ -17,7 +17,7 @@ _FEWEST_CHANNELS, _SMALLEST_SIDE = 128, 48
 def convolve(features: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str, large: bool) -> tf.Tensor:
     """`tf.nn.conv2d`. `large` says that `features` has thousands of pixels in all."""
     size, _, inputs, outputs = kernel.shape
-    if (allowed := shortcuts.allowed()) and allowed.for_cpu and features.dtype == tf.float32:
+    if (allowed := shortcuts.allowed()) and allowed.target == "cpu" and features.dtype == tf.float32:
         if size == 1 and stride > 1:
             features, stride = tf.nn.max_pool2d(features, 1, stride, "VALID"), 1
         if (size, stride, padding) == (3, 1, "SAME") and large and min(inputs, outputs) >= _FEWEST_CHANNELS:

@@ -13,7 +13,10 @@ class Upsample(keras.layers.Layer):
     """Doubles height and width by repeating. Keras 3's UpSampling2D is slow where the size is not static."""
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
-        doubled = tf.image.resize(tf.cast(features, tf.float32), 2 * tf.shape(features)[1:3], "nearest")
+        # Not tf.image.resize, whose half-pixel centres change nothing here but are deprecated in ONNX.
+        doubled = tf.raw_ops.ResizeNearestNeighbor(
+            images=tf.cast(features, tf.float32), size=2 * tf.shape(features)[1:3]
+        )
         doubled.set_shape(self.compute_output_shape(features.shape))
         return tf.cast(doubled, features.dtype)
 

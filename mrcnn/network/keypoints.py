@@ -77,7 +77,7 @@ class KeypointHead:
         grids = tf.cast(tf.maximum(tf.math.ceil(sides), 1 if self.continuous else self.side), tf.int32)
         maps = tf.transpose(logits, [0, 3, 1, 2])
         peaks = tf.map_fn(lambda x: _peaks(*x), (maps, grids), fn_output_signature=tf.float32, parallel_iterations=1)
-        peaks.set_shape([None, logits.shape[-1], 2])
+        peaks = tf.reshape(peaks, [-1, logits.shape[-1], 2])
         distances = tf.abs(tf.range(self.side, dtype=tf.float32) + 0.5 - peaks[..., None] * self.side)
         near = tf.cast(distances <= _SCORE_REACH, tf.float32)
         shares = tf.reshape(tf.nn.softmax(tf.reshape(maps, [-1, self.side**2])), tf.shape(maps))

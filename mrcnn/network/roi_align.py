@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from mrcnn.conventions import MATTERPORT, as_conventions
+from mrcnn.network import shortcuts
 from mrcnn.network.boxes import area, cell_centres, off_the_border
 from mrcnn.network.tensors import Float32Layer, log2_graph, parse_image_meta_graph
 
@@ -30,6 +31,22 @@ def _neighbours(start: tf.Tensor, end: tf.Tensor, length: tf.Tensor, count: int)
     return pixels, tf.stack([1 - beyond, beyond], -1) * tf.cast(inside, tf.float32)[..., None]
 
 
+def _taps(
+    boxes: tf.Tensor, images: tf.Tensor, chosen: tf.Tensor, maps: Sequence[tf.Tensor], grid: Sequence[int]
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Each sample's pixels [samples, 4], counted through all `maps`; their weights; and the pixels in each map."""
+    shapes = tf.stack([tf.shape(level) for level in maps])
+    counts = shapes[:, 0] * shapes[:, 1] * shapes[:, 2]
+    height, width = tf.gather(shapes[:, 1], chosen), tf.gather(shapes[:, 2], chosen)
+    first = tf.gather(tf.cumsum(counts, exclusive=True), chosen) + images * height * width
+    rows, row_weights = _neighbours(boxes[:, 0], boxes[:, 2], height, grid[0])
+    columns, column_weights = _neighbours(boxes[:, 1], boxes[:, 3], width, grid[1])
+    # The axes are ROI, sample row, sample column, upper or lower, left or right.
+    pixels = (first[:, None, None] + rows * width[:, None, None])[:, :, None, :, None] + columns[:, None, :, None]
+    weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None]
+    return tf.reshape(pixels, [-1, 4]), tf.reshape(weights, [-1, 4]), counts
+
+
 def _spread(
     upstream: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, chosen: tf.Tensor, maps: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
@@ -38,19 +55,21 @@ def _spread(
     TensorFlow's own CPU kernel loses terms at random: its threads add into the same pixels without a lock.
     """
     upstream = tf.convert_to_tensor(upstream)
-    shapes = tf.stack([tf.shape(level) for level in maps])
-    counts = shapes[:, 0] * shapes[:, 1] * shapes[:, 2]
-    height, width = tf.gather(shapes[:, 1], chosen), tf.gather(shapes[:, 2], chosen)
-    first = tf.gather(tf.cumsum(counts, exclusive=True), chosen) + images * height * width
-    rows, row_weights = _neighbours(boxes[:, 0], boxes[:, 2], height, upstream.shape[1])
-    columns, column_weights = _neighbours(boxes[:, 1], boxes[:, 3], width, upstream.shape[2])
-    # The axes are ROI, sample row, sample column, upper or lower, left or right.
-    pixels = (first[:, None, None] + rows * width[:, None, None])[:, :, None, :, None] + columns[:, None, :, None]
-    weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None]
-    depth = upstream.shape[-1]
-    shares = tf.matmul(tf.reshape(weights, [-1, 4, 1]), tf.reshape(upstream, [-1, 1, depth]))
-    sums = tf.math.unsorted_segment_sum(shares, tf.reshape(pixels, [-1, 4]), tf.reduce_sum(counts))
+    pixels, weights, counts = _taps(boxes, images, chosen, maps, upstream.shape[1:3])
+    shares = tf.matmul(weights[..., None], tf.reshape(upstream, [-1, 1, upstream.shape[-1]]))
+    sums = tf.math.unsorted_segment_sum(shares, pixels, tf.reduce_sum(counts))
     return [tf.reshape(part, tf.shape(x)) for part, x in zip(tf.split(sums, counts, num=len(maps)), maps, strict=True)]
+
+
+def _gather_crops(
+    maps: Sequence[tf.Tensor], chosen: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, grid: Sequence[int]
+) -> tf.Tensor:
+    """`_crop_levels` without crop_and_resize, which becomes a loop over the boxes in ONNX."""
+    pixels, weights, _ = _taps(boxes, images, chosen, maps, grid)
+    depth = maps[0].shape[-1]
+    flat = tf.concat([tf.reshape(level, [-1, depth]) for level in maps], 0)
+    terms = [tf.gather(flat, pixels[:, corner]) * weights[:, corner, None] for corner in range(4)]
+    return tf.reshape(sum(terms[1:], terms[0]), [-1, *grid, depth])
 
 
 def _repeat_last_cells(level: tf.Tensor) -> tf.Tensor:
@@ -62,6 +81,8 @@ def _crop_levels(
     levels: Sequence[tf.Tensor], chosen: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, grid: Sequence[int]
 ) -> tf.Tensor:
     """Samples [N, *grid, depth] from corner to corner of each box, on its `chosen` level."""
+    if (allowed := shortcuts.allowed()) and allowed.target == "portable":
+        return _gather_crops(levels, chosen, boxes, images, grid)
 
     @tf.custom_gradient
     def cropped(*maps: tf.Tensor) -> tuple[tf.Tensor, Any]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 class Shortcuts(NamedTuple):
     training: bool
-    for_cpu: bool
+    target: str  # "cpu", "gpu", or "portable" for an export, which keeps to operations that ONNX has too
     image_side: int  # the usual one, in pixels
 
 

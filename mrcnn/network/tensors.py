@@ -31,8 +31,8 @@ def per_image(function: Callable[..., Any], tensors: Sequence[tf.Tensor], dtypes
 def pad_rows(rows: tf.Tensor, count: int) -> tf.Tensor:
     """Append zero rows to [N, ...] until there are `count`."""
     padded = tf.pad(rows, [(0, count - tf.shape(rows)[0])] + [(0, 0)] * (rows.shape.rank - 1))
-    padded.set_shape([count, *rows.shape[1:]])
-    return padded
+    # Not set_shape, which does not survive conversion to ONNX.
+    return tf.ensure_shape(padded, [count, *rows.shape[1:]])
 
 
 def roi_count_for(needed: tf.Tensor) -> tf.Tensor:
@@ -52,7 +52,7 @@ def pack_slots(filled: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     places = tf.cast(tf.where(filled), tf.int32)
     needed = tf.shape(places)[0]
     count = roi_count_for(needed)
-    return tf.pad(places, [(0, count - needed), (0, 0)]), tf.range(count) < needed
+    return tf.ensure_shape(tf.pad(places, [(0, count - needed), (0, 0)]), [None, 2]), tf.range(count) < needed
 
 
 def parse_image_meta_graph(meta: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -60,7 +60,7 @@ def _resize_as_pytorch(config: Config, image: np.ndarray) -> Resized:
     height, width = (max(int(side * scale), 1) for side in size)
     spare = -height % PYTORCH_MULTIPLE, -width % PYTORCH_MULTIPLE
     canvas = blank_canvas(config, (height + spare[0], width + spare[1], image.shape[2]), image.dtype)
-    values = np.ascontiguousarray(image, np.uint8 if image.dtype == np.uint8 else np.float32)
+    values: Any = np.ascontiguousarray(image, np.uint8 if image.dtype == np.uint8 else np.float32)
     canvas[:height, :width] = np.atleast_3d(cv2.resize(values, (width, height)))
     return Resized(canvas, (0, 0, height, width), scale, [(0, spare[0]), (0, spare[1]), (0, 0)], None)
 

@@ -162,7 +162,7 @@ def _fold_epsilon(body: StoredWeights, epsilon: float | None) -> None:
     for name, group in body.groups.items():
         if name.startswith("bn"):
             variance = group[f"{name}/moving_variance"].astype(np.float64)
-            doubtful += np.count_nonzero((variance < 50 * EPSILON) & (np.abs(group[f"{name}/gamma"]) > 1e-3))
+            doubtful += int(np.sum((variance < 50 * EPSILON) & (np.abs(group[f"{name}/gamma"]) > 1e-3)))
             if epsilon is not None:
                 factor = np.sqrt((variance + EPSILON) / np.maximum(variance + epsilon, np.finfo(np.float32).tiny))
                 group[f"{name}/gamma"] = (group[f"{name}/gamma"] * factor).astype(np.float32)

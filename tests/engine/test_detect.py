@@ -1,8 +1,12 @@
+import json
+
 import numpy as np
 import pytest
+from pycocotools import mask as rle
 
 from mrcnn.model import MaskRCNN
-from tests.support import Data, tiny_config
+from mrcnn.utils import compute_overlaps
+from tests.support import TRAINED, Data, tiny_config
 
 IMAGES = [Data().load_image(index) for index in range(5)]
 
@@ -77,3 +81,34 @@ def test_what_is_not_a_list_of_images_is_explained(model, images, message):
 def test_the_wrong_mode_is_explained(model):
     with pytest.raises(AssertionError, match="mode='training'"):
         model.train(Data(), Data(), 0.1, 1, "all")
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.5)
+
+
+def test_every_form_of_masks_holds_the_full_ones(trained):
+    image = np.kron(IMAGES[1], np.ones((3, 2, 1), np.uint8))
+    full, coded, cropped, bare = (trained.detect([image], masks=x)[0] for x in ("full", "rle", "crop", None))
+    assert full["masks"].any()
+    np.testing.assert_array_equal(rle.decode(json.loads(json.dumps(coded["masks"]))), full["masks"])
+    for index, (y1, x1, y2, x2) in enumerate(full["rois"]):
+        np.testing.assert_array_equal(cropped["masks"][index], full["masks"][y1:y2, x1:x2, index])
+    np.testing.assert_equal(bare, full | {"masks": None})
+    with pytest.raises(ValueError, match='"rle", "crop" or None'):
+        trained.detect([image], masks=False)
+
+
+def test_tiles_find_what_the_separate_images_show(trained):
+    data = Data(16)
+    images = [data.load_image(index) for index in range(16)]
+    mosaic = np.vstack([np.hstack(images[row : row + 4]) for row in range(0, 16, 4)])
+    apart = [x["rois"] + 64 * np.tile(divmod(i, 4), 2) for i, x in enumerate(trained.detect(images))]
+    tiled, shrunk = (trained.detect([mosaic], masks="crop", **x)[0] for x in ({"tile": 64, "overlap": 30}, {}))
+
+    def refound(found):
+        return np.mean(compute_overlaps(np.vstack(apart), found["rois"]).max(1, initial=0) > 0.5)
+
+    assert refound(tiled) > 0.7 > 2 * refound(shrunk)
+    assert_same_detections(trained.detect(images[:1], tile=64), trained.detect(images[:1]))

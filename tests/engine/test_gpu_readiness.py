@@ -48,7 +48,7 @@ def graphs(precision, backbone="tiny", train_bn=None):
     vars(config).update(NUM_KEYPOINTS=5, KEYPOINT_HEAD_WIDTH=8, KEYPOINT_HEAD_DEPTH=1)
     config.CONVENTIONS = "matterport" if train_bn is None else "torchvision"
     model = MaskRCNN("training", config, None).inner_model
-    model.parts.network.for_cpu = False
+    model.parts.network.target = "gpu"
     step, source = TrainingStep(model, config), ExampleSource(ShapeCorners(range(2), 64), config, 0)
     batch = [source.example(0), source.example(1)]
     step.train([batch], 0.01, 0.9, 1)
@@ -95,7 +95,13 @@ def test_convolutions_see_a_few_batch_sizes_and_never_an_empty_one(monkeypatch):
     config = tiny_config(TRAIN_ON_EMPTY_IMAGES=True, DETECTION_MIN_CONFIDENCE=1, TRAIN_ROIS_PER_IMAGE=64)
     model, sizes, convolve = MaskRCNN("training", config, None), [], tf.nn.conv2d
     network, anchors = model.inner_model.parts.network, model.get_anchors((64, 64))
-    monkeypatch.setattr(tf.nn, "conv2d", lambda x, *rest: sizes.append(len(x)) or convolve(x, *rest))
+
+    def noting_roi_counts(features, *rest):
+        if features.shape[1] == config.MASK_POOL_SIZE:
+            sizes.append(len(features))
+        return convolve(features, *rest)
+
+    monkeypatch.setattr(tf.nn, "conv2d", noting_roi_counts)
     source = ExampleSource(Data(8, {0: "empty"}), config, 0, shuffle=False)
     for draw in range(8):
         batch = {**collate([source.example(draw)]), "anchors": anchors}

@@ -65,7 +65,7 @@ def test_the_pyramid_and_its_gradients_are_the_same_with_shortcuts(train_bn, mon
 
     want_levels, want = run()
     assert not calls
-    with shortcuts.allowing(shortcuts.Shortcuts(training=True, for_cpu=True, image_side=1024)):
+    with shortcuts.allowing(shortcuts.Shortcuts(training=True, target="cpu", image_side=1024)):
         levels, got = run()
     assert len(calls) == 9
     for a, b in zip(levels, want_levels, strict=True):

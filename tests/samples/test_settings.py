@@ -3,6 +3,7 @@ import pytest
 
 from mrcnn.cli.settings import apply_settings, parse_settings
 from mrcnn.config import Config
+from mrcnn.conventions import as_conventions
 
 
 class Own(Config):
@@ -39,6 +40,7 @@ def test_a_value_takes_its_settings_kind(text, value):
 def test_every_default_can_be_written_back():
     defaults = {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in Config().to_dict().items()}
     parsed = parse_settings([f"{name}={value}" for name, value in defaults.items()], Config())
+    parsed["CONVENTIONS"] = as_conventions(parsed["CONVENTIONS"])
     np.testing.assert_equal(parsed, Config().to_dict())
     assert isinstance(parsed["MEAN_PIXEL"], np.ndarray)
 

@@ -182,7 +182,7 @@ def _layout(description: dict[str, Any]) -> KeypointLayout:
             raise ValueError(f"flip_idx should have each number from 0 to {count - 1} once, not {reprlib.repr(order)}")
         pairs = tuple(sorted({(min(i, int(x)), max(i, int(x))) for i, x in enumerate(order) if i != int(x)}))
     # They are listed by class, and mean something only if all classes agree.
-    lists = list(names.values()) if isinstance(names, dict) else [names]
+    lists: list[Any] = list(names.values()) if isinstance(names, dict) else [names]
     agreed = lists and isinstance(lists[0], list) and all(each == lists[0] for each in lists)
     names = list(dict.fromkeys(map(as_text, lists[0]))) if agreed else []
     if not names and (count, pairs) == (COCO_PERSON.count, COCO_PERSON.flip_pairs):

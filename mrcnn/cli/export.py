@@ -1,0 +1,32 @@
+"""Write a checkpoint as a SavedModel, or as ONNX, that takes an image of any size and needs no mrcnn."""
+
+import argparse
+from pathlib import Path
+
+from mrcnn.cli.options import add_min_score_option, min_score_setting
+from mrcnn.cli.settings import add_settings_option, parse_settings
+from mrcnn.config import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a .h5 file written by this package")
+    parser.add_argument("out", type=Path, metavar="OUT", help="a name that ends in .onnx, or a folder")
+    parser.add_argument(
+        "--masks",
+        choices=["full", "small", "none"],
+        default="full",
+        help="of the image's size, or each box's probabilities as the network gives them (default: full)",
+    )
+    add_min_score_option(parser)
+    add_settings_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = {"DEVICE": "cpu"} | min_score_setting(arguments) | parse_settings(arguments.settings, Config())
+
+    from mrcnn.engine.mask_rcnn import MaskRCNN
+
+    model = MaskRCNN.from_checkpoint(arguments.checkpoint, **settings)
+    model.export(arguments.out, masks=None if arguments.masks == "none" else arguments.masks)
+    print(f"Wrote {arguments.out}")
+    return 0

@@ -1,0 +1,1 @@
+"""A model as one graph from an image's pixels to its objects, for TensorFlow Serving and ONNX runtimes."""

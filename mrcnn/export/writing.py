@@ -1,0 +1,83 @@
+"""Writing the exported graph as a SavedModel or as ONNX, whole or not at all."""
+
+import importlib.util
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from mrcnn.config import Config
+from mrcnn.export.graph import detect_in_graph
+from mrcnn.files import atomic_folder, atomic_path
+from mrcnn.network.assembly import Network
+
+ONNX_OPSET = 17
+_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def check_request(path: Path, config: Config, masks: Any) -> None:
+    """Refuse before the slow part."""
+    if masks not in ("full", "small", None):
+        raise ValueError(f'masks: expected "full", "small" or None, received {masks!r}.')
+    if config.IMAGE_RESIZE_MODE in ("crop", "none"):
+        raise ValueError(
+            f"An export takes images of any size, which IMAGE_RESIZE_MODE {config.IMAGE_RESIZE_MODE!r} does not. "
+            "Use 'pad64', with IMAGE_MIN_DIM = 0 if images are never to be enlarged."
+        )
+    if is_onnx(path):
+        if not importlib.util.find_spec("tf2onnx"):
+            raise ImportError("Writing ONNX needs the [onnx] extra: pip install tf2onnx onnxruntime")
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Choose another name for the ONNX file.")
+    elif path.suffix.lower() in (".h5", ".keras", ".pb", ".tflite"):
+        raise ValueError(
+            f"Cannot export to {path.suffix}. Give a name that ends in .onnx, or a folder for a SavedModel."
+        )
+    elif path.exists():
+        entries = set(os.listdir(path)) if path.is_dir() else {path.name}
+        if entries and not {"saved_model.pb"} <= entries <= _SAVED_MODEL_ENTRIES:
+            raise FileExistsError(f"{path} holds something other than a SavedModel. Choose a new or an empty folder.")
+
+
+def write_export(
+    path: Path, network: Network, variables: Sequence[tf.Variable], masks: str | None, names: Mapping[str, list[str]]
+) -> None:
+    """`names` has "class_names", and may have "keypoint_names"."""
+    image = tf.TensorSpec([None, None, network.config.IMAGE_CHANNEL_COUNT], tf.uint8, "image")
+    function = tf.function(lambda image: detect_in_graph(network, image, masks), [image], autograph=False)
+    if is_onnx(path):
+        _write_onnx(path, function, names)
+    else:
+        _write_saved_model(path, function, variables, names)
+
+
+def _write_saved_model(path: Path, function: Any, variables: Sequence[Any], names: Mapping[str, list[str]]) -> None:
+    module = tf.Module()
+    module.weights, module.__call__ = list(variables), function
+    listing = tf.function(lambda: {key: tf.constant(values) for key, values in names.items()}, [], autograph=False)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    with atomic_folder(path) as folder:
+        tf.saved_model.save(module, str(folder), {"serving_default": function, "names": listing}, options)
+        (folder / "assets.extra").mkdir()
+        (folder / "assets.extra/names.json").write_text(json.dumps(names, indent=2) + "\n")
+
+
+def _write_onnx(path: Path, function: Any, names: Mapping[str, list[str]]) -> None:
+    import onnx
+    import tf2onnx
+
+    model, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=ONNX_OPSET)
+    onnx.helper.set_model_props(model, {key: json.dumps(values) for key, values in names.items()})
+    try:  # the converter only logs what it fails on
+        onnx.checker.check_model(model)
+    except onnx.checker.ValidationError as error:
+        raise ValueError(f"The model does not convert to ONNX: {error} Export it as a SavedModel instead.") from None
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(model.SerializeToString())

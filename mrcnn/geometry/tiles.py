@@ -1,0 +1,130 @@
+"""Cutting a large image into overlapping tiles, and joining what was found in them. Boxes are in pixels."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mrcnn.geometry.boxes import compute_overlaps
+from mrcnn.geometry.mask_forms import in_form, within
+from mrcnn.geometry.patches import Placed
+
+# The IoU, where two tiles overlap, from which their detections are one object.
+_SAME_OBJECT = 0.4
+# A box this near to a seam, as a share of the tile's side, may go on beyond it.
+_MARGIN = 0.02
+
+
+def tile_boxes(size: Sequence[int], side: Any, overlap: Any = None) -> np.ndarray:
+    """int [T, 4]: the fewest evenly spread squares that cover an image of `size` and share `overlap` or more."""
+    if not isinstance(side, int | np.integer) or side < 32:
+        raise ValueError(f"tile: expected a side of 32 pixels or more, received {side!r}. Try IMAGE_MAX_DIM.")
+    overlap = side // 4 if overlap is None else overlap
+    if not isinstance(overlap, int | np.integer) or not side // 16 <= overlap <= side * 3 // 4:
+        raise ValueError(
+            f"overlap: expected {side // 16} to {side * 3 // 4} pixels for tiles of {side}, received {overlap!r}. "
+            "Give about the size of an object, or leave it out."
+        )
+    spares = [max(length - side, 0) for length in size[:2]]
+    starts = (np.linspace(0, spare, math.ceil(spare / (side - overlap)) + 1).round() for spare in spares)
+    corners = np.array([*itertools.product(*starts)], int)
+    return np.hstack([corners, np.minimum(corners + side, size[:2])])
+
+
+class _Sighting(NamedTuple):
+    """A detection in one tile, in the whole image's pixels."""
+
+    tile: int
+    box: np.ndarray
+    crop: np.ndarray
+    facts: dict[str, Any]
+
+    def seen_in(self, box: np.ndarray) -> np.ndarray:
+        return within(box, self.box[0], self.box[1], self.crop)
+
+
+def _sightings(tile: int, corner: np.ndarray, found: dict[str, Any]) -> Iterator[_Sighting]:
+    for index, box in enumerate(found["rois"] + np.tile(corner, 2)):
+        facts = {key: values[index] for key, values in found.items() if key not in ("rois", "masks")}
+        if "keypoints" in facts:
+            facts["keypoints"] = facts["keypoints"] + np.array([corner[1], corner[0], 0], np.float32)
+        crop = np.ones(box[2:] - box[:2], bool) if found["masks"] is None else found["masks"][index]
+        yield _Sighting(tile, box, crop, facts)
+
+
+def _hull(boxes: Sequence[np.ndarray]) -> np.ndarray:
+    return np.hstack([np.min(boxes, 0)[:2], np.max(boxes, 0)[2:]])
+
+
+def _agreement(first: _Sighting, second: _Sighting, tiles: np.ndarray) -> float:
+    """The IoU of their masks, within what both tiles show."""
+    limits = np.array([tiles[first.tile], tiles[second.tile], _hull([first.box, second.box])])
+    shared = np.hstack([limits.max(0)[:2], limits.min(0)[2:]])
+    one, other = first.seen_in(shared), second.seen_in(shared)
+    return float(np.count_nonzero(one & other) / (np.count_nonzero(one | other) or 1))
+
+
+def _objects(sightings: Sequence[_Sighting], tiles: np.ndarray) -> list[list[_Sighting]]:
+    """Group the sightings, the closest matches first. What one tile tells apart stays apart."""
+    boxes, links = np.reshape([each.box for each in sightings], (-1, 4)), []
+    starts = np.searchsorted([each.tile for each in sightings], range(len(tiles) + 1))
+    for tile, box in enumerate(tiles):
+        for other in tile + 1 + np.flatnonzero(compute_overlaps([box], tiles[tile + 1 :])[0]):
+            overlaps = compute_overlaps(*(boxes[starts[x] : starts[x + 1]] for x in (tile, other)))
+            for i, j in (np.argwhere(overlaps) + np.take(starts, (tile, int(other)))).tolist():
+                if sightings[i].facts["class_ids"] == sightings[j].facts["class_ids"]:
+                    links.append((_agreement(sightings[i], sightings[j], tiles), i, j))
+    groups = [[index] for index in range(len(sightings))]
+    for agreement, i, j in sorted(links, reverse=True):
+        joined = groups[i] + groups[j]
+        if agreement >= _SAME_OBJECT and len({sightings[index].tile for index in joined}) == len(joined):
+            for index in joined:
+                groups[index] = joined
+    return [[sightings[x] for x in group] for index, group in enumerate(groups) if group[0] == index]
+
+
+def _clearance(box: np.ndarray, tiles: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """[T]: the pixels from `box` to each tile's nearest seam, negative if it reaches beyond."""
+    gaps = np.hstack([box[:2] - tiles[:, :2], tiles[:, 2:] - box[2:]])
+    return np.where(tiles == (0, 0, *size), max(size), gaps).min(1)
+
+
+def _resolve(group: Sequence[_Sighting], tiles: np.ndarray, size: tuple[int, int]) -> _Sighting | None:
+    """The best view of an object or, if no tile shows all of it, its parts together."""
+    box, margin = _hull([each.box for each in group]), _MARGIN * np.max(tiles[0, 2:])
+    room = _clearance(box, tiles, size)
+    if whole := [each for each in group if room[each.tile] > margin]:
+        return max(whole, key=lambda each: each.facts["scores"])
+    if room.max() > 2 * margin:  # a scrap of something that another tile has a better view of
+        return None
+    facts = max(group, key=lambda each: each.facts["scores"]).facts
+    if "keypoints" in facts:
+        points, scores = (np.array([each.facts[key] for each in group]) for key in ("keypoints", "keypoint_scores"))
+        facts = facts | {
+            "keypoints": points[scores.argmax(0), range(scores.shape[1])],
+            "keypoint_scores": scores.max(0),
+        }
+    crop = np.zeros(box[2:] - box[:2], bool)
+    for each in group:
+        top, left, bottom, right = each.box - np.tile(box[:2], 2)
+        crop[top:bottom, left:right] |= each.crop
+    return _Sighting(group[0].tile, box, crop, facts)
+
+
+def merge_tiles(
+    size: tuple[int, int], tiles: np.ndarray, results: Sequence[dict[str, Any]], form: str | None
+) -> dict[str, Any]:
+    """One result of `detect` from those for each of `tiles`, whose masks are crops or None."""
+    sightings = [each for tile, found in enumerate(results) for each in _sightings(tile, tiles[tile, :2], found)]
+    resolved = (_resolve(group, tiles, size) for group in _objects(sightings, tiles))
+    kept = sorted(filter(None, resolved), key=lambda each: -each.facts["scores"])
+    merged = dict(results[0], rois=np.array([each.box for each in kept], np.int32).reshape(-1, 4))
+    for key in merged.keys() - {"rois", "masks"}:
+        values = np.array([each.facts[key] for each in kept], merged[key].dtype)
+        merged[key] = values.reshape(-1, *merged[key].shape[1:])
+    if merged["masks"] is not None:
+        placed: list[Placed] = [(each.box[0], each.box[1], each.crop) for each in kept]
+        merged["masks"] = in_form(form, size, merged["rois"], placed)
+    return merged

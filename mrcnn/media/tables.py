@@ -1,0 +1,109 @@
+"""Detections as COCO JSON and as CSV, written as they come. Their masks are crops, or None."""
+
+import contextlib
+import csv
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mrcnn import __version__
+from mrcnn.files import atomic_path
+from mrcnn.geometry.mask_forms import run_lengths
+from mrcnn.keypoint_layout import KeypointLayout
+from mrcnn.media.sources import Frame
+
+# Takes a frame, its pixels, and what was found in it.
+Writer = Callable[[Frame, np.ndarray, Mapping[str, Any]], None]
+
+CSV_COLUMNS = ("image", "class_id", "class", "score", "x1", "y1", "x2", "y2", "area")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def _areas(found: Mapping[str, Any]) -> list[int]:
+    if found["masks"] is None:
+        return [(y2 - y1) * (x2 - x1) for y1, x1, y2, x2 in found["rois"].tolist()]
+    return [int(np.count_nonzero(crop)) for crop in found["masks"]]
+
+
+def _as_text(value: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, even in quotes."""
+    return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
+
+
+@contextlib.contextmanager
+def csv_writer(path: Path, class_names: Sequence[str]) -> Iterator[Writer]:
+    with (
+        atomic_path(path) as scratch,
+        open(scratch, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        table.writerow(CSV_COLUMNS)
+
+        def write(frame: Frame, _: np.ndarray, found: Mapping[str, Any]) -> None:
+            columns = (found[key].tolist() for key in ("class_ids", "scores", "rois"))
+            table.writerows(
+                (_as_text(frame.name), class_id, _as_text(class_names[class_id]), round(score, 5), x1, y1, x2, y2, area)
+                for class_id, score, (y1, x1, y2, x2), area in zip(*columns, _areas(found), strict=True)
+            )
+
+        yield write
+
+
+def _categories(class_names: Sequence[str], layout: KeypointLayout | None) -> list[dict[str, Any]]:
+    points: dict[str, Any] = {}
+    if layout:
+        points["keypoints"] = list(layout.names or map(str, range(layout.count)))
+        points["skeleton"] = [[a + 1, b + 1] for a, b in layout.skeleton or ()]
+    return [{"id": class_id, "name": name, **points} for class_id, name in enumerate(class_names) if class_id]
+
+
+def _annotations(found: Mapping[str, Any], size: tuple[int, ...]) -> Iterator[dict[str, Any]]:
+    for index, ((y1, x1, y2, x2), area) in enumerate(zip(found["rois"].tolist(), _areas(found), strict=True)):
+        record: dict[str, Any] = {
+            "category_id": int(found["class_ids"][index]),
+            "score": round(float(found["scores"][index]), 5),
+        }
+        record |= {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": area, "iscrowd": 0}
+        if found["masks"] is not None:
+            record["segmentation"] = run_lengths(size, y1, x1, found["masks"][index])
+        if "keypoints" in found:
+            for key in ("keypoints", "keypoint_scores"):
+                record[key] = found[key][index].astype(float).round(3).ravel().tolist()
+            record["num_keypoints"] = len(found["keypoints"][index])
+        yield record
+
+
+@contextlib.contextmanager
+def coco_writer(path: Path, class_names: Sequence[str], layout: KeypointLayout | None) -> Iterator[Writer]:
+    with (
+        atomic_path(path) as scratch,
+        open(scratch, "w") as file,
+        tempfile.TemporaryFile("w+", dir=scratch.parent) as later,
+    ):
+        info, images, annotations = {"description": f"Predictions of a model, by mask-rcnn {__version__}"}, 0, 0
+        file.write(f'{{"info": {json.dumps(info)},\n"categories": {json.dumps(_categories(class_names, layout))},')
+        file.write('\n"images": [')
+
+        def write(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any]) -> None:
+            nonlocal images, annotations
+            size, images = pixels.shape[:2], images + 1
+            image = {"id": images, "file_name": frame.name, "height": size[0], "width": size[1]}
+            file.write(
+                "," * (images > 1) + "\n" + json.dumps(image | ({"path": str(frame.path)} if frame.path else {}))
+            )
+            for record in _annotations(found, size):
+                annotations += 1
+                later.write(
+                    "," * (annotations > 1) + "\n" + json.dumps({"id": annotations, "image_id": images} | record)
+                )
+
+        yield write
+        file.write('],\n"annotations": [')
+        later.seek(0)
+        shutil.copyfileobj(later, file)
+        file.write("]}\n")

@@ -1,0 +1,160 @@
+import csv
+import json
+import os
+import signal
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+
+from mrcnn import datasets
+from mrcnn.cli import detect as command
+from mrcnn.cli import main
+from mrcnn.media.sources import open_source
+from mrcnn.model import MaskRCNN
+from tests.datasets import exports
+from tests.support import TRAINED, Data
+
+NAMES = ["BG", "=1+1", 'a "b", c', "é"]
+PHOTOS = {
+    name: cv2.resize(Data().load_image(index), size)
+    for index, (name, size) in enumerate({"=a.png": (64, 64), "b/a.png": (150, 99), "b/a.tif": (80, 120)}.items())
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.3)
+    model.class_names = model.inner_model.parts.class_names = NAMES
+    return model
+
+
+@pytest.fixture
+def detect(model, monkeypatch, tmp_path):
+    """The command, spared the building of its model."""
+    monkeypatch.setattr(command, "_open_model", lambda *_: model)
+    return lambda source, *more: main(["detect", *map(str, [TRAINED, source, "--out", tmp_path / "out", *more])])
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for name, pixels in PHOTOS.items():
+        (tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "photos" / name)
+    return tmp_path / "photos"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_video(path, count):
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 12, (128, 96))
+    for index in range(count):
+        writer.write(cv2.resize(Data(count).load_image(index), (128, 96))[..., ::-1].copy())
+    writer.release()
+    return path
+
+
+def test_a_folder_on_two_replicas_gives_what_detect_does_and_bad_files_are_named(model, photos, tmp_path, capsys):
+    (photos / "b/cut.png").write_bytes((photos / "=a.png").read_bytes()[:200])
+    Image.fromarray(np.full((9, 9), np.nan, np.float32)).save(photos / "nan.tif")
+    os.mkfifo(photos / "pipe.jpg")
+    model.keras_model.save_weights(checkpoint := tmp_path / "model.h5")
+    before, out = contents(photos), tmp_path / "out"
+    assert main(["detect", *map(str, [checkpoint, photos, "--out", out, "--replicas", 2, "--device", "cpu"])]) == 1
+    errors = capsys.readouterr().err
+    assert all(name in errors for name in ("cut.png", "nan.tif", "pipe.jpg"))
+    assert contents(photos) == before
+
+    index, rows = (
+        COCO(out / "detections.json"),
+        csv.DictReader((out / "detections.csv").read_text("utf-8").splitlines()),
+    )
+    with pytest.warns(UserWarning, match="not listed"):
+        read_back = datasets.load(out / "detections.json")
+    assert read_back.class_names == NAMES
+    for number, (name, pixels) in enumerate(PHOTOS.items()):
+        want = model.detect([pixels])[0]
+        assert len(want["scores"])
+        np.testing.assert_array_equal(read_back.load_image(number), pixels)
+        np.testing.assert_equal(read_back.load_mask(number), (want["masks"], want["class_ids"]))
+        for i, (record, row) in enumerate(zip(index.imgToAnns[number + 1], rows, strict=False)):
+            np.testing.assert_array_equal(index.annToMask(record), want["masks"][..., i])
+            assert [int(row[key]) for key in ("y1", "x1", "y2", "x2")] == want["rois"][i].tolist()
+            assert (int(row["area"]), float(row["score"])) == (want["masks"][..., i].sum(), record["score"])
+            assert row["image"] == name.replace("=", "'=")
+            assert row["class"] == NAMES[want["class_ids"][i]].replace("=", "'=")
+    assert next(rows, None) is None
+    assert '"\'=1+1"' in (out / "detections.csv").read_text("utf-8")
+    drawn = {path.relative_to(out / "drawn").as_posix() for path in contents(out / "drawn")}
+    assert drawn == {"=a_detected.png", "b/a_detected.png", "b/a_detected.tif.png"}
+    assert 0 < np.mean(datasets.read_image(out / "drawn/b/a_detected.png") != PHOTOS["b/a.png"]) < 0.9
+
+
+def test_a_video_gives_a_video_and_frames_that_the_reader_opens(detect, tmp_path):
+    assert detect(write_video(tmp_path / "clip.avi", 5), "--save-frames") == 0
+    drawn = cv2.VideoCapture(str(tmp_path / "out/drawn/clip_detected.mp4"))
+    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (5, 12)
+    frames, first = datasets.load(tmp_path / "out"), cv2.resize(Data().load_image(0), (128, 96)).astype(int)
+    assert frames.num_images == 5
+    assert np.abs(frames.load_image(0) - first).mean() < 6
+    assert 0.2 < np.mean(np.abs(drawn.read()[1][..., ::-1] - first).max(2) < 12) < 0.9
+
+
+def test_a_video_that_is_cut_off_is_reported_and_its_start_is_kept(detect, tmp_path, capsys):
+    clip = write_video(tmp_path / "clip.avi", 12)
+    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size * 2 // 3])
+    assert detect(clip, "--no-pictures") == 1
+    assert "of the 12 frames" in capsys.readouterr().err
+    assert 0 < len(COCO(tmp_path / "out/detections.json").imgs) < 12
+    assert not (tmp_path / "out/drawn").exists()
+
+
+def test_ctrl_c_keeps_the_results_so_far(detect, model, photos, tmp_path, monkeypatch):
+    real = model.detect
+    monkeypatch.setattr(model, "detect", lambda *x, **y: signal.raise_signal(signal.SIGINT) or real(*x, **y))
+    assert detect(photos) == 130
+    assert len(COCO(tmp_path / "out/detections.json").imgs) == 1
+
+
+def test_an_input_is_never_overwritten(detect, photos, tmp_path, capsys):
+    assert detect(photos / "=a.png") == 0
+    before = contents(tmp_path)
+    for source in (
+        tmp_path,
+        *(tmp_path / "out" / x for x in ("", "drawn", "drawn/=a_detected.png", "detections.json")),
+    ):
+        assert detect(source) == 1
+        assert "--out" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+    (link := tmp_path / "out/drawn/=a_detected.png").unlink()
+    link.symlink_to(photos / "b/a.png")
+    assert detect(photos) == 0
+    assert contents(photos).items() <= before.items()
+
+
+def test_nothing_usable_leaves_earlier_results_alone(detect, photos, tmp_path, capsys):
+    assert detect(photos, "--tile", 64) == 0
+    before = contents(tmp_path / "out")
+    for name in ("bad.jpg", "bad.mp4"):
+        (tmp_path / name).write_text("text")
+        assert detect(tmp_path / name) == 1
+        assert name in capsys.readouterr().err
+    assert contents(tmp_path / "out") == before
+
+
+def test_a_datasets_photos_are_taken_with_the_unlabelled_ones_but_not_its_masks(tmp_path):
+    for name in ("images/a.png", "images/b.png"):
+        exports.write(tmp_path / "labels" / name, PHOTOS["=a.png"])
+    exports.write(tmp_path / "labels/masks/a.png", np.eye(64, dtype=np.uint8))
+    assert [frame.name for frame in open_source(tmp_path / "labels").frames()] == ["images/a.png", "images/b.png"]
+
+    listed = [{"id": 1, "file_name": "a.png"}, {"id": 2, "file_name": "gone.png"}]
+    (file := tmp_path / "labels/coco.json").write_text(json.dumps({"images": listed, "annotations": []}))
+    (tmp_path / "labels/masks/a.png").unlink()
+    source = open_source(file)
+    assert ([frame.name for frame in source.frames()], len(source.faults)) == (["a.png"], 1)
+    assert "gone.png" in source.faults[0]

@@ -1,0 +1,134 @@
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from mrcnn.cli import main
+from mrcnn.conventions import TORCHVISION
+from mrcnn.engine.predictor import mold_inputs
+from mrcnn.export.molding import anchors_for, mold
+from mrcnn.model import MaskRCNN
+from mrcnn.network.anchors import normalised_anchors
+from mrcnn.network.variables import flat_variables
+from tests.support import TRAINED, Data, run_python, tiny_config, weights_of
+
+SIZES = [(64, 64), (200, 151), (47, 90), (333, 500)]
+IMAGES = {f"{h}x{w}": cv2.resize(Data().load_image(i), (w, h)) for i, (h, w) in enumerate(SIZES)}
+BLANK = {"blank": np.full((50, 70, 3), 128, np.uint8), "dot": np.zeros((1, 1, 3), np.uint8)}
+ONNX = pytest.param("model.onnx", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"IMAGE_RESIZE_MODE": "square", "IMAGE_MIN_DIM": 100, "IMAGE_MAX_DIM": 128},
+        {"IMAGE_RESIZE_MODE": "fit", "IMAGE_MIN_DIM": 90, "IMAGE_MAX_DIM": 200, "RPN_ANCHOR_STRIDE": 2},
+        {"IMAGE_RESIZE_MODE": "pad64", "IMAGE_MIN_SCALE": 1.5, "IMAGE_CHANNEL_COUNT": 1},
+        {"IMAGE_RESIZE_MODE": "fit", "IMAGE_MIN_DIM": 100, "IMAGE_MAX_DIM": 167, "CONVENTIONS": "torchvision"},
+        {"IMAGE_RESIZE_MODE": "square", "CONVENTIONS": "torchvision"},
+    ],
+)
+def test_the_graph_resizes_and_places_anchors_as_numpy_does(settings):
+    config, rng = tiny_config(**settings, RPN_ANCHOR_SCALES=(9, 14, 24, 33, 70)), np.random.default_rng(0)
+    for size in [(64, 64), (1, 1), (3, 200), *rng.integers(8, 300, (12, 2))]:
+        image = rng.integers(40, 256, (*size, config.IMAGE_CHANNEL_COUNT), np.uint8)
+        (want,), (meta,), (window,) = mold_inputs([image], config)
+        got = mold(tf.constant(image), config)
+        assert got.window.numpy().tolist() == window.tolist()
+        np.testing.assert_array_equal(got.meta[:11], meta[:11])
+        # Rounding can put a value on either side of a whole grey level.
+        errors = np.abs(got.image - want)
+        assert errors.max() < 1.01
+        assert np.mean(errors > 0.02) < 0.005
+        anchors = anchors_for(tf.shape(got.image)[:2], config)
+        np.testing.assert_allclose(anchors, normalised_anchors(config, want.shape), atol=1e-6)
+
+
+def run_elsewhere(path, images):
+    np.savez(given := path.with_name("images.npz"), **images)
+    run_python(Path(__file__).with_name("without_mrcnn.py"), path, given, out := path.with_name("out.npz"))
+    return np.load(out)
+
+
+def assert_agrees(model, exported, images):
+    counts = []
+    for name, image in images.items():
+        want = model.detect([image])[0]
+        got = {key.split("/")[1]: values for key, values in exported.items() if key.startswith(f"{name}/")}
+        assert got.keys() == want.keys() - {"rois"} | {"boxes"}
+        assert got["class_ids"].tolist() == want["class_ids"].tolist()
+        np.testing.assert_allclose(got["boxes"], want["rois"], atol=1)
+        np.testing.assert_allclose(got["scores"], want["scores"], atol=2e-3)
+        masks = want["masks"].transpose(2, 0, 1)
+        assert (got["masks"].shape, got["masks"].dtype) == (masks.shape, bool)
+        assert ((got["masks"] & masks).sum((1, 2)) >= 0.98 * (got["masks"] | masks).sum((1, 2))).all()
+        if "keypoints" in want:
+            np.testing.assert_allclose(got["keypoints"], want["keypoints"], atol=0.01)
+            np.testing.assert_allclose(got["keypoint_scores"], want["keypoint_scores"], atol=2e-3)
+        counts.append(int(masks.any((1, 2)).sum()))
+    return counts
+
+
+@pytest.mark.parametrize("name", ["model", ONNX])
+def test_an_export_runs_without_mrcnn_and_agrees_with_detect(tmp_path, name):
+    assert main(["export", str(TRAINED), str(tmp_path / name), "--min-score", "0.5"]) == 0
+    exported = run_elsewhere(tmp_path / name, IMAGES | BLANK)
+    model = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.5)
+    assert exported["class_names"].tolist() == Data().class_names
+    counts = assert_agrees(model, exported, IMAGES | BLANK)
+    assert sum(counts) >= 4
+    assert 0 in counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["model", ONNX])
+def test_torchvisions_conventions_and_keypoints_export_from_a_model_on_two_replicas(tmp_path, name):
+    trained = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu")
+    config = trained.config
+    vars(config).update(CONVENTIONS=dataclasses.replace(TORCHVISION, head_batch_norm=True), IMAGE_RESIZE_MODE="fit")
+    vars(config).update(NUM_KEYPOINTS=3, KEYPOINT_HEAD_WIDTH=16, KEYPOINT_HEAD_DEPTH=1, KEYPOINT_POOL_SIZE=4)
+    vars(config).update(GPU_COUNT=2, DETECTION_MIN_CONFIDENCE=0.3, DETECTION_CLASSES="every")
+    model = MaskRCNN("inference", config, None)
+    variables = flat_variables(model.inner_model)
+    for key, values in weights_of(trained).items():
+        variables[key].assign(values)
+    # Or the untrained heatmaps are so flat that rounding picks their peaks.
+    variables["mrcnn_keypoint/kernel"].assign(variables["mrcnn_keypoint/kernel"] * 100)
+    model.export(tmp_path / name)
+    assert sum(assert_agrees(model, run_elsewhere(tmp_path / name, IMAGES | BLANK), IMAGES | BLANK)) >= 4
+
+
+@pytest.mark.slow
+def test_small_masks_unmold_to_the_full_ones_and_an_export_replaces_an_earlier_one(tmp_path):
+    from mrcnn.utils import unmold_mask
+
+    model, image = MaskRCNN.from_checkpoint(TRAINED, "training", tmp_path, DEVICE="cpu"), IMAGES["200x151"]
+    model.export(tmp_path / "out/1", masks=None)
+    assert tf.saved_model.load(str(tmp_path / "out/1"))(image).keys() == {"boxes", "class_ids", "scores"}
+    model.export(tmp_path / "out/1", masks="small")
+    got, want = (
+        tf.saved_model.load(str(tmp_path / "out/1"))(image),
+        MaskRCNN.from_checkpoint(TRAINED).detect([image])[0],
+    )
+    np.testing.assert_array_equal(unmold_mask(got["masks"][0], got["boxes"][0], image.shape), want["masks"][..., 0])
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["1"]
+    assert json.loads((tmp_path / "out/1/assets.extra/names.json").read_text()) == {"class_names": Data().class_names}
+
+
+def test_an_export_never_replaces_other_files_and_explains_what_it_cannot_do(tmp_path, monkeypatch):
+    model = MaskRCNN("inference", tiny_config(), None)
+    (tmp_path / "notes.txt").write_text("mine")
+    for path in (tmp_path, tmp_path / "notes.txt"):
+        with pytest.raises(FileExistsError, match="other than a SavedModel"):
+            model.export(path)
+    with pytest.raises(ValueError, match=r"ends in \.onnx"):
+        model.export(tmp_path / "model.h5")
+    monkeypatch.setitem(sys.modules, "tf2onnx", None)
+    with pytest.raises(ImportError, match="pip install tf2onnx"):
+        model.export(tmp_path / "model.onnx")
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
