@@ -5,6 +5,7 @@ import time
 
 from mrcnn import datasets
 from mrcnn.config import Config
+from mrcnn.pipeline.batches import collate
 from mrcnn.pipeline.example import ExampleSource
 from mrcnn.pipeline.loader import Loader
 from mrcnn.pipeline.workers import WorkerPool
@@ -28,7 +29,7 @@ def loader_rate(dataset, workers):
     loader.next_batch()
     started, busy = time.perf_counter(), time.process_time()
     for _ in range(batches):
-        loader.next_batch()
+        collate(loader.next_batch())
         time.sleep(SLEEP)
     rates = BATCH * batches / (time.perf_counter() - started), (time.process_time() - busy) / (BATCH * batches)
     pool.close()

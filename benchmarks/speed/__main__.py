@@ -6,8 +6,10 @@ ResNet-50, one image a step. Linux only. It prints a Markdown table.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -33,17 +35,16 @@ def matrix_product_rate():
     return 2 * side**3 / min(seconds) / 1e9
 
 
-def jobs(folder, shared):
-    photos = json.loads((folder / "photos.json").read_text())
+def jobs(photos, folder, shared):
     listed = {
         "loader": {"kind": "loader", "photos": photos["all"], "reader": None},
         "loader-via": {"kind": "loader", "reader": str(shared / "data/balloon/train")},
         "detect": {"kind": "detect", "photos": photos["all"], "weights": str(folder / "made_up.h5")},
     }
     for layers in ("heads", "all"):
-        for labels in ("filled", "trained"):
+        for labels in ("trained", "filled"):
             own = {"photos": photos[labels], "layers": layers, "weights": str(folder / "trained.h5")}
-            listed[f"{layers}-{labels}"] = {"kind": "train", **own}
+            listed[f"{layers}-{labels}"] = {"kind": "train", "real": photos["trained"], **own}
     return listed
 
 
@@ -53,9 +54,12 @@ def run(python, script, package, job, folder):
     # To a file: loader processes that outlive the job would hold a pipe open.
     with open(folder / "job.log", "w") as log:
         command = [python, HERE / script, folder / "job.json"]
-        with subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True) as process:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        try:
             failed = process.wait()
-    subprocess.run(["pkill", "-KILL", "-s", str(process.pid)], check=False)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     lines = (folder / "job.log").read_text().splitlines()
     if failed:
         sys.exit("\n".join([*lines[-30:], f"{python} {script} failed."]))
@@ -65,7 +69,7 @@ def run(python, script, package, job, folder):
 def report(results, rate, size):
     print(f"\nA large matrix product reaches {rate:.0f} GFLOP/s here.\n")
     print(
-        "| Job | Who | Seconds an image | Spread | Ours is | Peak GiB | Start-up, s | Share of that rate |\n|"
+        "| Job | Who | Seconds an image | Spread | Ours is | Peak GiB | Start-up, s | Nominal share of that rate |\n|"
         + "---|" * 8
     )
     seconds = {key: [x / run.get("images", 1) for run in runs for x in run["seconds"]] for key, runs in results.items()}
@@ -90,7 +94,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shared", type=Path, help="holds data/balloon and reference/")
     parser.add_argument("--other", nargs=3, action="append", default=[], metavar=("NAME", "PYTHON", "FOLDER"))
-    parser.add_argument("--torch-python", default=sys.executable, help="has the [torch] extra; 'none' leaves it out")
+    parser.add_argument(
+        "--torch-python",
+        default=os.environ.get("MRCNN_TORCH_PYTHON", sys.executable),
+        help="has the [torch] extra; 'none' leaves it out",
+    )
     parser.add_argument("--jobs", nargs="+", help="such as loader detect heads-filled all-trained (default: all)")
     parser.add_argument("--others-fill-every-slot", action="store_true", help="as matterport does: time them once")
     parser.add_argument("--size", type=int, default=1024)
@@ -100,10 +108,11 @@ def main():
     arguments = parser.parse_args()
     shared, folder = arguments.shared.resolve(), arguments.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / "photos.json").exists():
+    labels, weights = folder / f"photos{arguments.size}.json", folder / "trained.h5"
+    if not (labels.exists() and weights.exists() and labels.stat().st_mtime > weights.stat().st_mtime):
         subprocess.run([sys.executable, HERE / "prepare.py", shared, folder, str(arguments.size)], check=True)
 
-    listed, results = jobs(folder, shared), defaultdict(list)
+    listed, results = jobs(json.loads(labels.read_text()), folder, shared), defaultdict(list)
     print("Positive ROIs with trained weights:", [photo["positives"] for photo in listed["all-trained"]["photos"]])
     rate = matrix_product_rate()
     for name in (arguments.jobs or list(listed)) * arguments.rounds:
@@ -112,12 +121,12 @@ def main():
         print(name, "ours", ours, flush=True)
         for who, python, package in arguments.other:
             same = {"loader-via": "loader"} | {
-                f"{x}-trained": f"{x}-filled" for x in GIGAFLOP if arguments.others_fill_every_slot
+                f"{x}-filled": f"{x}-trained" for x in GIGAFLOP if arguments.others_fill_every_slot
             }
             if (same.get(name), who) in results:
                 results[name, who] = results[same[name], who]
             elif name != "loader-via":
-                own = job | {"steps": 1} if name == "loader" else job
+                own = job | {"steps": 2} if name == "loader" else job
                 results[name, who].append(run(python, "with_our_api.py", Path(package).resolve(), own, folder))
                 print(name, who, results[name, who][-1], flush=True)
         if job["kind"] != "loader" and arguments.torch_python != "none":

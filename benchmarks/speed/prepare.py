@@ -1,7 +1,7 @@
 """Make the weights and the labels that every implementation is timed with: `python prepare.py SHARED FOLDER SIZE`.
 
 made_up.h5 is the reference's 81-class model. trained.h5 has its backbone, and heads that are trained briefly on the
-balloons, unless that file is there already. photos.json has the real outlines, and others that fill all ROI slots.
+balloons, unless that file is there already. The JSON has the real outlines, and others that fill all ROI slots.
 """
 
 import json
@@ -75,4 +75,4 @@ if __name__ == "__main__":
     detector = MaskRCNN("inference", configure(size, POST_NMS_ROIS_INFERENCE=2000), folder)
     detector.load_weights(folder / "trained.h5")
     trained, filled = zip(*(with_positive_rois(detector, photo) for photo in photos[:TIMED_PHOTOS]), strict=True)
-    (folder / "photos.json").write_text(json.dumps({"all": photos, "trained": trained, "filled": filled}))
+    (folder / f"photos{size}.json").write_text(json.dumps({"all": photos, "trained": trained, "filled": filled}))

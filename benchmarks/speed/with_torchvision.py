@@ -13,6 +13,7 @@ import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from PIL import Image  # noqa: E402
 from torchvision.models import detection  # noqa: E402
+from torchvision.ops import box_iou  # noqa: E402
 from torchvision.ops.misc import FrozenBatchNorm2d  # noqa: E402
 
 
@@ -26,7 +27,7 @@ def build(job):
     for name, scale in backbone.named_buffers():
         scale *= 0.25 if name.endswith("bn3.weight") else 1
     classes = 81 if job["kind"] == "detect" else 2
-    counts = {"box_batch_size_per_image": 200, "box_positive_fraction": 0.33, "box_score_thresh": 0}
+    counts = {"box_batch_size_per_image": 200, "box_positive_fraction": 0.33}
     model = detection.MaskRCNN(backbone, classes, min_size=job["size"], max_size=job["size"], **counts)
     return model.to(memory_format=torch.channels_last)
 
@@ -41,6 +42,11 @@ def square(photo, size):
 
 
 def detect(job, model):
+    def keep_few(_, __, outputs):
+        """Random weights have no sure classes. As with trained ones, only a few hundred boxes reach suppression."""
+        model.roi_heads.score_thresh = float(outputs[0].softmax(1)[:, 1:].flatten().topk(200).values[-1])
+
+    model.roi_heads.box_predictor.register_forward_hook(keep_few)
     images = [square(photo, job["size"])[0] for photo in job["photos"][: job["steps"] + 1]]
     for image, count in zip(images, job["detections"], strict=False):
         model.eval().roi_heads.detections_per_img = max(count, 1)
@@ -50,15 +56,21 @@ def detect(job, model):
 
 
 def train(job, model):
+    def plant_positives(_, __, outputs):
+        """As many as ours has. It adds the objects' own boxes itself."""
+        proposals = outputs[0][0]
+        others = proposals[box_iou(proposals, boxes).max(1).values < 0.5]
+        copies = boxes[torch.arange(max(positives - len(boxes), 0)) % len(boxes)]
+        return [torch.cat([copies, others])], outputs[1]
+
+    model.rpn.register_forward_hook(plant_positives)
     optimiser = torch.optim.SGD([x for x in model.parameters() if x.requires_grad], 1e-12, 0.9, weight_decay=1e-4)
-    examples = []
-    for photo in (job["photos"] * 9)[: job["steps"] + 1]:
-        # The objects' own boxes are among its proposals, so each copy of one is a positive ROI.
-        image, boxes = square(photo, job["size"])
-        boxes = torch.tensor(np.resize(boxes, (max(photo["positives"], 1), 4)))
+    # Always the real objects, which spares it the masks of the rectangles that fill our slots.
+    photos = [(*square(x, job["size"]), own["positives"]) for x, own in zip(job["real"], job["photos"], strict=True)]
+    for image, corners, positives in (photos * 9)[: job["steps"] + 1]:  # noqa: B007
+        boxes = torch.tensor(corners)
         masks = torch.ones(len(boxes), *image.shape[1:], dtype=torch.uint8)
-        examples.append((image, {"boxes": boxes, "labels": torch.ones(len(boxes), dtype=torch.int64), "masks": masks}))
-    for image, target in examples:
+        target = {"boxes": boxes, "labels": torch.ones(len(boxes), dtype=torch.int64), "masks": masks}
         optimiser.zero_grad()
         sum(model([image], [target]).values()).backward()
         optimiser.step()

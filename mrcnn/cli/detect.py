@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from mrcnn.engine.mask_rcnn import MaskRCNN
     from mrcnn.media.sources import Frame
 
+_RUNS = Path("runs/detect")
+
 Report = Callable[[str], None]
 
 
@@ -23,9 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": options.positive_int, "metavar": "N"}
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a .h5 file written by this package")
     parser.add_argument("source", type=Path, metavar="SOURCE", help="an image, a folder, a video or a dataset")
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs/detect"), metavar="DIR", help="where results go (default: %(default)s)"
-    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help=f"where results go (default: a new folder in {_RUNS})")
     options.add_min_score_option(parser)
     parser.add_argument("--split", help="of a dataset: train, val or test (default: every image)")
     parser.add_argument("--tile", **count, help="cut each image into squares of this side, in pixels")
@@ -44,6 +44,8 @@ def _open_model(arguments: argparse.Namespace, settings: dict[str, Any]) -> "Mas
 
     device = arguments.device or Config().DEVICE
     replicas = arguments.replicas or (1 if device == "cpu" else max(count_gpus(), 1))
+    if settings.get("IMAGE_RESIZE_MODE") == "crop":
+        raise ValueError("IMAGE_RESIZE_MODE=crop looks at a random part of each image. Use pad64, or --tile.")
     return MaskRCNN.from_checkpoint(arguments.checkpoint, **{"DEVICE": device, "GPU_COUNT": replicas, **settings})
 
 
@@ -67,12 +69,15 @@ def _batches(frames: Iterator["Frame"], size: int, report: Report) -> Iterator[l
 
 def _detect(model: "MaskRCNN", batch: list[Any], report: Report, **tiling: Any) -> list[tuple[Any, ...]]:
     """(frame, pixels, result) for each frame that the model can take."""
+    from tensorflow import errors
+
     try:
-        results = model.detect([pixels for _, pixels in batch], masks="crop", **tiling)
-    except ValueError as error:
+        results = model.detect([pixels for _, pixels in batch], masks="patches", **tiling)
+    except (ValueError, MemoryError, errors.ResourceExhaustedError) as error:
         if len(batch) > 1:
             return [each for one in batch for each in _detect(model, [one], report, **tiling)]
-        report(f"{batch[0][0].path or batch[0][0].name}: {error}")
+        cause = error if isinstance(error, ValueError) else "There is not enough memory for it. Try --tile."
+        report(f"{batch[0][0].path or batch[0][0].name}: {cause}")
         return []
     return [(*each, found) for each, found in zip(batch, results, strict=True)]
 
@@ -92,7 +97,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--overlap is that of tiles. Give their side too, as in --tile 1024.")
     if arguments.max_megapixels:
         Image.MAX_IMAGE_PIXELS = arguments.max_megapixels * 10**6 // 2  # Pillow refuses at twice this
-    out, source = arguments.out.expanduser(), sources.open_source(arguments.source, arguments.split)
+    source = sources.open_source(arguments.source, arguments.split)
+    out = arguments.out.expanduser() if arguments.out else outputs.unused_folder(_RUNS, arguments.source)
     outputs.check_apart(out, [*source.files, Path(arguments.checkpoint)])
     model = _open_model(arguments, settings)
     images = objects = faults = 0
@@ -105,16 +111,17 @@ def run(arguments: argparse.Namespace) -> int:
     for fault in source.faults:
         report(fault)
     names, layout = model.known_class_names(), model.keypoint_layout
+    wanted = {"pictures": not arguments.no_pictures, "frames": arguments.save_frames}
     with (
         deferred_stop("Writing the results so far. Ctrl-C again stops at once, without them.") as stop,
-        outputs.writing_results(out, source, names, layout, not arguments.no_pictures, arguments.save_frames) as write,
+        outputs.writing_results(out, source, names, layout, report, **wanted) as write,
         tqdm(total=source.count, unit=" images", mininterval=0.2 if sys.stderr.isatty() else 30) as progress,
     ):
         for batch in _batches(source.frames(), max(model.config.BATCH_SIZE, 1), report):
             for frame, pixels, found in _detect(model, batch, report, tile=arguments.tile, overlap=arguments.overlap):
                 write(frame, pixels, found)
                 images, objects = images + 1, objects + len(found["scores"])
-            progress.update(len(batch))
+            progress.update(min(images + faults - len(source.faults), source.count or sys.maxsize) - progress.n)
             if stop.number:
                 break
         if source.video and not stop.number and (shortfall := source.video.shortfall()):
@@ -122,4 +129,6 @@ def run(arguments: argparse.Namespace) -> int:
         if not images:
             raise ValueError(f"No image of {arguments.source} could be used, so nothing was written.")
     print(f"{objects} object(s) in {images} image(s){f', and {faults} skipped' * bool(faults)}. Results: {out}")
+    if frame.path is None and not arguments.save_frames:
+        print("These images have no files. To open the JSON as a dataset, run again with --save-frames.")
     return 128 + stop.number if stop.number else int(bool(faults))

@@ -34,7 +34,7 @@ class Photo:
     byte_size: int | None = None
     embedded: Callable[[], np.ndarray] | None = None  # gives the pixels, where they have no file of their own
     size_verified: bool = False
-    last_known_path: Any = None  # tried if it is not found by name
+    source_path: Any = None  # where `mrcnn detect` read it
 
 
 @dataclass

@@ -23,7 +23,7 @@ def vet(annotations: Annotations, split: str | None, root: Path) -> None:
     folder = PhotoFolder(annotations.image_folder) if searched else None
     by_path: dict[Path, Photo] = {}
     for photo in annotations.photos:
-        path = photo.path = photo.path or (folder.find(photo.name, split) if folder else None) or _where_it_was(photo)
+        path = photo.path = photo.path or _where_it_was(photo) or (folder.find(photo.name, split) if folder else None)
         if not path:
             annotations.report("missing", photo.name)
         # VIA lists a photo again when it is added with another file size. A copy without objects is harmless.
@@ -35,7 +35,7 @@ def vet(annotations: Annotations, split: str | None, root: Path) -> None:
 
 
 def _where_it_was(photo: Photo) -> Path | None:
-    path = photo.last_known_path
+    path = photo.source_path
     return Path(path) if isinstance(path, str) and os.path.isabs(path) and os.path.isfile(path) else None
 
 

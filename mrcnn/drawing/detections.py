@@ -8,7 +8,6 @@ import numpy as np
 from mrcnn.drawing import sheets
 from mrcnn.drawing.inputs import ClassNames
 from mrcnn.drawing.overlay import draw_instances
-from mrcnn.geometry.patches import Patches
 from mrcnn.keypoint_layout import KeypointLayout
 
 # A point that is hidden or out of the picture spreads its probability over the box.
@@ -22,12 +21,9 @@ def draw_detections(
     layout: KeypointLayout | None = None,
     count: int | None = None,
 ) -> np.ndarray:
-    """Return uint8 [H, W, 3] with the first `count` detections, or all. Masks are full, crops or None."""
+    """Return uint8 [H, W, 3] with the first `count` detections, or all. Masks are full, Patches or None."""
     boxes, class_ids, scores = (found[key][:count] for key in ("rois", "class_ids", "scores"))
-    if isinstance(masks := found["masks"], list):
-        masks = Patches(image.shape[:2], boxes, masks[:count])
-    elif masks is not None:
-        masks = masks[..., :count]
+    masks = found["masks"][..., :count] if isinstance(found["masks"], np.ndarray) else found["masks"]
     style = sheets.uncluttered(len(boxes))
     if "keypoints" in found:
         sure = found["keypoint_scores"][:count, :, None] >= _LEAST_KEYPOINT_SCORE

@@ -50,7 +50,7 @@ class Detector:
         pixels = np.asarray(image)
         size = pixels.shape[0], pixels.shape[1]
         tiles = tile_boxes(size, side, overlap)
-        results = self.whole((pixels[y1:y2, x1:x2] for y1, x1, y2, x2 in tiles), "crop", verbose)
+        results = self.whole((pixels[y1:y2, x1:x2] for y1, x1, y2, x2 in tiles), "patches", verbose)
         if any(len(found["scores"]) == self.network.config.DETECTION_MAX_INSTANCES for found in results):
             warnings.warn(
                 "A tile reached DETECTION_MAX_INSTANCES, so objects may be missing. Raise it, or use smaller tiles.",

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
@@ -316,6 +317,9 @@ class MaskRCNN:
 
         `masks` is "full" for bool [N, H, W], "small" for each box's probabilities [N, *MASK_SHAPE], or None.
         """
+        for name in ("mold_inputs", "unmold_detections"):
+            if getattr(type(self), name) is not getattr(MaskRCNN, name):
+                warnings.warn(f"An export holds no Python, so it does not follow your own {name}.", stacklevel=2)
         export_model(self, Path(path).expanduser(), masks)
 
     # Inspection

@@ -49,7 +49,7 @@ class TrainingStep:
         shape = [self._update.state_size(sum(self._sizes))]
         with self.replicas.scope():
             self._velocity = tf.Variable(lambda: tf.zeros(shape), trainable=False, name="velocity")
-        self._anchors = functools.lru_cache(8)(self._placed_anchors)
+        self._anchors = functools.lru_cache(32)(self._placed_anchors)
         self._traced: dict[Any, Callable[..., Any]] = {}
 
     @property

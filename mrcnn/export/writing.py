@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from mrcnn.files import atomic_folder, atomic_path
 from mrcnn.network.assembly import Network
 
 ONNX_OPSET = 17
-_SAVED_MODEL_ENTRIES = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
+_NAMES_FILE = "assets.extra/names.json"
+_OUR_FILES = re.compile(rf"saved_model\.pb|fingerprint\.pb|variables/variables\..*|{_NAMES_FILE}")
 
 
 def is_onnx(path: Path) -> bool:
@@ -41,9 +42,10 @@ def check_request(path: Path, config: Config, masks: Any) -> None:
             f"Cannot export to {path.suffix}. Give a name that ends in .onnx, or a folder for a SavedModel."
         )
     elif path.exists():
-        entries = set(os.listdir(path)) if path.is_dir() else {path.name}
-        if entries and not {"saved_model.pb"} <= entries <= _SAVED_MODEL_ENTRIES:
-            raise FileExistsError(f"{path} holds something other than a SavedModel. Choose a new or an empty folder.")
+        entries = [x.relative_to(path).as_posix() for x in path.rglob("*") if not x.is_dir()]
+        ours = _NAMES_FILE in entries and all(map(_OUR_FILES.fullmatch, entries))
+        if not path.is_dir() or (entries and not ours):
+            raise FileExistsError(f"{path} holds something other than an earlier export. Choose a new folder.")
 
 
 def write_export(
@@ -65,8 +67,8 @@ def _write_saved_model(path: Path, function: Any, variables: Sequence[Any], name
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     with atomic_folder(path) as folder:
         tf.saved_model.save(module, str(folder), {"serving_default": function, "names": listing}, options)
-        (folder / "assets.extra").mkdir()
-        (folder / "assets.extra/names.json").write_text(json.dumps(names, indent=2) + "\n")
+        (folder / _NAMES_FILE).parent.mkdir()
+        (folder / _NAMES_FILE).write_text(json.dumps(names, indent=2) + "\n")
 
 
 def _write_onnx(path: Path, function: Any, names: Mapping[str, list[str]]) -> None:

@@ -103,7 +103,7 @@ def image_anchors(config: Config, image_shape: Sequence[int] | np.ndarray) -> np
 
 
 # Bounded because "pad64" meets many image sizes, and the anchors of one 1024 x 1024 image take 8 MB.
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=32)
 def _cached_anchors(
     scales: tuple, ratios: tuple, shapes: tuple, strides: tuple, anchor_stride: int, whole_pixels_in: tuple | None
 ) -> np.ndarray:

@@ -7,9 +7,10 @@ import numpy as np
 from pycocotools import mask as rle
 
 from mrcnn.geometry.masks import blank_stack
-from mrcnn.geometry.patches import Placed
+from mrcnn.geometry.patches import Patches, Placed
 
-MASK_FORMS = ("full", "rle", "crop", None)
+# "patches" is for our own use. Unlike a crop, it keeps the rim by which torchvision's masks pass their boxes.
+MASK_FORMS = ("full", "rle", "crop", "patches", None)
 
 
 def check_form(form: Any) -> None:
@@ -46,6 +47,8 @@ def in_form(form: str | None, size: tuple[int, int], boxes: np.ndarray, placed: 
         return [run_lengths(size, *each) for each in placed]
     if form == "crop":
         return [within(box, *each) for box, each in zip(boxes.tolist(), placed, strict=True)]
+    if form == "patches":
+        return Patches.trimmed(size, placed)
     if form is None:
         return None
     try:

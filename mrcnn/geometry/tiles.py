@@ -1,5 +1,6 @@
 """Cutting a large image into overlapping tiles, and joining what was found in them. Boxes are in pixels."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,12 +10,13 @@ import numpy as np
 
 from mrcnn.geometry.boxes import compute_overlaps
 from mrcnn.geometry.mask_forms import in_form, within
-from mrcnn.geometry.patches import Placed
+from mrcnn.geometry.patches import Patches, Placed
 
 # The IoU, where two tiles overlap, from which their detections are one object.
-_SAME_OBJECT = 0.4
+_SAME_OBJECT, _SAME_OBJECT_OTHER_CLASS = 0.4, 0.7
 # A box this near to a seam, as a share of the tile's side, may go on beyond it.
 _MARGIN = 0.02
+_ON_THE_SEAM = 2  # pixels
 
 
 def tile_boxes(size: Sequence[int], side: Any, overlap: Any = None) -> np.ndarray:
@@ -38,20 +40,23 @@ class _Sighting(NamedTuple):
 
     tile: int
     box: np.ndarray
-    crop: np.ndarray
+    mask: Placed
     facts: dict[str, Any]
 
     def seen_in(self, box: np.ndarray) -> np.ndarray:
-        return within(box, self.box[0], self.box[1], self.crop)
+        return within(box, *self.mask)
 
 
 def _sightings(tile: int, corner: np.ndarray, found: dict[str, Any]) -> Iterator[_Sighting]:
-    for index, box in enumerate(found["rois"] + np.tile(corner, 2)):
+    if (masks := found["masks"]) is None:
+        masks = Patches.from_boxes(found["rois"].max(0, initial=1)[2:], found["rois"])
+    for index, (top, left, piece) in enumerate(masks.placed()):
         facts = {key: values[index] for key, values in found.items() if key not in ("rois", "masks")}
         if "keypoints" in facts:
             facts["keypoints"] = facts["keypoints"] + np.array([corner[1], corner[0], 0], np.float32)
-        crop = np.ones(box[2:] - box[:2], bool) if found["masks"] is None else found["masks"][index]
-        yield _Sighting(tile, box, crop, facts)
+        yield _Sighting(
+            tile, found["rois"][index] + np.tile(corner, 2), (top + corner[0], left + corner[1], piece), facts
+        )
 
 
 def _hull(boxes: Sequence[np.ndarray]) -> np.ndarray:
@@ -74,12 +79,14 @@ def _objects(sightings: Sequence[_Sighting], tiles: np.ndarray) -> list[list[_Si
         for other in tile + 1 + np.flatnonzero(compute_overlaps([box], tiles[tile + 1 :])[0]):
             overlaps = compute_overlaps(*(boxes[starts[x] : starts[x + 1]] for x in (tile, other)))
             for i, j in (np.argwhere(overlaps) + np.take(starts, (tile, int(other)))).tolist():
-                if sightings[i].facts["class_ids"] == sightings[j].facts["class_ids"]:
-                    links.append((_agreement(sightings[i], sightings[j], tiles), i, j))
+                agreement = _agreement(sightings[i], sightings[j], tiles)
+                same_class = bool(sightings[i].facts["class_ids"] == sightings[j].facts["class_ids"])
+                if agreement >= (_SAME_OBJECT if same_class else _SAME_OBJECT_OTHER_CLASS):
+                    links.append((same_class, agreement, i, j))
     groups = [[index] for index in range(len(sightings))]
-    for agreement, i, j in sorted(links, reverse=True):
+    for *_, i, j in sorted(links, reverse=True):
         joined = groups[i] + groups[j]
-        if agreement >= _SAME_OBJECT and len({sightings[index].tile for index in joined}) == len(joined):
+        if len({sightings[index].tile for index in joined}) == len(joined):
             for index in joined:
                 groups[index] = joined
     return [[sightings[x] for x in group] for index, group in enumerate(groups) if group[0] == index]
@@ -97,7 +104,8 @@ def _resolve(group: Sequence[_Sighting], tiles: np.ndarray, size: tuple[int, int
     room = _clearance(box, tiles, size)
     if whole := [each for each in group if room[each.tile] > margin]:
         return max(whole, key=lambda each: each.facts["scores"])
-    if room.max() > 2 * margin:  # a scrap of something that another tile has a better view of
+    # A scrap on a seam, where a tile with a better view saw no such object.
+    if room.max() > 2 * margin and all(room[each.tile] <= _ON_THE_SEAM for each in group):
         return None
     facts = max(group, key=lambda each: each.facts["scores"]).facts
     if "keypoints" in facts:
@@ -106,17 +114,18 @@ def _resolve(group: Sequence[_Sighting], tiles: np.ndarray, size: tuple[int, int
             "keypoints": points[scores.argmax(0), range(scores.shape[1])],
             "keypoint_scores": scores.max(0),
         }
-    crop = np.zeros(box[2:] - box[:2], bool)
-    for each in group:
-        top, left, bottom, right = each.box - np.tile(box[:2], 2)
-        crop[top:bottom, left:right] |= each.crop
-    return _Sighting(group[0].tile, box, crop, facts)
+    # A mask can pass its box.
+    extent = _hull(
+        [box, *(np.hstack([x.mask[:2], np.add(x.mask[:2], x.mask[2].shape)]) for x in group if x.mask[2].size)]
+    )
+    piece = functools.reduce(np.logical_or, (each.seen_in(extent) for each in group))
+    return _Sighting(group[0].tile, box, (extent[0], extent[1], piece), facts)
 
 
 def merge_tiles(
     size: tuple[int, int], tiles: np.ndarray, results: Sequence[dict[str, Any]], form: str | None
 ) -> dict[str, Any]:
-    """One result of `detect` from those for each of `tiles`, whose masks are crops or None."""
+    """One result of `detect` from those for each of `tiles`, whose masks are Patches or None."""
     sightings = [each for tile, found in enumerate(results) for each in _sightings(tile, tiles[tile, :2], found)]
     resolved = (_resolve(group, tiles, size) for group in _objects(sightings, tiles))
     kept = sorted(filter(None, resolved), key=lambda each: -each.facts["scores"])
@@ -125,6 +134,5 @@ def merge_tiles(
         values = np.array([each.facts[key] for each in kept], merged[key].dtype)
         merged[key] = values.reshape(-1, *merged[key].shape[1:])
     if merged["masks"] is not None:
-        placed: list[Placed] = [(each.box[0], each.box[1], each.crop) for each in kept]
-        merged["masks"] = in_form(form, size, merged["rois"], placed)
+        merged["masks"] = in_form(form, size, merged["rois"], (each.mask for each in kept))
     return merged

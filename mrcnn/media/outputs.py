@@ -1,8 +1,9 @@
 """The folder that `mrcnn detect` writes."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +14,28 @@ from mrcnn.drawing.detections import draw_detections
 from mrcnn.drawing.images import to_rgb8
 from mrcnn.files import atomic_path
 from mrcnn.keypoint_layout import KeypointLayout
-from mrcnn.media.sources import Frame, Source
+from mrcnn.media.sources import DRAWN_FOLDER, DRAWN_MARK, Frame, Source
 from mrcnn.media.tables import Writer, coco_writer, csv_writer
 from mrcnn.media.video import video_writer
 
-COCO_FILE, CSV_FILE, DRAWN, FRAMES = "detections.json", "detections.csv", "drawn", "frames"
+COCO_FILE, CSV_FILE, FRAMES = "detections.json", "detections.csv", "frames"
+
+
+def unused_folder(parent: Path, source: Path) -> Path:
+    """One that is named after `source`, with a number if that is taken."""
+    name = Path(os.path.abspath(source)).stem or "images"
+    folders = (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
+    return next(folder for folder in folders if not (folder.exists() and any(folder.iterdir())))
 
 
 def check_apart(out: Path, inputs: Iterable[Path]) -> None:
-    """Refuse an `out` in which an input could be overwritten, or from which results would be read next time."""
+    """Refuse an `out` in which an input could be overwritten."""
     real_out = Path(os.path.realpath(out))
-    written = [Path(os.path.realpath(out / name)) for name in (COCO_FILE, CSV_FILE, DRAWN, FRAMES)]
+    written = [Path(os.path.realpath(out / name)) for name in (COCO_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES)]
     for given in inputs:
         path = Path(os.path.realpath(given))
-        if real_out.is_relative_to(path):
-            raise ValueError(f"--out {out} is or lies in the input {given}. Choose a folder outside it.")
+        if real_out == path:
+            raise ValueError(f"--out {out} is the input itself. Choose another folder.")
         if any(path.is_relative_to(each) or Path(os.path.abspath(given)).is_relative_to(each) for each in written):
             raise ValueError(f"The input {given} lies where the results go, and could be overwritten. Change --out.")
 
@@ -36,7 +44,7 @@ def drawn_name(name: str) -> Path:
     """Never a photo's own name, or a reader of the JSON could take the drawing for the photo."""
     path = Path(name)
     keeps_format = path.suffix.lower() in (".jpg", ".jpeg", ".png")
-    return path.with_name(f"{path.stem}_detected{path.suffix}{'' if keeps_format else '.png'}")
+    return path.with_name(f"{path.stem}{DRAWN_MARK}{path.suffix[1:]}{'' if keeps_format else '.png'}")
 
 
 def _unlinked(path: Path) -> Path:
@@ -53,31 +61,50 @@ def _save(pixels: np.ndarray, path: Path) -> None:
 
 @contextlib.contextmanager
 def writing_results(
-    out: Path, source: Source, class_names: Sequence[str], layout: KeypointLayout | None, pictures: bool, frames: bool
+    out: Path,
+    source: Source,
+    class_names: Sequence[str],
+    layout: KeypointLayout | None,
+    report: Callable[[str], None],
+    *,
+    pictures: bool,
+    frames: bool,
 ) -> Iterator[Writer]:
-    """The tables and the video appear when the block ends. `frames` keeps the pixels that have no file of their own."""
-    with contextlib.ExitStack() as stack:
-        tables = [
-            stack.enter_context(coco_writer(out / COCO_FILE, class_names, layout)),
-            stack.enter_context(csv_writer(out / CSV_FILE, class_names)),
-        ]
-        append = None
+    """The tables and the video appear when the block ends. `frames` keeps the pixels that have no file of their own.
 
-        def write(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any]) -> None:
+    A picture that cannot be written goes to `report`, so that it does not cost the tables.
+    """
+    with (
+        coco_writer(out / COCO_FILE, class_names, layout) as write_coco,
+        csv_writer(out / CSV_FILE, class_names) as write_csv,
+        contextlib.ExitStack() as video,
+    ):
+        append: Any = None
+
+        def write_pictures(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any]) -> None:
             nonlocal append
-            for table in tables:
-                table(frame, pixels, found)
-            visible = np.atleast_3d(pixels)[..., :3]
             if frames and frame.path is None:
-                _save(to_rgb8(visible), out / FRAMES / frame.name)
+                _save(to_rgb8(pixels), out / FRAMES / frame.name)
             if not pictures:
                 return
-            drawn = draw_detections(visible, found, class_names, layout)
+            drawn = draw_detections(pixels, found, class_names, layout)
             if source.video is None:
-                return _save(drawn, out / DRAWN / drawn_name(frame.name))
+                return _save(drawn, out / DRAWN_FOLDER / drawn_name(frame.name))
             if append is None:
-                path = _unlinked(out / DRAWN / f"{source.video.path.stem}_detected.mp4")
-                append = stack.enter_context(video_writer(path, source.video.rate, drawn.shape))
+                path = _unlinked(out / DRAWN_FOLDER / f"{source.video.path.stem}{DRAWN_MARK}mp4")
+                append = video.enter_context(video_writer(path, source.video.rate, drawn.shape))
             append(drawn)
 
+        def write(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any]) -> None:
+            write_coco(frame, pixels, found)
+            write_csv(frame, pixels, found)
+            try:
+                write_pictures(frame, np.atleast_3d(pixels)[..., :3], found)
+            except (OSError, MemoryError) as error:
+                report(f"the picture of {frame.name}: {error}")
+
         yield write
+        try:
+            video.close()
+        except OSError as error:
+            report(str(error))

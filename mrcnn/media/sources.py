@@ -10,12 +10,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from mrcnn import datasets
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, files_under
+from mrcnn.datasets.formats.mask_images import MASK_FOLDERS
+from mrcnn.datasets.photos import IMAGE_SUFFIXES, files_under, fold
 from mrcnn.datasets.problems import some
 from mrcnn.media.video import VIDEO_SUFFIXES, VideoReader
 
+DRAWN_FOLDER, DRAWN_MARK = "drawn", "_detected."
+# Some of these cannot be read, and are listed so that they are reported.
+_PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm", ".tga")
 _ANNOTATION_SUFFIXES = (".json", ".csv", ".xml", ".yaml", ".yml", ".mdb")
 
 
@@ -40,11 +45,11 @@ def open_source(path: Path, split: str | None = None) -> Source:
     if not path.exists():
         raise FileNotFoundError(f"There is no {path}. Pass an image, a video, a folder or an annotation file.")
     if path.is_dir():
-        return _from_folder(path, split)
+        return _from_dataset(path, split) if split else _from_folder(path)
     if not path.is_file():
         raise ValueError(f"{path} is a device or a pipe. Save its content to a file first.")
     if suffix in _ANNOTATION_SUFFIXES:
-        return _from_dataset(path, _splits(path), split)
+        return _from_dataset(path, split)
     if split:
         raise ValueError(f"--split chooses among a dataset's images, and {path.name} is one file. Leave it out.")
     if suffix in VIDEO_SUFFIXES:
@@ -54,7 +59,7 @@ def open_source(path: Path, split: str | None = None) -> Source:
 
 
 def _video_frames(video: VideoReader) -> Iterator[Frame]:
-    for number, pixels in enumerate(video):
+    for number, pixels in video:
         yield Frame(f"{video.path.stem}_{number:06d}.jpg", None, functools.partial(np.asarray, pixels))
 
 
@@ -62,7 +67,12 @@ def _file_frame(file: Path, root: Path) -> Frame:
     def load() -> np.ndarray:
         if file.exists() and not file.is_file():
             raise OSError(f"{file} is a device or a pipe, not an image.")
-        return datasets.read_image(file)
+        try:
+            return datasets.read_image(file)
+        except OSError as error:
+            if isinstance(error.__cause__, Image.DecompressionBombError):
+                raise OSError(f"{file} has too many pixels. Pass a larger --max-megapixels, and --tile.") from error
+            raise
 
     return Frame(file.relative_to(root).as_posix(), file, load)
 
@@ -76,43 +86,65 @@ def _splits(path: Path) -> dict[str, Any]:
     return datasets.load_splits(path, class_attribute="", label_values="objects", warn=False, strict=False)
 
 
-def _from_folder(folder: Path, split: str | None) -> Source:
-    """A dataset is recognised so that its label images are not taken for photos."""
-    if videos := files_under(folder, *VIDEO_SUFFIXES):
-        names = some([video.name for video in videos])
-        warnings.warn(f"The videos in {folder} are left out. Pass each by itself: {names}", stacklevel=2)
+def _from_folder(folder: Path) -> Source:
+    """Every picture under it. If it holds a dataset, also that one's other photos, and not its label images."""
+    if videos := [x.name for x in files_under(folder, *VIDEO_SUFFIXES) if not _is_drawing(x, folder)]:
+        warnings.warn(f"Videos in {folder} are left out. Pass each by itself: {some(videos)}", stacklevel=2)
+    photos: dict[Path, Any] = {x: None for x in files_under(folder, *_PICTURE_SUFFIXES) if not _is_drawing(x, folder)}
     try:
-        splits = _splits(folder)
-    except (FileNotFoundError, ValueError) as error:
-        if split:
-            raise
-        if isinstance(error, ValueError):
-            warnings.warn(f"Taking every image in {folder}, as its annotations cannot be read: {error}", stacklevel=2)
+        dataset: Any = datasets.choose_split(_splits(folder), None)
+    except FileNotFoundError:
+        pass
+    except ValueError as error:
+        warnings.warn(f"Taking every image in {folder}, as its annotations cannot be read: {error}", stacklevel=2)
     else:
-        return _from_dataset(folder, splits, split)
-    if not (files := files_under(folder, *IMAGE_SUFFIXES)):
+        if isinstance(dataset, datasets.CaffeDataset):
+            return _from_database(folder, dataset)
+        own = {file: photo for file, photo in _photos_of(dataset).items() if not photo.source_path}
+        embedded = {file.with_suffix("") for file, photo in own.items() if photo.embedded}
+        photos = {file: None for file in photos if file.with_suffix("") not in embedded} | own
+        if labels := [file for file in photos if file not in own and _is_label_image(file, folder)]:
+            warnings.warn(f"Left out {len(labels)} label image(s), such as {labels[0]}.", stacklevel=2)
+            photos = {file: photos[file] for file in sorted(photos.keys() - set(labels))}
+    if not photos:
         raise FileNotFoundError(f"Found no images in {folder}. Expected {', '.join(sorted(IMAGE_SUFFIXES))}.")
-    return _listed([_file_frame(file, folder) for file in files], folder)
+    return _from_photos(folder, photos)
 
 
-def _from_dataset(path: Path, splits: dict[str, Any], split: str | None) -> Source:
-    dataset: Any = datasets.choose_split(splits, split)
-    problems = getattr(dataset, "problems", [])
+def _is_drawing(file: Path, root: Path) -> bool:
+    return DRAWN_MARK in file.name and DRAWN_FOLDER in file.relative_to(root).parts
+
+
+def _is_label_image(file: Path, root: Path) -> bool:
+    names = map(fold, file.relative_to(root).parts[:-1])
+    return any(name in MASK_FOLDERS or name.startswith("segmentation") for name in names)
+
+
+def _photos_of(dataset: Any) -> dict[Path, Any]:
+    return {Path(os.path.abspath(info["path"])): info["photo"] for info in dataset.image_info}
+
+
+def _from_dataset(path: Path, split: str | None) -> Source:
+    dataset: Any = datasets.choose_split(_splits(path), split)
     if isinstance(dataset, datasets.CaffeDataset):
-        frames = [
-            Frame(
-                f"{number:08d}_{re.sub(r'[^A-Za-z0-9_-]', '_', info['id'])[:100]}.png",
-                None,
-                functools.partial(dataset.load_image, number),
-            )
-            for number, info in enumerate(dataset.image_info)
-        ]
-        return _listed(frames, path)
-    photos = {Path(os.path.abspath(info["path"])): info["photo"] for info in dataset.image_info}
-    # Whoever passes a folder wants its unlabelled photos too.
-    for unlisted in (Path(x.file) for x in problems if x.kind == "unlisted" and path.is_dir() and not split):
-        for file in files_under(unlisted, *IMAGE_SUFFIXES) if unlisted.is_dir() else [unlisted]:
-            photos.setdefault(file, None)
+        return _from_database(path, dataset)
+    source = _from_photos(path, _photos_of(dataset))
+    source.faults = [
+        f"{x.source} lists {x.detail}, which is missing." if x.kind == "missing" else x.detail
+        for x in dataset.problems
+        if x.kind in ("missing", "unreadable")
+    ]
+    return source
+
+
+def _from_database(path: Path, dataset: Any) -> Source:
+    keys = (re.sub(r"[^A-Za-z0-9_-]", "_", info["id"])[:100] for info in dataset.image_info)
+    frames = [Frame(f"{n:08d}_{key}.png", None, functools.partial(dataset.load_image, n)) for n, key in enumerate(keys)]
+    return _listed(frames, path)
+
+
+def _from_photos(path: Path, photos: dict[Path, Any]) -> Source:
+    """`photos` has each file's record in a dataset, or None."""
     root = Path(os.path.commonpath([file.parent for file in photos] + [path] * path.is_dir()))
     frames = [
         Frame(f"{file.relative_to(root).as_posix()}.png", None, photo.embedded)
@@ -120,11 +152,4 @@ def _from_dataset(path: Path, splits: dict[str, Any], split: str | None) -> Sour
         else _file_frame(file, root)
         for file, photo in photos.items()
     ]
-    source = _listed(frames, path)
-    source.files += [*photos, *(Path(problem.source) for problem in problems)]
-    source.faults = [
-        f"{x.source} lists {x.detail}, which is missing." if x.kind == "missing" else x.detail
-        for x in problems
-        if x.kind in ("missing", "unreadable", "malformed")
-    ]
-    return source
+    return _listed(frames, path)

@@ -1,4 +1,4 @@
-"""Detections as COCO JSON and as CSV, written as they come. Their masks are crops, or None."""
+"""Detections as COCO JSON and as CSV, written as they come. Their masks are Patches, or None."""
 
 import contextlib
 import csv
@@ -27,7 +27,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 def _areas(found: Mapping[str, Any]) -> list[int]:
     if found["masks"] is None:
         return [(y2 - y1) * (x2 - x1) for y1, x1, y2, x2 in found["rois"].tolist()]
-    return [int(np.count_nonzero(crop)) for crop in found["masks"]]
+    return [int(np.count_nonzero(crop)) for crop in found["masks"].pieces]
 
 
 def _as_text(value: str) -> str:
@@ -70,7 +70,8 @@ def _annotations(found: Mapping[str, Any], size: tuple[int, ...]) -> Iterator[di
         }
         record |= {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": area, "iscrowd": 0}
         if found["masks"] is not None:
-            record["segmentation"] = run_lengths(size, y1, x1, found["masks"][index])
+            top, left = found["masks"].boxes[index, :2].tolist()
+            record["segmentation"] = run_lengths(size, top, left, found["masks"].pieces[index])
         if "keypoints" in found:
             for key in ("keypoints", "keypoint_scores"):
                 record[key] = found[key][index].astype(float).round(3).ravel().tolist()
@@ -94,7 +95,7 @@ def coco_writer(path: Path, class_names: Sequence[str], layout: KeypointLayout |
             size, images = pixels.shape[:2], images + 1
             image = {"id": images, "file_name": frame.name, "height": size[0], "width": size[1]}
             file.write(
-                "," * (images > 1) + "\n" + json.dumps(image | ({"path": str(frame.path)} if frame.path else {}))
+                "," * (images > 1) + "\n" + json.dumps(image | ({"source_path": str(frame.path)} if frame.path else {}))
             )
             for record in _annotations(found, size):
                 annotations += 1

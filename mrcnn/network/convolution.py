@@ -49,8 +49,9 @@ class Conv2D(keras.layers.Conv2D):
             scale, shift = norm.scale_and_shift(norm.moving_mean, norm.moving_variance)
             kernel, bias = kernel * scale, shift if bias is None else bias * scale + shift
         large = self.map_stride is not None and allowed.image_side >= _SMALLEST_SIDE * self.map_stride
-        result = convolve(inputs, tf.cast(kernel, inputs.dtype), self.strides[0], self.padding.upper(), large)
+        kernel = tf.cast(kernel, inputs.dtype)
+        if max(self.dilation_rate) > 1 or len(set(self.strides)) > 1:  # a script has changed the layer
+            result = self.convolution_op(inputs, kernel)
+        else:
+            result = convolve(inputs, kernel, self.strides[0], self.padding.upper(), large)
         return self.activation(result if bias is None else tf.nn.bias_add(result, tf.cast(bias, inputs.dtype)))
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "map_stride": self.map_stride}

@@ -105,11 +105,11 @@ def test_a_video_gives_a_video_and_frames_that_the_reader_opens(detect, tmp_path
 
 
 def test_a_video_that_is_cut_off_is_reported_and_its_start_is_kept(detect, tmp_path, capsys):
-    clip = write_video(tmp_path / "clip.avi", 12)
+    clip = write_video(tmp_path / "clip.avi", 24)
     clip.write_bytes(clip.read_bytes()[: clip.stat().st_size * 2 // 3])
     assert detect(clip, "--no-pictures") == 1
-    assert "of the 12 frames" in capsys.readouterr().err
-    assert 0 < len(COCO(tmp_path / "out/detections.json").imgs) < 12
+    assert "of the 24 frames" in capsys.readouterr().err
+    assert 0 < len(COCO(tmp_path / "out/detections.json").imgs) < 24
     assert not (tmp_path / "out/drawn").exists()
 
 
@@ -123,10 +123,7 @@ def test_ctrl_c_keeps_the_results_so_far(detect, model, photos, tmp_path, monkey
 def test_an_input_is_never_overwritten(detect, photos, tmp_path, capsys):
     assert detect(photos / "=a.png") == 0
     before = contents(tmp_path)
-    for source in (
-        tmp_path,
-        *(tmp_path / "out" / x for x in ("", "drawn", "drawn/=a_detected.png", "detections.json")),
-    ):
+    for source in (tmp_path / "out" / x for x in ("", "drawn", "drawn/=a_detected.png", "detections.json")):
         assert detect(source) == 1
         assert "--out" in capsys.readouterr().err
     assert contents(tmp_path) == before
@@ -136,8 +133,25 @@ def test_an_input_is_never_overwritten(detect, photos, tmp_path, capsys):
     assert contents(photos).items() <= before.items()
 
 
-def test_nothing_usable_leaves_earlier_results_alone(detect, photos, tmp_path, capsys):
-    assert detect(photos, "--tile", 64) == 0
+@pytest.mark.usefixtures("detect")
+def test_by_default_each_run_has_its_own_folder_and_earlier_results_are_not_read(photos, monkeypatch):
+    monkeypatch.chdir(photos)
+    assert main(["detect", str(TRAINED), "."]) == 0
+    exports.write(photos / "new.png", PHOTOS["=a.png"])
+    assert main(["detect", str(TRAINED), "."]) == 0
+    assert [len(COCO(f"runs/detect/{name}/detections.json").imgs) for name in ("photos", "photos-2")] == [3, 4]
+
+
+def test_a_picture_that_cannot_be_written_does_not_cost_the_tables(detect, photos, tmp_path):
+    (photos / "=a.png").rename(photos / f"{'a' * 250}.png")
+    assert detect(photos) == 1
+    assert len(COCO(tmp_path / "out/detections.json").imgs) == 3
+
+
+def test_nothing_usable_leaves_earlier_results_alone(detect, model, photos, tmp_path, capsys):
+    assert detect(photos / "b/a.png", "--tile", 64) == 0
+    tiled = model.detect([PHOTOS["b/a.png"]], masks="rle", tile=64)[0]["masks"]
+    assert [x["segmentation"] for x in COCO(tmp_path / "out/detections.json").anns.values()] == tiled
     before = contents(tmp_path / "out")
     for name in ("bad.jpg", "bad.mp4"):
         (tmp_path / name).write_text("text")
@@ -150,7 +164,10 @@ def test_a_datasets_photos_are_taken_with_the_unlabelled_ones_but_not_its_masks(
     for name in ("images/a.png", "images/b.png"):
         exports.write(tmp_path / "labels" / name, PHOTOS["=a.png"])
     exports.write(tmp_path / "labels/masks/a.png", np.eye(64, dtype=np.uint8))
-    assert [frame.name for frame in open_source(tmp_path / "labels").frames()] == ["images/a.png", "images/b.png"]
+    exports.write(tmp_path / "labels/new/c.png", PHOTOS["=a.png"])
+    with pytest.warns(UserWarning, match="1 label image"):
+        names = [frame.name for frame in open_source(tmp_path / "labels").frames()]
+    assert names == ["images/a.png", "images/b.png", "new/c.png"]
 
     listed = [{"id": 1, "file_name": "a.png"}, {"id": 2, "file_name": "gone.png"}]
     (file := tmp_path / "labels/coco.json").write_text(json.dumps({"images": listed, "annotations": []}))

@@ -116,6 +116,9 @@ def test_small_masks_unmold_to_the_full_ones_and_an_export_replaces_an_earlier_o
         MaskRCNN.from_checkpoint(TRAINED).detect([image])[0],
     )
     np.testing.assert_array_equal(unmold_mask(got["masks"][0], got["boxes"][0], image.shape), want["masks"][..., 0])
+    (tmp_path / "out/1/assets.extra/tf_serving_warmup_requests").touch()
+    with pytest.raises(FileExistsError):
+        model.export(tmp_path / "out/1")
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["1"]
     assert json.loads((tmp_path / "out/1/assets.extra/names.json").read_text()) == {"class_names": Data().class_names}
 
@@ -124,7 +127,7 @@ def test_an_export_never_replaces_other_files_and_explains_what_it_cannot_do(tmp
     model = MaskRCNN("inference", tiny_config(), None)
     (tmp_path / "notes.txt").write_text("mine")
     for path in (tmp_path, tmp_path / "notes.txt"):
-        with pytest.raises(FileExistsError, match="other than a SavedModel"):
+        with pytest.raises(FileExistsError, match="other than an earlier export"):
             model.export(path)
     with pytest.raises(ValueError, match=r"ends in \.onnx"):
         model.export(tmp_path / "model.h5")

@@ -3,14 +3,20 @@ import numpy as np
 import pytest
 
 from mrcnn.geometry.masks import cut_out
+from mrcnn.geometry.patches import Patches
 from mrcnn.geometry.tiles import merge_tiles, tile_boxes
 
 
 def perfect_detector(labels):
     """Each label of a tile is a detection, however little of it shows. Its score names it."""
     numbers = np.setdiff1d(labels, 0)
-    boxes, crops = cut_out(labels[..., None] == numbers)
-    return {"rois": boxes, "class_ids": np.int32(numbers % 2 + 1), "scores": np.float32(numbers / 100), "masks": crops}
+    masks = Patches.from_dense(labels[..., None] == numbers)
+    return {
+        "rois": masks.boxes,
+        "class_ids": np.int32(numbers % 2 + 1),
+        "scores": np.float32(numbers / 100),
+        "masks": masks,
+    }
 
 
 def tiled(labels, side, overlap, form="full"):
@@ -41,6 +47,13 @@ def test_objects_of_any_size_come_out_whole_and_once(seed):
     np.testing.assert_allclose(found["scores"], numbers / 100)
     np.testing.assert_array_equal(found["masks"], labels[..., None] == numbers)
     np.testing.assert_array_equal(found["rois"], cut_out(found["masks"])[0])
+
+
+def test_an_object_that_two_tiles_name_differently_comes_out_once():
+    labels, tiles = np.zeros((64, 96), np.uint8), tile_boxes((64, 96), 64, 32)
+    labels[10:20, 40:50] = 1
+    found = merge_tiles((64, 96), tiles, [perfect_detector(labels[:, :64]), perfect_detector(2 * labels[:, 32:])], None)
+    assert (found["rois"].tolist(), found["class_ids"].tolist()) == ([[10, 40, 20, 50]], [1])
 
 
 def test_an_image_without_objects_gives_empty_arrays():

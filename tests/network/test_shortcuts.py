@@ -1,10 +1,12 @@
 """The quicker forms of convolution, against TensorFlow's own and against the Keras graph, which takes none."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from mrcnn.model import MaskRCNN
+from mrcnn.model import MaskRCNN, resnet_graph
 from mrcnn.network import convolution, shortcuts
 from mrcnn.network.variables import flat_variables
 from mrcnn.network.winograd import winograd_convolution
@@ -43,9 +45,12 @@ def test_a_gradient_that_is_not_finite_is_not_taken_for_none():
     assert np.isnan(tape.gradient(loss, kernel)).any()
 
 
-@pytest.mark.parametrize("train_bn", [False, None])
-def test_the_pyramid_and_its_gradients_are_the_same_with_shortcuts(train_bn, monkeypatch):
-    config = tiny_config(BACKBONE="torch_resnet18", TOP_DOWN_PYRAMID_SIZE=128, TRAIN_BN=train_bn)
+@pytest.mark.parametrize(
+    ("backbone", "train_bn", "quick"), [("torch_resnet18", None, 9), ("resnet50", False, 13), (resnet_graph, False, 3)]
+)
+def test_the_pyramid_and_its_gradients_are_the_same_with_shortcuts(backbone, train_bn, quick, monkeypatch):
+    backbone = backbone if isinstance(backbone, str) else partial(backbone, architecture="resnet50")
+    config = tiny_config(BACKBONE=backbone, TOP_DOWN_PYRAMID_SIZE=128, TRAIN_BN=train_bn)
     pyramid, rng = MaskRCNN("training", config, None).keras_model.parts.network.pyramid, np.random.default_rng(0)
     for key, variable in flat_variables(pyramid).items():
         if len(variable.shape) == 1:
@@ -67,7 +72,7 @@ def test_the_pyramid_and_its_gradients_are_the_same_with_shortcuts(train_bn, mon
     assert not calls
     with shortcuts.allowing(shortcuts.Shortcuts(training=True, target="cpu", image_side=1024)):
         levels, got = run()
-    assert len(calls) == 9
+    assert len(calls) == quick
     for a, b in zip(levels, want_levels, strict=True):
         assert_close(a, b, 1e-4)
     for key in variables:

@@ -90,7 +90,7 @@ def _photos(entries: Iterable[dict[str, Any]]) -> dict[Any, Photo]:
         if not isinstance(name, str) or key is None:
             raise ValueError(f'each image should have an "id" and a "file_name", but one is {reprlib.repr(entry)}')
         photo = photos.setdefault(key, Photo(name, [], stated_size(entry.get("height"), entry.get("width"), name)))
-        photo.last_known_path = entry.get("path")
+        photo.source_path = entry.get("source_path")
         if photo.name != name:
             raise ValueError(f"the images {photo.name} and {name} both have the id {key!r}")
     return photos

@@ -6,13 +6,16 @@ from typing import Any
 from mrcnn.config import Config
 from mrcnn.network.backbones.applications import APPLICATIONS
 from mrcnn.network.backbones.declaration import Backbone
-from mrcnn.network.backbones.resnet import RESNET_BLOCKS, resnet_graph
+from mrcnn.network.backbones.resnet import RESNET_BLOCKS, resnet_stages
 from mrcnn.network.backbones.tiny import tiny_graph
 from mrcnn.network.backbones.torch_resnet import designed_resnet_graph
 from mrcnn.resnet_designs import RESNET_DESIGNS
 
 _BUILT_IN = {
-    **{name: Backbone(partial(resnet_graph, architecture=name, stage5=True), exact=True) for name in RESNET_BLOCKS},
+    **{
+        name: Backbone(partial(resnet_stages, architecture=name, stage5=True, shortcuts=True), exact=True)
+        for name in RESNET_BLOCKS
+    },
     **{
         name: Backbone(partial(designed_resnet_graph, design=x), x.mean, x.std, x.imagenet, exact=True)
         for name, x in RESNET_DESIGNS.items()

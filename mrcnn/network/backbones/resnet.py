@@ -12,6 +12,17 @@ from mrcnn.network.convolution import Conv2D
 RESNET_BLOCKS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
 
 
+def _conv_bn(
+    x: Any, shape: Sequence[Any], names: Sequence[str], use_bias: bool, train_bn: bool | None, map_stride: int | None
+) -> Any:
+    """Without `map_stride`, from plain layers: users rewire, clone and serialise what the public functions build."""
+    norm = BatchNorm(name=names[1])
+    if map_stride is None:
+        return norm(keras.layers.Conv2D(*shape, use_bias=use_bias, name=names[0])(x), training=train_bn)
+    conv = Conv2D(*shape, use_bias=use_bias, map_stride=map_stride, name=names[0])
+    return conv.feeding(norm)(conv(x), training=train_bn)
+
+
 def _bottleneck(
     source: Any,
     kernel_size: int,
@@ -20,13 +31,13 @@ def _bottleneck(
     shortcut_strides: Any,
     use_bias: bool,
     train_bn: bool | None,
+    map_stride: int | None = None,
 ) -> Any:
     """One residual block; without `shortcut_strides` its input is added as it is."""
 
     def branch(x: Any, name: str, width: int, size: int, strides: Any = 1) -> Any:
-        options = {"use_bias": use_bias, "map_stride": 2 ** int(label[0]) if label[0].isdecimal() else None}
-        conv = Conv2D(width, size, strides, "same", name=f"res{label}_branch{name}", **options)
-        return conv.feeding(BatchNorm(name=f"bn{label}_branch{name}"))(conv(x), training=train_bn)
+        names, shape = (f"res{label}_branch{name}", f"bn{label}_branch{name}"), (width, size, strides, "same")
+        return _conv_bn(x, shape, names, use_bias, train_bn, map_stride)
 
     x = keras.layers.Activation("relu")(branch(source, "2a", filters[0], 1, shortcut_strides or 1))
     x = keras.layers.Activation("relu")(branch(x, "2b", filters[1], kernel_size))
@@ -64,17 +75,19 @@ def conv_block(
 
 def resnet_graph(input_image: Any, architecture: str, stage5: bool = False, train_bn: bool | None = True) -> list[Any]:
     """Stages C1 to C5 of "resnet50" or "resnet101". C1 is taken after pooling; C5 is None without `stage5`."""
+    return resnet_stages(input_image, architecture, stage5, train_bn, shortcuts=False)
+
+
+def resnet_stages(image: Any, architecture: str, stage5: bool, train_bn: bool | None, shortcuts: bool) -> list[Any]:
     if architecture not in RESNET_BLOCKS:
         raise ValueError(f"Expected the architecture 'resnet50' or 'resnet101', received {architecture!r}.")
-    conv = Conv2D(64, 7, 2, name="conv1")
-    x = conv.feeding(BatchNorm(name="bn_conv1"))(conv(keras.layers.ZeroPadding2D(3)(input_image)), training=train_bn)
-    x = keras.layers.Activation("relu")(x)
-    stages = [keras.layers.MaxPooling2D(3, 2, "same")(x)]
+    x = keras.layers.ZeroPadding2D(3)(image)
+    x = _conv_bn(x, (64, 7, 2), ("conv1", "bn_conv1"), True, train_bn, 2 if shortcuts else None)
+    stages = [x := keras.layers.MaxPooling2D(3, 2, "same")(keras.layers.Activation("relu")(x))]
     for stage, blocks in enumerate(RESNET_BLOCKS[architecture][: 4 if stage5 else 3], 2):
-        width = 16 * 2**stage
-        filters = (width, width, 4 * width)
-        x = conv_block(stages[-1], 3, filters, stage, "a", (1, 1) if stage == 2 else (2, 2), train_bn=train_bn)
-        for letter in string.ascii_lowercase[1:blocks]:
-            x = identity_block(x, 3, filters, stage, letter, train_bn=train_bn)
+        width, map_stride = 16 * 2**stage, 2**stage if shortcuts else None
+        for letter in string.ascii_lowercase[:blocks]:
+            strides = None if letter != "a" else 1 if stage == 2 else 2
+            x = _bottleneck(x, 3, (width, width, 4 * width), f"{stage}{letter}", strides, True, train_bn, map_stride)
         stages.append(x)
     return stages if stage5 else [*stages, None]
