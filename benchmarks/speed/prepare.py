@@ -31,7 +31,11 @@ def train_briefly(balloons, folder):
     config = configure(512, **recipe.FINE_TUNING, **recipe.schedule(STEPS), STEPS_PER_EPOCH=STEPS)
     config.IMAGE_RESIZE_MODE = "fit"
     model = MaskRCNN("training", config, folder)
-    heads = [layer.name for layer in model.keras_model.layers if layer.name.startswith(("fpn", "rpn", "mrcnn"))]
+    heads = [
+        layer.name
+        for layer in model.keras_model.layers
+        if layer.weights and layer.name.startswith(("fpn", "rpn", "mrcnn"))
+    ]
     model.load_weights(folder / "made_up.h5", exclude=heads)
     model.train(balloons, None, 0.0004, 1, "heads", Flip())
     model.keras_model.save_weights(folder / "trained.h5")

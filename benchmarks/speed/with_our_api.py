@@ -81,7 +81,7 @@ def detect(job):
 def train(job):
     import keras
 
-    def note_step(*_):
+    def note_step(batch, logs):
         moments.append(time.perf_counter())
         if len(moments) > job["steps"]:
             finish(moments)
