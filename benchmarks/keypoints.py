@@ -12,7 +12,10 @@ from mrcnn.cli.demo import DemoConfig
 from mrcnn.cli.options import sized_config
 from mrcnn.cli.results import write_results
 from mrcnn.datasets.loading import with_images
-from mrcnn.geometry.boxes import extract_bboxes
+from mrcnn.drawing import sheets
+from mrcnn.drawing.detections import draw_detections
+from mrcnn.engine.runs import last_checkpoint
+from mrcnn.geometry.boxes import compute_overlaps, extract_bboxes
 from mrcnn.model import Flip, MaskRCNN
 from mrcnn.utils import Dataset
 
@@ -90,6 +93,19 @@ def people(arguments):
     vars(config).update(TOP_DOWN_PYRAMID_SIZE=64, RPN_HEAD_WIDTH=64, FPN_CLASSIF_FC_LAYERS_SIZE=256)
     vars(config).update(KEYPOINT_HEAD_WIDTH=96, KEYPOINT_HEAD_DEPTH=4, TRAIN_ROIS_PER_IMAGE=32, ROI_POSITIVE_RATIO=0.25)
     train(config, photos, photos, arguments.steps or 600, arguments.out, "timm/resnet18.a1_in1k", "heads", None)
+    draw_labelled_points(MaskRCNN.from_checkpoint(last_checkpoint(arguments.out, "train")), photos, arguments.out)
+
+
+def draw_labelled_points(model, photos, out):
+    """Each person's detection, with the points that it was taught: eight photos teach nothing about the others."""
+    tiles = []
+    for image_id in photos.image_ids:
+        found = model.detect([image := photos.load_image(image_id)])[0]
+        best = compute_overlaps(extract_bboxes(photos.load_mask(image_id)[0]), found["rois"]).argmax(1)
+        found = {key: None if values is None else values[best] for key, values in found.items()}
+        found["keypoint_scores"] = photos.load_keypoints(image_id)[..., 2]
+        tiles.append(sheets.tile(draw_detections(image, found, model.class_names, model.keypoint_layout)))
+    sheets.contact_sheet(tiles).save(out / "labelled_points.png")
 
 
 if __name__ == "__main__":
