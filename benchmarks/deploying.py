@@ -119,6 +119,7 @@ def tiles(checkpoint, data):
 def photo(checkpoint, form):
     """On generated shapes, with every class of every ROI allowed, so that all 100 slots fill."""
     filling = {"DETECTION_MIN_CONFIDENCE": 0, "DETECTION_CLASSES": "every", "DETECTION_MAX_INSTANCES": 100}
+    filling |= {"POST_NMS_ROIS_INFERENCE": 1000, "DETECTION_NMS_THRESHOLD": 0.5}
     model, picture = MaskRCNN.from_checkpoint(checkpoint, **filling), datasets.Shapes([0], 512).load_image(0)
     for _ in range(2):
         model.detect([cv2.resize(picture, (600, 400))], masks=None)

@@ -17,6 +17,7 @@ import timm
 import torch
 import torchvision
 from torchvision.models import detection
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.ops.misc import FrozenBatchNorm2d
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -139,11 +140,17 @@ def train(model, examples, parameters):
 @torch.no_grad()
 def detect(model, cases):
     found = []
+    small = []
+    hook = model.roi_heads.register_forward_hook(lambda _, __, outputs: small.append(outputs[0][0].get("masks")))
     for image, (short, long) in cases:
         model.transform.min_size, model.transform.max_size = (short,), long
         found.append({key: x.numpy() for key, x in model([as_tensor(image)])[0].items()})
         if "masks" in found[-1]:
             found[-1]["masks"] = found[-1]["masks"][:, 0] >= 0.5
+            boxes = torch.tensor(found[-1]["boxes"])
+            nudged = (paste_masks_in_image(small[-1], boxes + step, image.shape[:2]) for step in (-0.003, 0.003))
+            found[-1]["nudged_masks"] = [masks[:, 0].numpy() >= 0.5 for masks in nudged]
+    hook.remove()
     return found
 
 

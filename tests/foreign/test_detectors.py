@@ -61,15 +61,14 @@ def test_a_converted_mask_rcnn_detects_the_same(made, tmp_path):
     assert model.class_names == ["BG", "a", "b", "c"]
     assert made[1]["mask"][0]["scores"][0] > 0.5
     for got, want in compare(model, made[1]["mask"]):
+        ours, theirs = got["masks"].transpose(2, 0, 1), np.array([want["masks"], *want["nudged_masks"]])
+        ious = ((ours & theirs).sum((2, 3)) + 1e-9) / ((ours | theirs).sum((2, 3)) + 1e-9)
+        print(f"mask IoU: lowest {ious[0].min():.4f}, {sum(ious[0] < 0.98)} under 0.98; nudged {ious.max(0).min():.4f}")
+        assert ours.any()
         # torchvision truncates a grown box to whole pixels, so at a whole number rounding moves its mask by one.
-        grown = want["boxes"] + (want["boxes"] - np.roll(want["boxes"], 2, 1)) / 28
-        stable = (np.abs(grown - np.rint(grown)) > 0.003).all(1)
-        assert stable.mean() > 0.85
-        ours, theirs = got["masks"].transpose(2, 0, 1)[stable], want["masks"][stable]
-        shared, either = (ours & theirs).sum((1, 2)), (ours | theirs).sum((1, 2))
-        assert either.any()
-        print(f"lowest mask IoU: {(shared[either > 0] / either[either > 0]).min():.4f}, {(~stable).sum()} left out")
-        assert (shared >= 0.98 * either).all()
+        # Such a mask has to equal torchvision's own for a box 0.003 pixels away.
+        assert ious.max(0).min() >= 0.98
+        assert np.mean(ious[0] >= 0.98) >= 0.97
 
 
 def test_the_published_file_is_known_by_its_hash(made, monkeypatch):
