@@ -123,9 +123,10 @@ def test_ctrl_c_keeps_the_results_so_far(detect, model, photos, tmp_path, monkey
 def test_an_input_is_never_overwritten(detect, photos, tmp_path, capsys):
     assert detect(photos / "=a.png") == 0
     before = contents(tmp_path)
-    for source in (tmp_path / "out" / x for x in ("", "drawn", "drawn/=a_detected.png", "detections.json")):
+    for source in (tmp_path / "out" / x for x in ("drawn", "drawn/=a_detected.png", "detections.json")):
         assert detect(source) == 1
         assert "--out" in capsys.readouterr().err
+    assert detect(photos, "--out", photos) == 1
     assert contents(tmp_path) == before
     (link := tmp_path / "out/drawn/=a_detected.png").unlink()
     link.symlink_to(photos / "b/a.png")
