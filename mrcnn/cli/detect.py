@@ -128,7 +128,9 @@ def run(arguments: argparse.Namespace) -> int:
             report(shortfall)
         if not images:
             raise ValueError(f"No image of {arguments.source} could be used, so nothing was written.")
-    print(f"{objects} object(s) in {images} image(s){f', and {faults} skipped' * bool(faults)}. Results: {out}")
+    print(
+        f"{objects} object(s) in {images} image(s){f', with {faults} problem(s) above' * bool(faults)}. Results: {out}"
+    )
     if frame.path is None and not arguments.save_frames:
         print("These images have no files. To open the JSON as a dataset, run again with --save-frames.")
     return 128 + stop.number if stop.number else int(bool(faults))

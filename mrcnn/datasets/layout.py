@@ -27,6 +27,7 @@ from mrcnn.datasets.text import read_json
 # (the split, if its name says; what was read)
 Found = list[tuple[str | None, Annotations]]
 
+PREDICTION_FILES = ("detections.json", "detections.csv")
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "json", "jsons", "labels")
 _ANNOTATION_WORDS = re.compile(rb'"(shapes|regions|images|annotations)"\s*:|<annotation[ >]')
 # The rest of COCO's own download.
@@ -87,7 +88,13 @@ def _holds_one_photos_masks(folder: Path) -> bool:
     return not split_named(folder.name) or len(with_suffix(contents(masks), *IMAGE_SUFFIXES)) > 1
 
 
+def holds_predictions(folder: Path) -> bool:
+    """Whether `mrcnn detect` wrote it. Its results are labels only for whoever passes that folder itself."""
+    return all((folder / name).is_file() for name in PREDICTION_FILES)
+
+
 def _read_subfolders(folder: Path, subfolders: Sequence[Path], opened: set[Path], depth: int) -> Found:
+    subfolders = [each for each in subfolders if not holds_predictions(each)]
     by_folder = {each: _read_folder(each, opened, depth - 1) for each in subfolders} if depth else {}
     found = [(split_named(each.name) or split, read) for each in by_folder for split, read in by_folder[each]]
     all_named = all(split for split, _ in found)

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mrcnn.datasets.layout import PREDICTION_FILES
 from mrcnn.drawing.detections import draw_detections
 from mrcnn.drawing.images import to_rgb8
 from mrcnn.files import atomic_path
 from mrcnn.keypoint_layout import KeypointLayout
-from mrcnn.media.sources import DRAWN_FOLDER, DRAWN_MARK, Frame, Source
+from mrcnn.media.sources import DRAWN_FOLDER, DRAWN_MARK, FRAMES_FOLDER, Frame, Source
 from mrcnn.media.tables import Writer, coco_writer, csv_writer
 from mrcnn.media.video import video_writer
 
-COCO_FILE, CSV_FILE, FRAMES = "detections.json", "detections.csv", "frames"
+COCO_FILE, CSV_FILE = PREDICTION_FILES
 
 
 def unused_folder(parent: Path, source: Path) -> Path:
@@ -31,7 +32,7 @@ def unused_folder(parent: Path, source: Path) -> Path:
 def check_apart(out: Path, inputs: Iterable[Path]) -> None:
     """Refuse an `out` in which an input could be overwritten."""
     real_out = Path(os.path.realpath(out))
-    written = [Path(os.path.realpath(out / name)) for name in (COCO_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES)]
+    written = [Path(os.path.realpath(out / name)) for name in (COCO_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES_FOLDER)]
     for given in inputs:
         path = Path(os.path.realpath(given))
         if real_out == path:
@@ -82,9 +83,9 @@ def writing_results(
         append: Any = None
 
         def write_pictures(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any]) -> None:
-            nonlocal append
+            nonlocal append, pictures
             if frames and frame.path is None:
-                _save(to_rgb8(pixels), out / FRAMES / frame.name)
+                _save(to_rgb8(pixels), out / FRAMES_FOLDER / frame.name)
             if not pictures:
                 return
             drawn = draw_detections(pixels, found, class_names, layout)
@@ -92,7 +93,8 @@ def writing_results(
                 return _save(drawn, out / DRAWN_FOLDER / drawn_name(frame.name))
             if append is None:
                 path = _unlinked(out / DRAWN_FOLDER / f"{source.video.path.stem}{DRAWN_MARK}mp4")
-                append = video.enter_context(video_writer(path, source.video.rate, drawn.shape))
+                pictures = False  # if it fails to open, once is enough
+                append, pictures = video.enter_context(video_writer(path, source.video.rate, drawn.shape)), True
             append(drawn)
 
         def write(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any]) -> None:

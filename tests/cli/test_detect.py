@@ -143,6 +143,13 @@ def test_by_default_each_run_has_its_own_folder_and_earlier_results_are_not_read
     assert [len(COCO(f"runs/detect/{name}/detections.json").imgs) for name in ("photos", "photos-2")] == [3, 4]
 
 
+def test_results_inside_a_dataset_do_not_become_its_labels(detect, tmp_path):
+    exports.labelme(tmp_path / "data", "photos", exports.scenes(0, 2))
+    assert detect(tmp_path / "data/photos", "--out", tmp_path / "data/runs/val") == 0
+    with pytest.warns(UserWarning, match="detections.json"):
+        assert datasets.load(tmp_path / "data").num_images == 2
+
+
 def test_a_picture_that_cannot_be_written_does_not_cost_the_tables(detect, photos, tmp_path):
     (photos / "=a.png").rename(photos / f"{'a' * 250}.png")
     assert detect(photos) == 1
