@@ -337,5 +337,8 @@ class Network:
         counted &= sample.class_ids[..., None] > 0
         # The head sees only ROIs with a point to learn from, and never an empty batch.
         places, real = pack_slots(tf.reduce_any(counted, -1))
-        rois, cells, counted = (tf.gather_nd(x, places) for x in (sample.rois, cells, counted))
-        return keypoint_loss(cells, counted & real[:, None], head.logits(rois, places[:, 0], batch["metas"], levels))
+        # A GPU cannot gather bools.
+        rois, cells, flags = (tf.gather_nd(x, places) for x in (sample.rois, cells, tf.cast(counted, tf.float32)))
+        return keypoint_loss(
+            cells, (flags > 0) & real[:, None], head.logits(rois, places[:, 0], batch["metas"], levels)
+        )
