@@ -123,6 +123,17 @@ def test_small_masks_unmold_to_the_full_ones_and_an_export_replaces_an_earlier_o
     assert json.loads((tmp_path / "out/1/assets.extra/names.json").read_text()) == {"class_names": Data().class_names}
 
 
+@pytest.mark.slow
+def test_a_backbone_with_gelu_converts_to_onnx(tmp_path):
+    def backbone(image, **_):
+        layers = (tf.keras.layers.Conv2D(8, 2**n, 2**n, activation="gelu", name=f"c{n}") for n in range(2, 6))
+        return [layer(image / 50) for layer in layers]
+
+    model, images = MaskRCNN("inference", tiny_config(BACKBONE=staticmethod(backbone)), None), {"one": IMAGES["64x64"]}
+    model.export(tmp_path / "model.onnx")
+    assert sum(assert_agrees(model, run_elsewhere(tmp_path / "model.onnx", images), images))
+
+
 def test_an_export_never_replaces_other_files_and_explains_what_it_cannot_do(tmp_path, monkeypatch):
     model = MaskRCNN("inference", tiny_config(), None)
     (tmp_path / "notes.txt").write_text("mine")
