@@ -17,7 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install --editable '.[dev]'
+      - run: pip install --editable '.[dev,torch]'
       - run: ruff check . && ruff format --check . && mypy && lint-imports
       - run: pytest -m 'not shared'
         env:
