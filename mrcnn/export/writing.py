@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
@@ -71,24 +72,21 @@ def _write_saved_model(path: Path, function: Any, variables: Sequence[Any], name
         (folder / _NAMES_FILE).write_text(json.dumps(names, indent=2) + "\n")
 
 
-def _spell_out_erfc(graph: Any) -> None:
-    """TensorFlow's GELU uses erfc, which the converter leaves as it is and ONNX lacks."""
-    from onnx import TensorProto, helper
-
-    for index in reversed([index for index, node in enumerate(graph.node) if node.op_type == "Erfc"]):
-        (x,), (result,) = graph.node[index].input, graph.node[index].output
-        one, erf = f"{result}/one", f"{result}/erf"
-        graph.initializer.append(helper.make_tensor(one, TensorProto.FLOAT, [], [1]))
-        graph.node[index].CopyFrom(helper.make_node("Sub", [one, erf], [result]))
-        graph.node.insert(index, helper.make_node("Erf", [x], [erf]))
+def _erfc_as_one_less_erf(graph: Any, node: Any, *_: Any) -> None:
+    """TensorFlow's GELU uses erfc, which ONNX lacks."""
+    one = graph.make_const(f"{node.name}/one", np.ones((), np.float32))
+    erf = graph.make_node("Erf", list(node.input))
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 def _write_onnx(path: Path, function: Any, names: Mapping[str, list[str]]) -> None:
     import onnx
     import tf2onnx
 
-    model, _ = tf2onnx.convert.from_function(function, function.input_signature, opset=ONNX_OPSET)
-    _spell_out_erfc(model.graph)
+    model, _ = tf2onnx.convert.from_function(
+        function, function.input_signature, opset=ONNX_OPSET, custom_op_handlers={"Erfc": (_erfc_as_one_less_erf, [])}
+    )
     onnx.helper.set_model_props(model, {key: json.dumps(values) for key, values in names.items()})
     try:  # the converter only logs what it fails on
         onnx.checker.check_model(model)

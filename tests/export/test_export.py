@@ -124,13 +124,14 @@ def test_small_masks_unmold_to_the_full_ones_and_an_export_replaces_an_earlier_o
 
 
 @pytest.mark.slow
-def test_a_backbone_with_gelu_converts_to_onnx(tmp_path):
+def test_a_backbone_with_gelu_converts_to_onnx(tmp_path, caplog):
     def backbone(image, **_):
         layers = (tf.keras.layers.Conv2D(8, 2**n, 2**n, activation="gelu", name=f"c{n}") for n in range(2, 6))
         return [layer(image / 50) for layer in layers]
 
     model, images = MaskRCNN("inference", tiny_config(BACKBONE=staticmethod(backbone)), None), {"one": IMAGES["64x64"]}
     model.export(tmp_path / "model.onnx")
+    assert "not supported" not in caplog.text
     assert sum(assert_agrees(model, run_elsewhere(tmp_path / "model.onnx", images), images))
 
 
