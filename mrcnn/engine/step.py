@@ -129,6 +129,9 @@ class TrainingStep:
     def _objective(self, batch: dict[str, tf.Tensor], training: bool) -> tuple[tf.Tensor, tf.Tensor]:
         """This replica's share of the total loss, and the whole batch's losses in the order of `log_names`."""
         sums, counts = map(tf.stack, zip(*self.network.compute_losses(batch, training), strict=True))
+        if batch["images"].dtype.is_floating:
+            # The network may hide a bad pixel: oneDNN's fused convolution and ReLU makes 0 of NaN.
+            sums += tf.where(tf.reduce_all(tf.math.is_finite(batch["images"])), 0.0, np.nan)
         all_sums, all_counts = tf.unstack(sum_over_replicas(tf.stack([sums, counts])), 2)
         weights = tf.constant([self.config.LOSS_WEIGHTS.get(name, 1.0) for name in self.log_names[1:]], tf.float32)
         weights /= tf.maximum(all_counts, 1)

@@ -61,6 +61,24 @@ def test_a_fault_on_one_replica_changes_nothing_on_any(stepping, replica, pixel,
     np.testing.assert_equal(everything(), before)
 
 
+def forgiving_backbone(image, stage5, train_bn):
+    """Makes 0 of NaN on every processor, as oneDNN's fused convolution and ReLU does on some."""
+    cleaned = keras.layers.Lambda(lambda x: tf.where(tf.math.is_nan(x), 0.0, x), output_shape=image.shape[1:])(image)
+    return tiny_graph(cleaned, train_bn)
+
+
+def test_an_image_with_nan_is_skipped_though_the_backbone_hides_it():
+    config = tiny_config(BACKBONE=staticmethod(forgiving_backbone))
+    model = MaskRCNN("training", config, None)
+    model.set_trainable("mrcnn_mask")
+    step, example = TrainingStep(model.inner_model, config), ExampleSource(Data(), config, 0).example(0)
+    example.image = example.image.astype(np.float32)
+    assert step.train([[example]], 0.01, 0.9, 1).applied
+    example.image[30, 30, 0] = np.nan
+    assert not step.train([[example]], 0.01, 0.9, 1).applied
+    assert np.isnan(step.evaluate([example])).all()
+
+
 def test_skipped_steps_are_logged_and_a_run_of_them_stops_training(tmp_path, caplog):
     data = Data(4, {2: "nan"})
     model = MaskRCNN("training", tiny_config(STEPS_PER_EPOCH=8, MAX_SKIPPED_STEPS=3), tmp_path)
