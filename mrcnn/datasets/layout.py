@@ -21,13 +21,13 @@ from mrcnn.datasets.photos import (
     split_named,
     with_suffix,
 )
+from mrcnn.datasets.predictions import COCO_FILE, holds_predictions, is_result
 from mrcnn.datasets.records import Annotations
 from mrcnn.datasets.text import read_json
 
 # (the split, if its name says; what was read)
 Found = list[tuple[str | None, Annotations]]
 
-PREDICTION_FILES = ("detections.json", "detections.csv")
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "json", "jsons", "labels")
 _ANNOTATION_WORDS = re.compile(rb'"(shapes|regions|images|annotations)"\s*:|<annotation[ >]')
 # The rest of COCO's own download.
@@ -39,6 +39,8 @@ def read_path(path: Path) -> Found:
     suffix, opened = path.suffix.lower(), set[Path]()
     if path.is_dir():
         found = _read_folder(path, opened, limits.DEEPEST_FOLDER)
+        if not found and holds_predictions(path):
+            found = _read_files([path / COCO_FILE], path, _above_annotations(path), opened)
         for file in files_under(path, ".json", ".xml") if found else ():
             if file not in opened and _ANNOTATION_WORDS.search(_start_of(file)):
                 found[0][1].report("spare_file", file, str(file.relative_to(path)))
@@ -70,10 +72,10 @@ def _read_folder(folder: Path, opened: set[Path], depth: int) -> Found:
         return [(None, Annotations("caffe", folder, folder, "record"))]
     if (described := yolo.description_in(folder)) and (listed := yolo.read_described(*described)):
         return list(listed.items())
-    entries = contents(folder)
+    entries = _without_results(folder)
     subfolders = [entry for entry in entries if entry.suffix.lower() not in IMAGE_SUFFIXES and entry.is_dir()]
     for place in (folder, *(each for each in subfolders if fold(each.name) in _ANNOTATION_FOLDERS)):
-        files = with_suffix(entries if place == folder else contents(place), ".json", ".csv", ".xml")
+        files = with_suffix(entries if place == folder else _without_results(place), ".json", ".csv", ".xml")
         if found := _read_files(files, place, _above_annotations(folder), opened):
             return found
     if any(_holds_one_photos_masks(each) for each in subfolders):
@@ -88,13 +90,11 @@ def _holds_one_photos_masks(folder: Path) -> bool:
     return not split_named(folder.name) or len(with_suffix(contents(masks), *IMAGE_SUFFIXES)) > 1
 
 
-def holds_predictions(folder: Path) -> bool:
-    """Whether `mrcnn detect` wrote it. Its results are labels only for whoever passes that folder itself."""
-    return all((folder / name).is_file() for name in PREDICTION_FILES)
+def _without_results(folder: Path) -> list[Path]:
+    return [entry for entry in contents(folder) if not is_result(folder, entry.name)]
 
 
 def _read_subfolders(folder: Path, subfolders: Sequence[Path], opened: set[Path], depth: int) -> Found:
-    subfolders = [each for each in subfolders if not holds_predictions(each)]
     by_folder = {each: _read_folder(each, opened, depth - 1) for each in subfolders} if depth else {}
     found = [(split_named(each.name) or split, read) for each in by_folder for split, read in by_folder[each]]
     all_named = all(split for split, _ in found)
@@ -111,10 +111,11 @@ def _read_subfolders(folder: Path, subfolders: Sequence[Path], opened: set[Path]
 
 def _read_pairs(folder: Path, entries: Sequence[Path]) -> Found:
     """YOLO's text files or label images: in a folder beside images/ or, for YOLO, beside each photo."""
-    if (image_folder := child(folder, "images")) is None:
+    if (image_folder := child(folder, "images")) is None or not holds_images(image_folder):
         stems = {file.stem for file in with_suffix(entries, ".txt")}
         if any(image.stem in stems for image in with_suffix(entries, *IMAGE_SUFFIXES)):
             return [(None, yolo.read_folder(folder, files_under(folder, *IMAGE_SUFFIXES)))]
+    if image_folder is None:
         return []
     for label_folder in filter(None, (child(folder, name) for name in mask_images.MASK_FOLDERS)):
         images_by_split = _by_split(files_under(image_folder, *IMAGE_SUFFIXES), image_folder)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from mrcnn.datasets.predictions import is_drawing, is_result
 from mrcnn.datasets.records import as_text
 from mrcnn.datasets.text import read_text
 
@@ -54,16 +55,18 @@ def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:
     return [file for file in files if file.suffix.lower() in suffixes]
 
 
-def _walk(folder: Path) -> Iterator[tuple[str, str]]:
-    """(folder, name) of every file. Links are followed, each once."""
+def _walk(folder: Path, results: bool = False) -> Iterator[tuple[str, str]]:
+    """(folder, name) of every file. Links are followed, each once. `results` adds the pictures of `mrcnn detect`."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not _is_hidden(name))
-        yield from ((parent, name) for name in sorted(names) if not _is_hidden(name))
+        folders[:] = sorted(x for x in folders if not _is_hidden(x) and (results or not is_result(parent, x)))
+        for name in sorted(names):
+            if not _is_hidden(name) and (results or not is_drawing(parent, name, folder)):
+                yield parent, name
 
 
 def files_under(folder: Path, *suffixes: str) -> list[Path]:
@@ -88,7 +91,7 @@ class PhotoFolder:
         self._folder = folder
         self._by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._by_stem: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        entries = list(_walk(folder))
+        entries = list(_walk(folder, results=True))
         photo_folders = {parent for parent, name in entries if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES}
         below = {parent: Path(parent).relative_to(folder).parts for parent in photo_folders}
         self._folder_names = {fold(parts[-1]) for parts in below.values() if parts}

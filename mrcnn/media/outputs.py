@@ -10,16 +10,23 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mrcnn.datasets.layout import PREDICTION_FILES
+from mrcnn.datasets.photos import holds_images
+from mrcnn.datasets.predictions import (
+    COCO_FILE,
+    CSV_FILE,
+    DRAWN_FOLDER,
+    DRAWN_MARK,
+    FRAMES_FOLDER,
+    RESULTS,
+    holds_predictions,
+)
 from mrcnn.drawing.detections import draw_detections
 from mrcnn.drawing.images import to_rgb8
 from mrcnn.files import atomic_path
 from mrcnn.keypoint_layout import KeypointLayout
-from mrcnn.media.sources import DRAWN_FOLDER, DRAWN_MARK, FRAMES_FOLDER, Frame, Source
+from mrcnn.media.sources import Frame, Source
 from mrcnn.media.tables import Writer, coco_writer, csv_writer
 from mrcnn.media.video import video_writer
-
-COCO_FILE, CSV_FILE = PREDICTION_FILES
 
 
 def unused_folder(parent: Path, source: Path) -> Path:
@@ -30,15 +37,20 @@ def unused_folder(parent: Path, source: Path) -> Path:
 
 
 def check_apart(out: Path, inputs: Iterable[Path]) -> None:
-    """Refuse an `out` in which an input could be overwritten."""
+    """Refuse an `out` in which an input could be overwritten, or someone's files be taken for results."""
     real_out = Path(os.path.realpath(out))
-    written = [Path(os.path.realpath(out / name)) for name in (COCO_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES_FOLDER)]
+    written = [Path(os.path.realpath(out / name)) for name in RESULTS]
     for given in inputs:
         path = Path(os.path.realpath(given))
         if real_out == path:
             raise ValueError(f"--out {out} is the input itself. Choose another folder.")
         if any(path.is_relative_to(each) or Path(os.path.abspath(given)).is_relative_to(each) for each in written):
             raise ValueError(f"The input {given} lies where the results go, and could be overwritten. Change --out.")
+    if holds_predictions(out):
+        return
+    if (out / COCO_FILE).exists() or holds_images(out / FRAMES_FOLDER):
+        name = COCO_FILE if (out / COCO_FILE).exists() else FRAMES_FOLDER
+        raise ValueError(f"{out / name} is where results go, and is not from a finished run. Move it, or change --out.")
 
 
 def drawn_name(name: str) -> Path:

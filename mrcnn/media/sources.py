@@ -14,12 +14,10 @@ from PIL import Image
 
 from mrcnn import datasets
 from mrcnn.datasets.formats.mask_images import MASK_FOLDERS
-from mrcnn.datasets.layout import holds_predictions
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, files_under, fold
 from mrcnn.datasets.problems import some
 from mrcnn.media.video import VIDEO_SUFFIXES, VideoReader
 
-DRAWN_FOLDER, FRAMES_FOLDER, DRAWN_MARK = "drawn", "frames", "_detected."
 # Some of these cannot be read, and are listed so that they are reported.
 _PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm", ".tga")
 _ANNOTATION_SUFFIXES = (".json", ".csv", ".xml", ".yaml", ".yml", ".mdb")
@@ -89,11 +87,9 @@ def _splits(path: Path) -> dict[str, Any]:
 
 def _from_folder(folder: Path) -> Source:
     """Every picture under it. If it holds a dataset, also that one's other photos, and not its label images."""
-    if videos := [x.name for x in files_under(folder, *VIDEO_SUFFIXES) if not _is_earlier_result(x, folder)]:
+    if videos := [x.name for x in files_under(folder, *VIDEO_SUFFIXES)]:
         warnings.warn(f"Videos in {folder} are left out. Pass each by itself: {some(videos)}", stacklevel=2)
-    photos: dict[Path, Any] = {
-        x: None for x in files_under(folder, *_PICTURE_SUFFIXES) if not _is_earlier_result(x, folder)
-    }
+    photos: dict[Path, Any] = dict.fromkeys(files_under(folder, *_PICTURE_SUFFIXES))
     try:
         dataset: Any = datasets.choose_split(_splits(folder), None)
     except FileNotFoundError:
@@ -112,13 +108,6 @@ def _from_folder(folder: Path) -> Source:
     if not photos:
         raise FileNotFoundError(f"Found no images in {folder}. Expected {', '.join(sorted(IMAGE_SUFFIXES))}.")
     return _from_photos(folder, photos)
-
-
-def _is_earlier_result(file: Path, root: Path) -> bool:
-    folders = file.relative_to(root).parts[:-1]
-    if FRAMES_FOLDER in folders[1:] and holds_predictions(root.joinpath(*folders[: folders.index(FRAMES_FOLDER, 1)])):
-        return True
-    return DRAWN_MARK in file.name and DRAWN_FOLDER in folders
 
 
 def _is_label_image(file: Path, root: Path) -> bool:

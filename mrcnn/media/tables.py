@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mrcnn import __version__
+from mrcnn.datasets.predictions import DESCRIPTION
 from mrcnn.files import atomic_path
 from mrcnn.geometry.mask_forms import run_lengths
 from mrcnn.keypoint_layout import KeypointLayout
@@ -86,7 +87,7 @@ def coco_writer(path: Path, class_names: Sequence[str], layout: KeypointLayout |
         open(scratch, "w") as file,
         tempfile.TemporaryFile("w+", dir=scratch.parent) as later,
     ):
-        info, images, annotations = {"description": f"Predictions of a model, by mask-rcnn {__version__}"}, 0, 0
+        info, images, annotations = {"description": f"{DESCRIPTION} {__version__}"}, 0, 0
         file.write(f'{{"info": {json.dumps(info)},\n"categories": {json.dumps(_categories(class_names, layout))},')
         file.write('\n"images": [')
 

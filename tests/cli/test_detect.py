@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import signal
+import warnings
 
 import cv2
 import numpy as np
@@ -148,6 +149,60 @@ def test_results_inside_a_dataset_do_not_become_its_labels(detect, tmp_path):
     assert detect(tmp_path / "data/photos", "--out", tmp_path / "data/runs/val") == 0
     with pytest.warns(UserWarning, match="detections.json"):
         assert datasets.load(tmp_path / "data").num_images == 2
+
+
+def yolo_beside_the_photos(root, split, photos):
+    exports.yolo(root, split, photos)
+    (root / "data.yaml").unlink()
+    for file in list((root / split).glob("*/*")):
+        file.rename(root / split / file.name)
+    for name in ("images", "labels"):
+        (root / split / name).rmdir()
+
+
+def yolo_without_yaml(root, split, photos):
+    exports.yolo(root, split, photos)
+    (root / "data.yaml").unlink()
+
+
+def everything_in(root):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*(detections.json|label image)")
+        splits = {name: exports.contents_of(each) for name, each in datasets.load_splits(root).items()}
+        return splits, [frame.name for frame in open_source(root).frames()]
+
+
+@pytest.mark.parametrize("out", [".", "val", "val/images/out", "json", "runs/val"])
+@pytest.mark.parametrize(
+    "write", [exports.via, exports.labelme, exports.yolo, yolo_without_yaml, yolo_beside_the_photos]
+)
+def test_a_dataset_reads_the_same_after_results_are_put_in_it(detect, tmp_path, write, out):
+    root = tmp_path / "data"
+    write(root, "train", exports.scenes(0))
+    write(root, "val", exports.scenes(1, 2))
+    places = [root] if write is exports.yolo else [root, root / "val"]
+    before = [everything_in(place) for place in places]
+    assert [len(photos) for photos in before[0][0].values()] == [3, 2]
+
+    exports.write(photo := tmp_path / "new.png", np.zeros((64, 64, 3), np.uint8))
+    assert detect(photo, "--out", root / out) == 0
+    assert detect(write_video(tmp_path / "clip.avi", 1), "--save-frames", "--out", root / out) == 0
+    assert [everything_in(place) for place in places] == before
+
+
+def test_someones_own_frames_folder_is_not_taken_over(detect, tmp_path, capsys):
+    exports.write(tmp_path / "camera/frames/clip_000000.jpg", np.zeros((64, 64, 3), np.uint8))
+    clip, before = write_video(tmp_path / "clip.avi", 1), contents(tmp_path / "camera")
+    assert detect(clip, "--save-frames", "--out", tmp_path / "camera") == 1
+    assert "frames" in capsys.readouterr().err
+    assert contents(tmp_path / "camera") == before
+
+
+def test_someones_own_detections_json_is_their_labels(tmp_path):
+    exports.write_photos(tmp_path / "train", photos := exports.scenes(0))
+    exports.write(tmp_path / "train/detections.json", exports.coco_document(photos))
+    exports.write(tmp_path / "train/detections.csv", "a,b\n")
+    assert exports.contents_of(datasets.load(tmp_path)) == photos
 
 
 def test_a_picture_that_cannot_be_written_does_not_cost_the_tables(detect, photos, tmp_path):

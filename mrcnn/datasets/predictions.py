@@ -1,0 +1,30 @@
+"""Telling the results of `mrcnn detect` from the dataset that they may lie in."""
+
+import contextlib
+import os
+from pathlib import Path
+
+COCO_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES_FOLDER = RESULTS = "detections.json", "detections.csv", "drawn", "frames"
+# In the name of each drawing.
+DRAWN_MARK = "_detected."
+# At the start of the COCO file.
+DESCRIPTION = "Predictions of a model, by mask-rcnn"
+
+
+def holds_predictions(folder: Path | str) -> bool:
+    path = Path(folder, COCO_FILE)
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                return DESCRIPTION.encode() in file.read(256)
+    return False
+
+
+def is_result(folder: Path | str, name: str) -> bool:
+    """Whether that entry of `folder` is one of the tables, or the saved frames. Drawings go by their own names."""
+    return name in (COCO_FILE, CSV_FILE, FRAMES_FOLDER) and holds_predictions(folder)
+
+
+def is_drawing(folder: str, name: str, root: Path) -> bool:
+    """For a file found under `root`. A run that was killed leaves drawings and no tables."""
+    return DRAWN_MARK in name and DRAWN_FOLDER in Path(os.path.relpath(folder, root)).parts
