@@ -128,6 +128,7 @@ def _examine(dataset: Any, config: Config, image_id: int) -> _Findings:
     try:
         contract.active_classes(dataset, config, image_id)
         image = contract.read_image(dataset, config, image_id)
+        contract.check_finite(image, name)
         found.fingerprint = hashlib.sha1(np.ascontiguousarray(image).data).digest()
         masks, class_ids = contract.read_instances(dataset, config, image_id, image.shape)
         found.class_ids = class_ids[class_ids != 0].tolist()

@@ -12,7 +12,7 @@ from mrcnn.engine.predictor import Predictor
 from mrcnn.engine.unmolding import Unmolder
 from mrcnn.geometry.mask_forms import in_form
 from mrcnn.geometry.tiles import merge_tiles, tile_boxes
-from mrcnn.pipeline.contract import conform_image
+from mrcnn.pipeline.contract import DatasetError, check_finite, conform_image
 
 if TYPE_CHECKING:
     from mrcnn.engine.mask_rcnn import MaskRCNN
@@ -33,16 +33,23 @@ class Detector:
         while batch := list(itertools.islice(remaining, max(self.owner.config.BATCH_SIZE, 1))):
             yield batch
 
-    def whole(self, images: Iterable[Any], masks: str | None, verbose: int) -> list[Detections]:
-        results = []
+    def whole(self, images: Iterable[Any], masks: str | None, verbose: int, noun: str = "Image") -> list[Detections]:
+        results: list[Detections] = []
         for batch in self._batches(images):
-            molded, metas, windows = (
-                [part[0] for part in x] for x in zip(*(self.owner.mold_inputs([x]) for x in batch), strict=True)
-            )
+            each = [self._mold(image, number, noun) for number, image in enumerate(batch, len(results))]
+            molded, metas, windows = zip(*each, strict=True)
             for image in batch:
                 self._warn_if_molded(np.asarray(image))
             results += self.molded(molded, metas, [np.shape(image) for image in batch], windows, masks, verbose)
         return results
+
+    def _mold(self, image: Any, number: int, noun: str) -> list[np.ndarray]:
+        try:
+            return [part[0] for part in self.owner.mold_inputs([image])]
+        except DatasetError as error:
+            if number:
+                error.args = (f"{noun} {number}: {error}",)
+            raise
 
     def tiled(self, image: Any, side: int, overlap: int | None, masks: str | None, verbose: int) -> Detections:
         if np.ndim(image) not in (2, 3) or not np.size(image):
@@ -50,7 +57,7 @@ class Detector:
         pixels = np.asarray(image)
         size = pixels.shape[0], pixels.shape[1]
         tiles = tile_boxes(size, side, overlap)
-        results = self.whole((pixels[y1:y2, x1:x2] for y1, x1, y2, x2 in tiles), "patches", verbose)
+        results = self.whole((pixels[y1:y2, x1:x2] for y1, x1, y2, x2 in tiles), "patches", verbose, "Tile")
         if any(len(found["scores"]) == self.network.config.DETECTION_MAX_INSTANCES for found in results):
             warnings.warn(
                 "A tile reached DETECTION_MAX_INSTANCES, so objects may be missing. Raise it, or use smaller tiles.",
@@ -64,6 +71,8 @@ class Detector:
         """`shapes` are those of the original images, and `windows` their places in the molded ones."""
         results = []
         for batch in self._batches(range(len(images))):
+            for index in batch:
+                check_finite(images[index], f"molded image {index}")
             for index in batch if verbose else ():
                 log("molded_image", images[index])
                 log("image_meta", metas[index])

@@ -242,10 +242,14 @@ class TrainingRun:
         for index in range(math.ceil(self.config.VALIDATION_STEPS)):
             self._should_stop()
             self.callbacks.on_test_batch_begin(index)
-            losses.append(self.step.evaluate(loader.next_batch()))
+            losses.append(self.step.evaluate(examples := loader.next_batch()))
+            if not np.isfinite(losses[-1]).all():
+                images = ", ".join(describe_image(loader.source.dataset, each.image_id) for each in examples)
+                _logger.warning("Validation leaves out a batch whose loss is not finite: %s.", images)
             self.callbacks.on_test_batch_end(index, self._logs(losses[-1]))
-        self.callbacks.on_test_end(self._logs(np.mean(losses, 0)))
-        return self._logs(np.mean(losses, 0), "val_")
+        mean = np.mean([each for each in losses if np.isfinite(each).all()] or losses, 0)
+        self.callbacks.on_test_end(self._logs(mean))
+        return self._logs(mean, "val_")
 
     def _should_stop(self) -> bool:
         """Whether a callback on any machine has asked to stop. After a signal on any, save and raise."""

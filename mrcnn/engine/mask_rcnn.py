@@ -35,6 +35,7 @@ from mrcnn.keypoint_layout import KeypointLayout, layout_of
 from mrcnn.network.anchors import normalised_anchors
 from mrcnn.network.backbones.stages import layers_from_stage
 from mrcnn.network.variables import leaf_layers
+from mrcnn.pipeline.contract import check_finite
 from mrcnn.weights.backbones import HEAD_LAYERS
 from mrcnn.weights.h5 import read_training_state
 from mrcnn.weights.report import LoadReport, abbreviate
@@ -352,6 +353,8 @@ class MaskRCNN:
         if missing := [name for name, tensor in tensors.items() if tensor is None]:
             raise ValueError(f"The outputs {missing} are None. ancestor() returns that for a name it does not find.")
         molded, metas = self.mold_inputs(images)[:2] if image_metas is None else (np.asarray(images), image_metas)
+        for index, image in enumerate(molded):
+            check_finite(image, f"molded image {index}")
         inputs = [molded, metas, np.stack([self.get_anchors(molded[0].shape)] * len(molded))]
         values = inspection.evaluate_tensors(self.inner_model, list(tensors.values()), inputs)
         for name, value in zip(tensors, values, strict=True):

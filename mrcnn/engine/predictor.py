@@ -15,7 +15,7 @@ from mrcnn.conventions import conventions_of
 from mrcnn.distribute.replicas import Replicas
 from mrcnn.geometry.image_meta import compose_image_meta, mold_image
 from mrcnn.network.assembly import Network
-from mrcnn.pipeline.contract import conform_image
+from mrcnn.pipeline.contract import check_finite, conform_image
 from mrcnn.pipeline.placement import resize_for
 
 
@@ -80,9 +80,9 @@ def mold_inputs(images: Sequence[Any], config: Config) -> tuple[np.ndarray, np.n
     """Molded images [N, H, W, C], metas [N, meta size] and pixel windows [N, 4]."""
     molded, metas, windows = [], [], []
     for index, image in enumerate(images):
-        image = conform_image(image, config, f"image {index}")
-        if image.dtype.kind == "f" and not np.isfinite(image).all():
-            raise ValueError(f"Image {index} has NaN or infinite pixels. Replace them, as np.nan_to_num does.")
+        name = f"image {index}" if len(images) > 1 else "the image"
+        image = conform_image(image, config, name)
+        check_finite(image, name)
         unrounded = conventions_of(config).pytorch_resizing
         resized, window, scale, _, _ = resize_for(config, image.astype(np.float32) if unrounded else image)
         molded.append(mold_image(resized, config))

@@ -10,6 +10,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from mrcnn.datasets.dataset import describe_image
 from mrcnn.datasets.keypoints import read_keypoints
 from mrcnn.geometry.boxes import extract_bboxes
 from mrcnn.geometry.checks import as_boxes, as_masks, require_same_count
@@ -62,12 +63,13 @@ def gather(
     dataset: Any,
     detect: Callable[[np.ndarray], Mapping[str, Any]],
     class_map: np.ndarray,
-    unreadable: list[OSError] | None = None,
+    unreadable: list[Exception] | None = None,
     keypoints: int = 0,
 ) -> Records:
     """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's.
 
-    Given a list as `unreadable`, an image that cannot be read adds its error there and is left out.
+    Given a list as `unreadable`, an image that cannot be read, or that `detect` refuses for its NaN pixels, adds its
+    error there and is left out.
     With a number of `keypoints`, the records get those too.
     """
     if not len(dataset.image_ids):
@@ -78,14 +80,24 @@ def gather(
             image = dataset.load_image(image_id)
             size = image.shape[:2]
             # Each stack of masks is encoded and dropped before the next is made, so memory holds one at a time.
-            records.objects.extend(_objects(dataset, image_id, number, size, keypoints))
+            objects = list(_objects(dataset, image_id, number, size, keypoints))
         except OSError as error:
             if unreadable is None:
                 raise
             unreadable.append(error)
             continue
+        try:
+            found = list(_detections(detect(image), len(class_map), image_id, number, size))
+        except ValueError as error:
+            if np.isfinite(image).all():
+                raise
+            fault = f"{describe_image(dataset, image_id)}: {error}"
+            if unreadable is None:
+                raise ValueError(fault) from error
+            unreadable.append(ValueError(fault))
+            continue
         records.images.append({"id": number, "height": size[0], "width": size[1]})
-        found = _detections(detect(image), len(class_map), image_id, number, size)
+        records.objects.extend(objects)
         records.detections.extend({**each, "category_id": int(class_map[each["category_id"]])} for each in found)
     return records
 

@@ -119,7 +119,7 @@ def evaluate_detector(
     if not 0 <= min_score <= 1:
         raise ValueError(f"min_score: expected a score from 0 to 1, received {min_score}.")
     names, class_map = _common_classes(list(dataset.class_names), class_names)
-    unreadable: list[OSError] = []
+    unreadable: list[Exception] = []
     layout, with_masks = keypoint_layout if has_keypoints(dataset) else None, True
     if layout and (own := getattr(dataset, "keypoint_layout", None)):
         check_keypoint_order(own.names, layout.names)

@@ -103,6 +103,12 @@ def conform_image(image: Any, config: Config, name: str) -> np.ndarray:
     return pixels
 
 
+def check_finite(image: Any, name: str) -> None:
+    """The network cannot be trusted to show a bad pixel: some kernels make 0 of NaN."""
+    if (pixels := np.asarray(image)).dtype.kind == "f" and not np.isfinite(pixels).all():
+        raise DatasetError(f"Found NaN or infinite pixels in {name}. Replace them, as np.nan_to_num does.")
+
+
 def read_image(dataset: Any, config: Config, image_id: int) -> np.ndarray:
     name = describe_image(dataset, image_id)
     try:

@@ -84,11 +84,11 @@ def test_someones_own_dataset_is_checked_to_its_end():
             changes = {4: (masks[:50], class_ids), 5: (masks, class_ids + 9), 6: (masks & False, class_ids)}
             return changes.get(image_id, (masks, class_ids))
 
-    report = check(Faulty(8, {0: "empty", 1: "unreadable", 2: "bug"}), tiny_config())
+    report = check(Faulty(8, {0: "empty", 1: "unreadable", 2: "bug", 7: "nan"}), tiny_config())
     found = {problem.file.split()[1]: problem.kind for problem in report.problems}
-    kinds = ["no_objects", "unreadable", "contract", None, "size_mismatch", "contract", "zero_area"]
+    kinds = ["no_objects", "unreadable", "contract", None, "size_mismatch", "contract", "zero_area", "contract"]
     assert found == {str(index): kind for index, kind in enumerate(kinds) if kind}
-    assert report.unusable == {"all": [1, 2, 4, 5]}
+    assert report.unusable == {"all": [1, 2, 4, 5, 7]}
     with pytest.raises(ValueError, match="prepare"):
         check(utils.Dataset())
 

@@ -64,6 +64,16 @@ def test_detect_molded_equals_detect_where_nothing_is_resized(model):
     assert_same_detections(model.detect_molded(molded, metas), model.detect(IMAGES[:2]))
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_molded_image_that_is_not_finite_is_refused(model, value):
+    molded, metas, _ = model.mold_inputs(IMAGES[:2])
+    molded[1, 30, 30, 0] = value
+    with pytest.raises(ValueError, match="NaN or infinite pixels in molded image 1"):
+        model.detect_molded(molded, metas)
+    with pytest.raises(ValueError, match="NaN or infinite pixels in molded image 1"):
+        model.run_graph(molded, [("detections", model.keras_model.outputs[0])], metas)
+
+
 @pytest.mark.parametrize(
     ("images", "message"),
     [
@@ -71,6 +81,7 @@ def test_detect_molded_equals_detect_where_nothing_is_resized(model):
         ([None], "read succeeded"),
         (["a.jpg"], "Read the file"),
         ([IMAGES[0] * np.nan], "NaN"),
+        ([*IMAGES[:2], IMAGES[0] * np.nan], "Image 2: .*NaN"),
     ],
 )
 def test_what_is_not_a_list_of_images_is_explained(model, images, message):

@@ -3,12 +3,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from mrcnn.engine.scoring import evaluate
 from mrcnn.engine.step import TrainingStep
 from mrcnn.model import DivergenceError, MaskRCNN
 from mrcnn.network.backbones.tiny import tiny_graph
 from mrcnn.network.variables import flat_variables
 from mrcnn.pipeline.example import ExampleSource
-from tests.support import Data, tiny_config, weights_in, weights_of
+from tests.support import TRAINED, Data, tiny_config, weights_in, weights_of
 
 MARK = 999.0
 
@@ -90,3 +91,20 @@ def test_skipped_steps_are_logged_and_a_run_of_them_stops_training(tmp_path, cap
         assert message.endswith("on image 2 (shapes 2).")
     assert np.isfinite(model.keras_model.history.history["loss"]).all()
     np.testing.assert_equal(weights_of(model), weights_in(model.find_last()))
+
+
+def test_a_validation_image_with_nan_is_named_and_left_out_of_the_loss(tmp_path, caplog):
+    model = MaskRCNN("training", tiny_config(STEPS_PER_EPOCH=1, VALIDATION_STEPS=4, IMAGES_PER_GPU=1), tmp_path)
+    seen = []
+    watch = keras.callbacks.LambdaCallback(on_test_batch_end=lambda _, logs: seen.append(logs["loss"]))
+    model.train(Data(), Data(4, {2: "nan"}), 0.01, 1, "heads", custom_callbacks=[watch])
+    assert np.isnan(seen).sum() == 1
+    assert model.keras_model.history.history["val_loss"] == [pytest.approx(np.nanmean(seen))]
+    assert any("Validation" in message and "image 2 (shapes 2)" in message for message in caplog.messages)
+
+
+def test_an_image_with_nan_is_named_and_the_rest_are_scored():
+    model, data = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu"), Data(3, {2: "nan"})
+    with pytest.warns(UserWarning, match=r"not scored: image 2 \(shapes 2\).*NaN"):
+        result = evaluate(model, data)
+    assert result.to_dict() == evaluate(model, Data(2)).to_dict()
