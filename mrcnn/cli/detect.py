@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
         Image.MAX_IMAGE_PIXELS = arguments.max_megapixels * 10**6 // 2  # Pillow refuses at twice this
     source = sources.open_source(arguments.source, arguments.split)
     out = arguments.out.expanduser() if arguments.out else outputs.unused_folder(_RUNS, arguments.source)
-    outputs.check_apart(out, [*source.files, Path(arguments.checkpoint)])
+    outputs.check_apart(out, [*source.files, Path(arguments.checkpoint)], arguments.save_frames)
     model = _open_model(arguments, settings)
     images = objects = faults = 0
 

@@ -18,10 +18,11 @@ from mrcnn.datasets.photos import (
     files_under,
     fold,
     holds_images,
+    holds_only_results,
     split_named,
     with_suffix,
 )
-from mrcnn.datasets.predictions import COCO_FILE, holds_predictions, is_result
+from mrcnn.datasets.predictions import COCO_FILE, holds_predictions, is_saved_frames, is_table
 from mrcnn.datasets.records import Annotations
 from mrcnn.datasets.text import read_json
 
@@ -41,7 +42,7 @@ def read_path(path: Path) -> Found:
         found = _read_folder(path, opened, limits.DEEPEST_FOLDER)
         if not found and holds_predictions(path):
             found = _read_files([path / COCO_FILE], path, _above_annotations(path), opened)
-        for file in files_under(path, ".json", ".xml") if found else ():
+        for file in files_under(path, ".json", ".xml", frames=True) if found else ():
             if file not in opened and _ANNOTATION_WORDS.search(_start_of(file)):
                 found[0][1].report("spare_file", file, str(file.relative_to(path)))
         return found
@@ -79,7 +80,7 @@ def _read_folder(folder: Path, opened: set[Path], depth: int) -> Found:
         if found := _read_files(files, place, _above_annotations(folder), opened):
             return found
     if any(_holds_one_photos_masks(each) for each in subfolders):
-        return [(None, mask_images.read_mask_files(folder, subfolders))]
+        return [(None, mask_images.read_mask_files(folder, [x for x in subfolders if not holds_only_results(x)]))]
     return _read_pairs(folder, entries) or _read_subfolders(folder, subfolders, opened, depth)
 
 
@@ -91,7 +92,7 @@ def _holds_one_photos_masks(folder: Path) -> bool:
 
 
 def _without_results(folder: Path) -> list[Path]:
-    return [entry for entry in contents(folder) if not is_result(folder, entry.name)]
+    return [x for x in contents(folder) if not (is_table(folder, x.name) or is_saved_frames(folder, x.name))]
 
 
 def _read_subfolders(folder: Path, subfolders: Sequence[Path], opened: set[Path], depth: int) -> Found:
@@ -111,11 +112,10 @@ def _read_subfolders(folder: Path, subfolders: Sequence[Path], opened: set[Path]
 
 def _read_pairs(folder: Path, entries: Sequence[Path]) -> Found:
     """YOLO's text files or label images: in a folder beside images/ or, for YOLO, beside each photo."""
-    if (image_folder := child(folder, "images")) is None or not holds_images(image_folder):
+    if (image_folder := child(folder, "images")) is None or holds_only_results(image_folder):
         stems = {file.stem for file in with_suffix(entries, ".txt")}
         if any(image.stem in stems for image in with_suffix(entries, *IMAGE_SUFFIXES)):
             return [(None, yolo.read_folder(folder, files_under(folder, *IMAGE_SUFFIXES)))]
-    if image_folder is None:
         return []
     for label_folder in filter(None, (child(folder, name) for name in mask_images.MASK_FOLDERS)):
         images_by_split = _by_split(files_under(image_folder, *IMAGE_SUFFIXES), image_folder)

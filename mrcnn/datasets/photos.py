@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from mrcnn.datasets.predictions import is_drawing, is_result
+from mrcnn.datasets.predictions import holds_predictions, is_drawing, is_saved_frames, is_table
 from mrcnn.datasets.records import as_text
 from mrcnn.datasets.text import read_text
 
@@ -55,26 +55,33 @@ def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:
     return [file for file in files if file.suffix.lower() in suffixes]
 
 
-def _walk(folder: Path, results: bool = False) -> Iterator[tuple[str, str]]:
-    """(folder, name) of every file. Links are followed, each once. `results` adds the pictures of `mrcnn detect`."""
+def _walk(folder: Path, frames: bool = False) -> Iterator[tuple[str, str]]:
+    """(folder, name) of every file. Links are followed, each once.
+
+    The results of `mrcnn detect` are left out, except with `frames` the folder of those that it saved.
+    """
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(x for x in folders if not _is_hidden(x) and (results or not is_result(parent, x)))
+        folders[:] = sorted(x for x in folders if not _is_hidden(x) and (frames or not is_saved_frames(parent, x)))
         for name in sorted(names):
-            if not _is_hidden(name) and (results or not is_drawing(parent, name, folder)):
+            if not (_is_hidden(name) or is_table(parent, name) or is_drawing(parent, name, folder)):
                 yield parent, name
 
 
-def files_under(folder: Path, *suffixes: str) -> list[Path]:
-    return [Path(*entry) for entry in _walk(folder) if os.path.splitext(entry[1])[1].lower() in suffixes]
+def files_under(folder: Path, *suffixes: str, frames: bool = False) -> list[Path]:
+    return [Path(*entry) for entry in _walk(folder, frames) if os.path.splitext(entry[1])[1].lower() in suffixes]
 
 
 def holds_images(folder: Path) -> bool:
     return any(os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES for _, name in _walk(folder))
+
+
+def holds_only_results(folder: Path) -> bool:
+    return not any(_walk(folder)) and any(holds_predictions(parent) for parent, _, _ in os.walk(folder))
 
 
 def names_listed_in(*folders: Path) -> list[str]:
@@ -85,13 +92,13 @@ def names_listed_in(*folders: Path) -> list[str]:
 
 
 class PhotoFolder:
-    """The files under a folder."""
+    """The files under a folder. `frames` adds those that `mrcnn detect` saved."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, frames: bool = False) -> None:
         self._folder = folder
         self._by_name: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._by_stem: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        entries = list(_walk(folder, results=True))
+        entries = list(_walk(folder, frames))
         photo_folders = {parent for parent, name in entries if os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES}
         below = {parent: Path(parent).relative_to(folder).parts for parent in photo_folders}
         self._folder_names = {fold(parts[-1]) for parts in below.values() if parts}

@@ -7,6 +7,8 @@ from pathlib import Path
 COCO_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES_FOLDER = RESULTS = "detections.json", "detections.csv", "drawn", "frames"
 # In the name of each drawing.
 DRAWN_MARK = "_detected."
+# A file beside FRAMES_FOLDER, written before it. Not inside, as people copy that folder to label it.
+FRAMES_MARK = ".saved-frames"
 # At the start of the COCO file.
 DESCRIPTION = "Predictions of a model, by mask-rcnn"
 
@@ -20,9 +22,12 @@ def holds_predictions(folder: Path | str) -> bool:
     return False
 
 
-def is_result(folder: Path | str, name: str) -> bool:
-    """Whether that entry of `folder` is one of the tables, or the saved frames. Drawings go by their own names."""
-    return name in (COCO_FILE, CSV_FILE, FRAMES_FOLDER) and holds_predictions(folder)
+def is_table(folder: Path | str, name: str) -> bool:
+    return name in (COCO_FILE, CSV_FILE) and holds_predictions(folder)
+
+
+def is_saved_frames(folder: Path | str, name: str) -> bool:
+    return name == FRAMES_FOLDER and os.path.exists(os.path.join(folder, FRAMES_MARK))
 
 
 def is_drawing(folder: str, name: str, root: Path) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mrcnn.datasets.images import read_header
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, PhotoFolder, holds_images, names_in
+from mrcnn.datasets.predictions import is_table
 from mrcnn.datasets.records import Annotations, Instance, Photo
 from mrcnn.datasets.regions import MaskFile, Outline, covers_pixels
 
@@ -20,7 +21,8 @@ def vet(annotations: Annotations, split: str | None, root: Path) -> None:
     while root in annotations.image_folder.parents and not holds_images(annotations.image_folder):
         annotations.image_folder = annotations.image_folder.parent
     searched = any(photo.path is None for photo in annotations.photos)
-    folder = PhotoFolder(annotations.image_folder) if searched else None
+    predicted = is_table(annotations.source.parent, annotations.source.name)
+    folder = PhotoFolder(annotations.image_folder, frames=predicted) if searched else None
     by_path: dict[Path, Photo] = {}
     for photo in annotations.photos:
         path = photo.path = photo.path or _where_it_was(photo) or (folder.find(photo.name, split) if folder else None)

@@ -1,6 +1,8 @@
 """From users' images to `detect`'s results: batches, tiles, and the forms of masks."""
 
+import contextlib
 import itertools
+import operator
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,6 +22,17 @@ if TYPE_CHECKING:
 Detections = dict[str, Any]
 
 
+@contextlib.contextmanager
+def _naming(number: int, several: bool) -> Iterator[None]:
+    """Images are molded one by one, so an error from there cannot say which it was."""
+    try:
+        yield
+    except DatasetError as error:
+        if several:
+            error.args = (f"Image {number}: {error}",)
+        raise
+
+
 class Detector:
     """It goes through `owner.mold_inputs` and, for full masks, `unmold_detections`, which subclasses override."""
 
@@ -33,35 +46,40 @@ class Detector:
         while batch := list(itertools.islice(remaining, max(self.owner.config.BATCH_SIZE, 1))):
             yield batch
 
-    def whole(self, images: Iterable[Any], masks: str | None, verbose: int, noun: str = "Image") -> list[Detections]:
+    def whole(self, images: Iterable[Any], masks: str | None, verbose: int) -> list[Detections]:
         results: list[Detections] = []
+        several = operator.length_hint(images) > 1
         for batch in self._batches(images):
-            each = [self._mold(image, number, noun) for number, image in enumerate(batch, len(results))]
+            each = []
+            for number, image in enumerate(batch, len(results)):
+                with _naming(number, several):
+                    each.append([part[0] for part in self.owner.mold_inputs([image])])
             molded, metas, windows = zip(*each, strict=True)
             for image in batch:
                 self._warn_if_molded(np.asarray(image))
             results += self.molded(molded, metas, [np.shape(image) for image in batch], windows, masks, verbose)
         return results
 
-    def _mold(self, image: Any, number: int, noun: str) -> list[np.ndarray]:
-        try:
-            return [part[0] for part in self.owner.mold_inputs([image])]
-        except DatasetError as error:
-            if number:
-                error.args = (f"{noun} {number}: {error}",)
-            raise
+    def tiled(
+        self, images: Iterable[Any], side: int, overlap: int | None, masks: str | None, verbose: int
+    ) -> list[Detections]:
+        results, several = [], operator.length_hint(images) > 1
+        for number, image in enumerate(images):
+            with _naming(number, several):
+                results.append(self._one_tiled(image, side, overlap, masks, verbose))
+        return results
 
-    def tiled(self, image: Any, side: int, overlap: int | None, masks: str | None, verbose: int) -> Detections:
+    def _one_tiled(self, image: Any, side: int, overlap: int | None, masks: str | None, verbose: int) -> Detections:
         if np.ndim(image) not in (2, 3) or not np.size(image):
             conform_image(image, self.owner.config, "the image")  # raises
         pixels = np.asarray(image)
         size = pixels.shape[0], pixels.shape[1]
         tiles = tile_boxes(size, side, overlap)
-        results = self.whole((pixels[y1:y2, x1:x2] for y1, x1, y2, x2 in tiles), "patches", verbose, "Tile")
+        results = self.whole((pixels[y1:y2, x1:x2] for y1, x1, y2, x2 in tiles), "patches", verbose)
         if any(len(found["scores"]) == self.network.config.DETECTION_MAX_INSTANCES for found in results):
             warnings.warn(
                 "A tile reached DETECTION_MAX_INSTANCES, so objects may be missing. Raise it, or use smaller tiles.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return merge_tiles(size, tiles, results, masks)
 

@@ -291,7 +291,7 @@ class MaskRCNN:
             raise ValueError("IMAGE_RESIZE_MODE 'crop' looks at a random part of the image. Detect with 'pad64'.")
         check_form(masks)
         if tile is not None:
-            return [self._detector().tiled(image, tile, overlap, masks, verbose) for image in images]
+            return self._detector().tiled(images, tile, overlap, masks, verbose)
         if overlap is not None:
             raise ValueError("overlap is that of tiles. Give their side too, as in tile=1024.")
         return self._detector().whole(images, masks, verbose)

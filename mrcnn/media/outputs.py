@@ -17,8 +17,10 @@ from mrcnn.datasets.predictions import (
     DRAWN_FOLDER,
     DRAWN_MARK,
     FRAMES_FOLDER,
+    FRAMES_MARK,
     RESULTS,
     holds_predictions,
+    is_saved_frames,
 )
 from mrcnn.drawing.detections import draw_detections
 from mrcnn.drawing.images import to_rgb8
@@ -36,8 +38,8 @@ def unused_folder(parent: Path, source: Path) -> Path:
     return next(folder for folder in folders if not (folder.exists() and any(folder.iterdir())))
 
 
-def check_apart(out: Path, inputs: Iterable[Path]) -> None:
-    """Refuse an `out` in which an input could be overwritten, or someone's files be taken for results."""
+def check_apart(out: Path, inputs: Iterable[Path], frames: bool) -> None:
+    """Refuse an `out` in which an input or another of the user's files could be overwritten."""
     real_out = Path(os.path.realpath(out))
     written = [Path(os.path.realpath(out / name)) for name in RESULTS]
     for given in inputs:
@@ -46,11 +48,11 @@ def check_apart(out: Path, inputs: Iterable[Path]) -> None:
             raise ValueError(f"--out {out} is the input itself. Choose another folder.")
         if any(path.is_relative_to(each) or Path(os.path.abspath(given)).is_relative_to(each) for each in written):
             raise ValueError(f"The input {given} lies where the results go, and could be overwritten. Change --out.")
-    if holds_predictions(out):
-        return
-    if (out / COCO_FILE).exists() or holds_images(out / FRAMES_FOLDER):
-        name = COCO_FILE if (out / COCO_FILE).exists() else FRAMES_FOLDER
-        raise ValueError(f"{out / name} is where results go, and is not from a finished run. Move it, or change --out.")
+    foreign = [name for name in (COCO_FILE, CSV_FILE) if (out / name).exists() and not holds_predictions(out)]
+    if frames and holds_images(out / FRAMES_FOLDER) and not is_saved_frames(out, FRAMES_FOLDER):
+        foreign.append(FRAMES_FOLDER)
+    if foreign:
+        raise ValueError(f"{out / foreign[0]} is not an earlier result, and could be overwritten. Change --out.")
 
 
 def drawn_name(name: str) -> Path:
@@ -88,8 +90,9 @@ def writing_results(
     A picture that cannot be written goes to `report`, so that it does not cost the tables.
     """
     with (
-        coco_writer(out / COCO_FILE, class_names, layout) as write_coco,
         csv_writer(out / CSV_FILE, class_names) as write_csv,
+        # Appears first, as it is what tells the CSV from someone's own.
+        coco_writer(out / COCO_FILE, class_names, layout) as write_coco,
         contextlib.ExitStack() as video,
     ):
         append: Any = None
@@ -97,6 +100,7 @@ def writing_results(
         def write_pictures(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any]) -> None:
             nonlocal append, pictures
             if frames and frame.path is None:
+                _unlinked(out / FRAMES_MARK).touch()
                 _save(to_rgb8(pixels), out / FRAMES_FOLDER / frame.name)
             if not pictures:
                 return

@@ -144,45 +144,51 @@ def test_by_default_each_run_has_its_own_folder_and_earlier_results_are_not_read
     assert [len(COCO(f"runs/detect/{name}/detections.json").imgs) for name in ("photos", "photos-2")] == [3, 4]
 
 
-def test_results_inside_a_dataset_do_not_become_its_labels(detect, tmp_path):
-    exports.labelme(tmp_path / "data", "photos", exports.scenes(0, 2))
-    assert detect(tmp_path / "data/photos", "--out", tmp_path / "data/runs/val") == 0
-    with pytest.warns(UserWarning, match="detections.json"):
-        assert datasets.load(tmp_path / "data").num_images == 2
-
-
-def yolo_beside_the_photos(root, split, photos):
-    exports.yolo(root, split, photos)
-    (root / "data.yaml").unlink()
-    for file in list((root / split).glob("*/*")):
-        file.rename(root / split / file.name)
-    for name in ("images", "labels"):
-        (root / split / name).rmdir()
-
-
 def yolo_without_yaml(root, split, photos):
     exports.yolo(root, split, photos)
     (root / "data.yaml").unlink()
 
 
+def yolo_with_labels_in_images(root, split, photos):
+    exports.yolo(root, split, photos)
+    for file in list((root / split / "labels").iterdir()):
+        file.rename(root / split / "images" / file.name)
+    (root / split / "labels").rmdir()
+
+
+def yolo_in_one_folder(root, split, photos):
+    yolo_with_labels_in_images(root, split, photos)
+    (root / "data.yaml").unlink()
+    for file in list((root / split / "images").iterdir()):
+        file.rename(root / split / file.name)
+    (root / split / "images").rmdir()
+
+
+def coco_with_one_photo_folder(root, split, photos):
+    exports.write_photos(root / "train2017", photos)
+    exports.write(root / f"annotations/instances_{split}.json", exports.coco_document(photos))
+
+
 def everything_in(root):
+    splits = datasets.load_splits(root, warn=False)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*(detections.json|label image)")
-        splits = {name: exports.contents_of(each) for name, each in datasets.load_splits(root).items()}
-        return splits, [frame.name for frame in open_source(root).frames()]
+        warnings.filterwarnings("ignore", ".*label image")
+        names = [frame.name for frame in open_source(root).frames()]
+    return {name: (exports.contents_of(each), each.problems) for name, each in splits.items()}, names
 
 
-@pytest.mark.parametrize("out", [".", "val", "val/images/out", "json", "runs/val"])
+@pytest.mark.parametrize("out", [".", "val", "val/images/out", "val/labels", "json", "runs/val"])
 @pytest.mark.parametrize(
-    "write", [exports.via, exports.labelme, exports.yolo, yolo_without_yaml, yolo_beside_the_photos]
+    "write",
+    [*exports.WRITERS, yolo_without_yaml, yolo_with_labels_in_images, yolo_in_one_folder, coco_with_one_photo_folder],
 )
 def test_a_dataset_reads_the_same_after_results_are_put_in_it(detect, tmp_path, write, out):
     root = tmp_path / "data"
     write(root, "train", exports.scenes(0))
     write(root, "val", exports.scenes(1, 2))
-    places = [root] if write is exports.yolo else [root, root / "val"]
+    places = [root, root / "val"] if write in (exports.via, yolo_without_yaml, yolo_in_one_folder) else [root]
     before = [everything_in(place) for place in places]
-    assert [len(photos) for photos in before[0][0].values()] == [3, 2]
+    assert [len(photos) for photos, _ in before[0][0].values()] == [3, 2]
 
     exports.write(photo := tmp_path / "new.png", np.zeros((64, 64, 3), np.uint8))
     assert detect(photo, "--out", root / out) == 0
@@ -190,12 +196,35 @@ def test_a_dataset_reads_the_same_after_results_are_put_in_it(detect, tmp_path, 
     assert [everything_in(place) for place in places] == before
 
 
-def test_someones_own_frames_folder_is_not_taken_over(detect, tmp_path, capsys):
-    exports.write(tmp_path / "camera/frames/clip_000000.jpg", np.zeros((64, 64, 3), np.uint8))
-    clip, before = write_video(tmp_path / "clip.avi", 1), contents(tmp_path / "camera")
-    assert detect(clip, "--save-frames", "--out", tmp_path / "camera") == 1
-    assert "frames" in capsys.readouterr().err
-    assert contents(tmp_path / "camera") == before
+@pytest.mark.parametrize("own", ["frames/clip_000000.jpg", "detections.csv", "detections.json"])
+def test_someones_own_files_are_not_replaced(detect, tmp_path, capsys, own):
+    exports.write(tmp_path / "out" / own, "mine")
+    assert detect(write_video(tmp_path / "clip.avi", 1), "--save-frames") == 1
+    assert own.split("/")[0] in capsys.readouterr().err
+    assert contents(tmp_path / "out") == {tmp_path / "out" / own: b"mine"}
+
+
+def test_someones_own_frames_beside_results_are_still_read(detect, photos, tmp_path):
+    exports.labelme(tmp_path / "out", "frames", labelled := exports.scenes(0))
+    assert detect(photos) == 0
+    assert exports.contents_of(datasets.load(tmp_path / "out")) == labelled
+
+
+def test_frames_of_a_run_that_never_finished_are_not_photos_and_it_can_run_again(detect, tmp_path):
+    yolo_in_one_folder(tmp_path, "data", exports.scenes(0))
+    before, out = everything_in(tmp_path / "data"), tmp_path / "data/out"
+    assert detect(clip := write_video(tmp_path / "clip.avi", 2), "--save-frames", "--out", out) == 0
+    for table in out.glob("detections.*"):
+        table.unlink()
+    assert everything_in(tmp_path / "data") == before
+    assert detect(clip, "--save-frames", "--out", out) == 0
+
+
+def test_labels_drawn_on_the_saved_frames_are_not_passed_over_in_silence(detect, tmp_path):
+    assert detect(write_video(tmp_path / "clip.avi", 1), "--save-frames") == 0
+    exports.write(tmp_path / "out/frames/clip_000000.json", {"shapes": [], "imagePath": "clip_000000.jpg"})
+    with pytest.warns(UserWarning, match="clip_000000.json"):
+        datasets.load(tmp_path / "out")
 
 
 def test_someones_own_detections_json_is_their_labels(tmp_path):

@@ -64,6 +64,15 @@ def test_detect_molded_equals_detect_where_nothing_is_resized(model):
     assert_same_detections(model.detect_molded(molded, metas), model.detect(IMAGES[:2]))
 
 
+@pytest.mark.parametrize("tile", [None, 48])
+@pytest.mark.parametrize("bad", [0, 2])
+def test_the_image_with_nan_is_named(model, bad, tile):
+    images = [IMAGES[0].astype(np.float32) for _ in range(3)]
+    images[bad][-1, -1] = np.nan
+    with pytest.raises(ValueError, match=f"^Image {bad}: Found NaN"):
+        model.detect(images, tile=tile)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_molded_image_that_is_not_finite_is_refused(model, value):
     molded, metas, _ = model.mold_inputs(IMAGES[:2])
@@ -81,7 +90,6 @@ def test_a_molded_image_that_is_not_finite_is_refused(model, value):
         ([None], "read succeeded"),
         (["a.jpg"], "Read the file"),
         ([IMAGES[0] * np.nan], "NaN"),
-        ([*IMAGES[:2], IMAGES[0] * np.nan], "Image 2: .*NaN"),
     ],
 )
 def test_what_is_not_a_list_of_images_is_explained(model, images, message):

@@ -18,6 +18,7 @@ from mrcnn.datasets.photos import (
     contents,
     files_under,
     fold,
+    holds_only_results,
     names_listed_in,
     split_named,
     with_suffix,
@@ -129,7 +130,11 @@ def _images_at(written: str, folder: Path, root: str, result: Annotations) -> li
 
 def _label_folder(image_folder: Path) -> Path:
     for above in (image_folder, *image_folder.parents):
-        if fold(above.name) == "images" and (labels := child(above.parent, "labels")):
+        if (
+            fold(above.name) == "images"
+            and (labels := child(above.parent, "labels"))
+            and not holds_only_results(labels)
+        ):
             return _locate(str(image_folder.relative_to(above)), labels) or image_folder
     return image_folder
 
