@@ -16,7 +16,10 @@ def _touching(edges: np.ndarray, areas: np.ndarray, box: np.ndarray, least: floa
     """Of the anchors `edges` [4, A] that overlap `box`, those whose area allows an IoU of `least`, and their IoU."""
     y1, x1, y2, x2 = box.tolist()
     area = (y2 - y1) * (x2 - x1)
-    ids = np.flatnonzero((areas >= least * area) & (edges[0] < y2) & (edges[2] > y1))
+    large = areas >= least * area
+    # The small anchors come first, and are most of them.
+    first = large.argmax() if large.size else 0
+    ids = first + np.flatnonzero(large[first:] & (edges[0, first:] < y2) & (edges[2, first:] > y1))
     ids = ids[(edges[1][ids] < x2) & (edges[3][ids] > x1)]
     top, left, bottom, right = (edge[ids] for edge in edges)
     shared = (np.minimum(right, x2) - np.maximum(left, x1)) * (np.minimum(bottom, y2) - np.maximum(top, y1))

@@ -47,6 +47,39 @@ def test_palette_with_transparency(tmp_path):
     check(tmp_path / "a.png", palette[indices])
 
 
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+@pytest.mark.parametrize("trailer", [b"", b"a phone's own data"])
+def test_jpeg_has_pillows_pixels(tmp_path, progressive, subsampling, trailer):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(RGB[:23, :37]).save(path, progressive=progressive, subsampling=subsampling)
+    path.write_bytes(path.read_bytes() + trailer)
+    with Image.open(path) as picture:
+        check(path, np.asarray(picture))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_jpeg_is_refused_wherever_it_is_cut(tmp_path, progressive):
+    path = tmp_path / "a.jpg"
+    # With a second picture inside, as cameras store a thumbnail.
+    thumbnail = cv2.imencode(".jpg", RGB[:8, :8])[1].tobytes()
+    Image.fromarray(RGB).save(path, progressive=progressive, icc_profile=thumbnail)
+    data = path.read_bytes()
+    for length in range(1, len(data) - 10, 7):
+        path.write_bytes(data[:length])
+        with pytest.raises(OSError, match=r"a\.jpg"):
+            read_image(path)
+
+
+def test_jpeg_with_a_stray_marker_is_refused(tmp_path):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(RGB).save(path)
+    data = path.read_bytes()
+    path.write_bytes(data[:-300] + b"\xff\xc0" + data[-298:])
+    with pytest.raises(OSError, match=r"a\.jpg"):
+        read_image(path)
+
+
 def test_cmyk_jpeg_is_not_inverted(tmp_path):
     Image.new("CMYK", (8, 8), (0, 255, 255, 0)).save(tmp_path / "a.jpg")
     np.testing.assert_allclose(read_image(tmp_path / "a.jpg")[4, 4], [255, 0, 0], atol=3)
