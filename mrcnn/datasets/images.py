@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import io
 import os
-import re
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import cv2
 import numpy as np
+import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
 _ORIENTATION_TAG = 274
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH_OFFSET = 24
-_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
-# Any but the escaped byte and the restarts, which belong inside a scan.
-_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
 _URL_TIMEOUT_SECONDS = 60
 
 
@@ -129,18 +126,11 @@ def _decode(data: bytes) -> np.ndarray:
     if picture.format in ("PPM", "JPEG2000") or (picture.format == "PNG" and data[_PNG_DEPTH_OFFSET] == 16):
         picture.verify()
         return _upright(_decode_with_opencv(data), orientation)
-    pixels = _decode_colour_jpeg(data) if (picture.format, picture.mode) == ("JPEG", "RGB") else None
-    return _upright(_decode_with_pillow(picture) if pixels is None else pixels, orientation)
-
-
-def _decode_colour_jpeg(data: bytes) -> np.ndarray | None:
-    """Pillow's pixels without its three copies of them, or None for a file that Pillow must judge."""
-    # OpenCV fills in a last scan that is cut off, or broken by a stray marker, where Pillow refuses it.
-    marker = _JPEG_MARKER.search(data, data.rfind(_JPEG_SCAN) + len(_JPEG_SCAN))
-    if marker is None or marker[0] != _JPEG_END:
-        return None
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
-    return None if pixels is None else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+    if picture.format == "JPEG" and picture.mode == "RGB":
+        # Pillow's pixels without its three copies of them. Any flaw in the file leaves it to Pillow to judge.
+        with suppress(ValueError):
+            return _upright(simplejpeg.decode_jpeg(data, strict=True), orientation)
+    return _upright(_decode_with_pillow(picture), orientation)
 
 
 def _decode_with_pillow(picture: Image.Image) -> np.ndarray:

@@ -71,11 +71,22 @@ def test_jpeg_is_refused_wherever_it_is_cut(tmp_path, progressive):
             read_image(path)
 
 
-def test_jpeg_with_a_stray_marker_is_refused(tmp_path):
+def test_jpeg_with_a_webcams_padding_is_read_quietly(tmp_path, capfd):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(RGB).save(path)
+    expected, data = read_image(path), path.read_bytes()
+    path.write_bytes(data[:-2] + bytes(64) + data[-2:])
+    check(path, expected)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("marker", [b"\xff\xc0", b"\xff\xda"])
+@pytest.mark.parametrize("previews", [0, 1])
+def test_jpeg_with_a_stray_marker_is_refused(tmp_path, marker, previews):
     path = tmp_path / "a.jpg"
     Image.fromarray(RGB).save(path)
     data = path.read_bytes()
-    path.write_bytes(data[:-300] + b"\xff\xc0" + data[-298:])
+    path.write_bytes(data[:-300] + marker + data[-298:] + data * previews)
     with pytest.raises(OSError, match=r"a\.jpg"):
         read_image(path)
 
