@@ -112,10 +112,11 @@ def _read_subfolders(folder: Path, subfolders: Sequence[Path], opened: set[Path]
 
 def _read_pairs(folder: Path, entries: Sequence[Path]) -> Found:
     """YOLO's text files or label images: in a folder beside images/ or, for YOLO, beside each photo."""
-    if (image_folder := child(folder, "images")) is None or holds_only_results(image_folder):
+    if (image_folder := child(folder, "images")) is None or not holds_images(image_folder):
         stems = {file.stem for file in with_suffix(entries, ".txt")}
         if any(image.stem in stems for image in with_suffix(entries, *IMAGE_SUFFIXES)):
             return [(None, yolo.read_folder(folder, files_under(folder, *IMAGE_SUFFIXES)))]
+    if image_folder is None or holds_only_results(image_folder):
         return []
     for label_folder in filter(None, (child(folder, name) for name in mask_images.MASK_FOLDERS)):
         images_by_split = _by_split(files_under(image_folder, *IMAGE_SUFFIXES), image_folder)

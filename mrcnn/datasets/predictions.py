@@ -7,7 +7,7 @@ from pathlib import Path
 COCO_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES_FOLDER = RESULTS = "detections.json", "detections.csv", "drawn", "frames"
 # In the name of each drawing.
 DRAWN_MARK = "_detected."
-# A file beside FRAMES_FOLDER, written before it. Not inside, as people copy that folder to label it.
+# A file both beside and inside FRAMES_FOLDER: people copy that folder to label it, or put their own in its place.
 FRAMES_MARK = ".saved-frames"
 # At the start of the COCO file.
 DESCRIPTION = "Predictions of a model, by mask-rcnn"
@@ -26,8 +26,12 @@ def is_table(folder: Path | str, name: str) -> bool:
     return name in (COCO_FILE, CSV_FILE) and holds_predictions(folder)
 
 
+def frames_marks(folder: Path | str) -> tuple[Path, Path]:
+    return Path(folder, FRAMES_MARK), Path(folder, FRAMES_FOLDER, FRAMES_MARK)
+
+
 def is_saved_frames(folder: Path | str, name: str) -> bool:
-    return name == FRAMES_FOLDER and os.path.exists(os.path.join(folder, FRAMES_MARK))
+    return name == FRAMES_FOLDER and all(map(os.path.exists, frames_marks(folder)))
 
 
 def is_drawing(folder: str, name: str, root: Path) -> bool:

@@ -17,8 +17,8 @@ from mrcnn.datasets.predictions import (
     DRAWN_FOLDER,
     DRAWN_MARK,
     FRAMES_FOLDER,
-    FRAMES_MARK,
     RESULTS,
+    frames_marks,
     holds_predictions,
     is_saved_frames,
 )
@@ -100,7 +100,9 @@ def writing_results(
         def write_pictures(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any]) -> None:
             nonlocal append, pictures
             if frames and frame.path is None:
-                _unlinked(out / FRAMES_MARK).touch()
+                (out / FRAMES_FOLDER).mkdir(exist_ok=True)
+                for mark in frames_marks(out):
+                    _unlinked(mark).touch()
                 _save(to_rgb8(pixels), out / FRAMES_FOLDER / frame.name)
             if not pictures:
                 return

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import warnings
 
@@ -202,6 +203,21 @@ def test_someones_own_files_are_not_replaced(detect, tmp_path, capsys, own):
     assert detect(write_video(tmp_path / "clip.avi", 1), "--save-frames") == 1
     assert own.split("/")[0] in capsys.readouterr().err
     assert contents(tmp_path / "out") == {tmp_path / "out" / own: b"mine"}
+
+
+def test_someones_own_frames_in_the_place_of_saved_ones_are_not_replaced(detect, tmp_path):
+    assert detect(clip := write_video(tmp_path / "clip.avi", 1), "--save-frames") == 0
+    shutil.rmtree(tmp_path / "out/frames")
+    exports.write(own := tmp_path / "out/frames/clip_000000.jpg", "mine")
+    assert detect(clip, "--save-frames") == 1
+    assert own.read_text() == "mine"
+
+
+def test_an_empty_images_folder_does_not_hide_labels_beside_the_photos(tmp_path):
+    yolo_in_one_folder(tmp_path, "data", exports.scenes(0))
+    before = everything_in(tmp_path / "data")
+    (tmp_path / "data/images/out").mkdir(parents=True)
+    assert everything_in(tmp_path / "data") == before
 
 
 def test_someones_own_frames_beside_results_are_still_read(detect, photos, tmp_path):
