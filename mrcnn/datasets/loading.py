@@ -37,6 +37,7 @@ def load(
     masks: str | None = None,
     run_order: str | None = None,
     stack: str | None = None,
+    unlabelled: str | None = None,
 ) -> Dataset:
     """Return the prepared dataset in a folder, an archive or an annotation file, whose format is recognised.
 
@@ -51,15 +52,14 @@ def load(
         masks: for label images, the name of their folder or the end of their names, such as "_masks".
         run_order: for a run-length CSV, whether its runs go along "rows" or down "columns".
         stack: for TIFF files that do not say, whether their pages are "channels" or "images".
+        unlabelled: for photos without a label file, whether to "skip" them or to take them for "background".
 
     Raises:
         OSError: there are no annotations at `path`, or none of their images.
         ValueError: the annotations are malformed or ambiguous, or there is no such split.
     """
-    splits = load_splits(
-        path, class_attribute=class_attribute, label_values=label_values, masks=masks, run_order=run_order, stack=stack
-    )
-    return choose_split(splits, split)
+    options = Options(class_attribute, label_values, masks, run_order, stack, unlabelled)
+    return choose_split(load_splits(path, **vars(options)), split)
 
 
 def load_splits(
@@ -70,6 +70,7 @@ def load_splits(
     masks: str | None = None,
     run_order: str | None = None,
     stack: str | None = None,
+    unlabelled: str | None = None,
     warn: bool = True,
     strict: bool = True,
 ) -> dict[str, Dataset]:
@@ -77,7 +78,7 @@ def load_splits(
 
     Without `warn`, problems are only listed. Without `strict`, so are malformed annotations, as far as others load.
     """
-    options, paths = Options(class_attribute, label_values, masks, run_order, stack), as_paths(path)
+    options, paths = Options(class_attribute, label_values, masks, run_order, stack, unlabelled), as_paths(path)
     with _collector_paused(), listings_remembered():
         read = [sources.read_source(each, options, strict) for each in paths]
         if databases := [source for source in read if source.files[0].format == "caffe"]:

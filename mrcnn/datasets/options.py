@@ -5,6 +5,7 @@ import dataclasses
 LABEL_VALUES = ("objects", "classes")
 RUN_ORDERS = ("rows", "columns")
 STACK_VALUES = ("channels", "images")
+UNLABELLED_VALUES = ("skip", "background")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,9 +17,11 @@ class Options:
     masks: str | None = None
     run_order: str | None = None
     stack: str | None = None
+    unlabelled: str | None = None
 
     def __post_init__(self) -> None:
-        for name, allowed in {"label_values": LABEL_VALUES, "run_order": RUN_ORDERS, "stack": STACK_VALUES}.items():
+        choices = {"label_values": LABEL_VALUES, "run_order": RUN_ORDERS, "stack": STACK_VALUES}
+        for name, allowed in (choices | {"unlabelled": UNLABELLED_VALUES}).items():
             if (value := getattr(self, name)) not in (None, *allowed):
                 raise ValueError(f"{name}: expected one of {allowed}, received {value!r}.")
 

@@ -134,7 +134,7 @@ def name_unnamed_classes(sources: Sequence[Source]) -> None:
 
 def report_unused_options(sources: Sequence[Source], options: Options) -> None:
     formats = {annotations.format for source in sources for annotations in source.files}
-    used = {"stack"}.union(*(each.options_used for each in FORMATS if each.name in formats))
+    used = {"stack", "unlabelled"}.union(*(each.options_used for each in FORMATS if each.name in formats))
     for name, value in dataclasses.asdict(options).items():
         if value is not None and name not in used:
             sources[0].files[0].report("unused_option", sources[0].path, argument(name))

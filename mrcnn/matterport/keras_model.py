@@ -20,7 +20,7 @@ from mrcnn.weights.h5 import write_h5
 from mrcnn.weights.head_depths import warn_of_skipped_depth
 from mrcnn.weights.matching import match_weights
 from mrcnn.weights.report import LoadReport, abbreviate
-from mrcnn.weights.stored import StoredWeights
+from mrcnn.weights.stored import Provenance, StoredWeights
 from mrcnn.weights.stored_config import config_to_json
 
 FilePath = str | os.PathLike[str]
@@ -32,6 +32,7 @@ class KerasModel(keras.Model):
     Attributes:
         settings: the config that checkpoints store.
         class_names: those of the training set or of the loaded checkpoint, if known.
+        provenance: that of the loaded checkpoint or of the run, which checkpoints store.
     """
 
     network: RCNN
@@ -39,6 +40,7 @@ class KerasModel(keras.Model):
     mode: str
     settings: Config
     class_names: Sequence[str] | None = None
+    provenance: Provenance | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -65,6 +67,7 @@ class KerasModel(keras.Model):
         config = config_to_json(self.settings) | {name: built[name] for name in BUILT_IN_NAMES}
         names = None if self.class_names is None else list(self.class_names)
         stored = StoredWeights(os.fspath(filepath), groups, config, names, self._backbone_name())
+        stored.provenance = self.provenance
         write_h5(filepath, stored, training_state)
 
     def save_weights(self, filepath: FilePath, overwrite: bool = True, *_: Any, **__: Any) -> None:
@@ -107,6 +110,7 @@ class KerasModel(keras.Model):
             variables[key].assign(array.astype(variables[key].dtype.as_numpy_dtype, copy=False))
         if stored.class_names and "mrcnn_class_logits" in report.loaded:
             self.class_names = stored.class_names
+        self.provenance = stored.provenance
         print(report)
         warn_of_skipped_depth(stored, report)
         if report.left_random and self.mode == "inference":

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mrcnn.config import SIZE_MULTIPLE, Config
-from mrcnn.datasets.options import LABEL_VALUES, OPTION_NAMES, RUN_ORDERS
+from mrcnn.datasets.options import LABEL_VALUES, OPTION_NAMES, RUN_ORDERS, UNLABELLED_VALUES
 from mrcnn.datasets.stacks import STACK_VALUES
 from mrcnn.datasets.text import read_text
 
@@ -49,6 +49,11 @@ def add_data_arguments(parser: argparse.ArgumentParser, optional: bool = False, 
         "--run-order", choices=RUN_ORDERS, help="for a run-length CSV, whether runs go along rows or down columns"
     )
     add_stack_option(parser)
+    parser.add_argument(
+        "--unlabelled",
+        choices=UNLABELLED_VALUES,
+        help="photos without a label file: skip them as not labelled yet, or take them for background with no objects",
+    )
 
 
 def add_stack_option(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
 
     Attributes:
         weights, size, seed, layers, epochs: the arguments of `mrcnn.train`.
-        class_attribute, label_values, masks, run_order, stack: those that it passes to `datasets.load`.
+        class_attribute, label_values, masks, run_order, stack, unlabelled: those that it passes to `datasets.load`.
         batch_size: the images of a step on one machine.
         least_images_in_an_epoch: an epoch repeats fewer images until it has shown this many.
         settings: the Config settings that were asked for, as JSON values.
@@ -43,6 +43,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     masks: str | None = None
     run_order: str | None = None
     stack: str | None = None
+    unlabelled: str | None = None
     batch_size: int
     least_images_in_an_epoch: int = 0
     settings: dict[str, Any] = {}

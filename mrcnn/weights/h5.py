@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import h5py
+import msgspec
 import numpy as np
 
 from mrcnn.config import changed_parts
@@ -17,7 +18,7 @@ from mrcnn.setting import brief
 from mrcnn.weights.backbones import recognise_backbone
 from mrcnn.weights.keras_names import RPN_LAYERS, keys_for
 from mrcnn.weights.sniffing import describe, sniff
-from mrcnn.weights.stored import StoredWeights, by_layer
+from mrcnn.weights.stored import Provenance, StoredWeights, by_layer
 
 FORMAT_VERSION = 2
 # Version 2 changed the training state and added settings. A file that needs neither is written as version 1,
@@ -28,6 +29,7 @@ _VERSION = "mrcnn_format_version"
 _CONFIG = "mrcnn_config"
 _CLASS_NAMES = "mrcnn_class_names"
 _BACKBONE = "mrcnn_backbone"
+_PROVENANCE = "mrcnn_provenance"
 _TRAINING_STATE = "mrcnn_training_state"
 # HDF5 keeps an array attribute in a 64 KiB header message. Text of variable length lies elsewhere and has no limit.
 _NAME_LIST_BYTES = 60_000
@@ -79,6 +81,7 @@ def read_h5(path: str | os.PathLike[str]) -> StoredWeights:
         keras3 = "vars" in file or "layers" in file
         groups = {name: _read_group(root[name], name, exact=_VERSION in file.attrs) for name in names}
         config, class_names, backbone = (_read_json(file, name) for name in (_CONFIG, _CLASS_NAMES, _BACKBONE))
+        provenance = msgspec.convert(_read_json(file, _PROVENANCE), Provenance | None)
     source = os.fspath(path)
     _check_metadata(source, config, class_names, backbone)
     if not names and keras3:
@@ -95,7 +98,7 @@ def read_h5(path: str | os.PathLike[str]) -> StoredWeights:
         )
     groups = {name: group for name, group in groups.items() if group}
     backbone = backbone or recognise_backbone({k: v for group in groups.values() for k, v in by_layer(group).items()})
-    return StoredWeights(source, groups, config, class_names, backbone)
+    return StoredWeights(source, groups, config, class_names, backbone, provenance=provenance)
 
 
 def read_training_state(path: str | os.PathLike[str]) -> tuple[dict[str, Any], np.ndarray] | None:
@@ -114,6 +117,8 @@ def _write_weights(file: h5py.File, weights: StoredWeights) -> None:
     for name, value in [(_CONFIG, weights.config), (_CLASS_NAMES, weights.class_names), (_BACKBONE, weights.backbone)]:
         if value is not None:
             file.attrs[name] = json.dumps(value, default=_plain)
+    if weights.provenance:
+        file.attrs[_PROVENANCE] = json.dumps(msgspec.structs.asdict(weights.provenance))
     _write_names(file, "layer_names", list(weights.groups))
     for name, arrays in weights.groups.items():
         group = file.require_group(name)

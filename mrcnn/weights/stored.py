@@ -4,12 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
 T = TypeVar("T")
 
 # Layers whose last axis grows with NUM_CLASSES, and by how much a class.
 OUTPUTS_PER_CLASS = {"mrcnn_class_logits": 1, "mrcnn_bbox_fc": 4, "mrcnn_mask": 1}
+
+
+class Provenance(msgspec.Struct, frozen=True):
+    """How a model's weights came about.
+
+    Attributes:
+        images: a fingerprint of each image that trained them, in this run and in those that it started from.
+        given_settings: the names of the settings that the user gave to `mrcnn.train`, which chose the others.
+    """
+
+    images: tuple[str, ...] = ()
+    given_settings: tuple[str, ...] = ()
 
 
 @dataclass
@@ -24,6 +37,7 @@ class StoredWeights:
         class_names: One name a class, the background first.
         backbone: The BACKBONE that the weights need, where known.
         dropped: The keys of a foreign file that have no place here, such as a classifier's.
+        provenance: None in files of formats 1 and 2, and in foreign ones.
     """
 
     source: str
@@ -32,6 +46,7 @@ class StoredWeights:
     class_names: list[str] | None = None
     backbone: str | None = None
     dropped: list[str] = field(default_factory=list)
+    provenance: Provenance | None = None
 
     def layers_by_class(self) -> list[str]:
         """The layers whose shapes depend on NUM_CLASSES."""

@@ -20,6 +20,7 @@ def check(
     masks: str | None = None,
     run_order: str | None = None,
     stack: str | None = None,
+    unlabelled: str | None = None,
     **settings: Any,
 ) -> checking.Report:
     """Load every image and its labels as training would, count them, and list every problem.
@@ -29,7 +30,7 @@ def check(
         size: the images' long side in training, in pixels, by which objects are judged too small. By default,
             the scale that `train` would choose.
         sheet: a picture file, to which a contact sheet of the labels is drawn.
-        class_attribute, label_values, masks, run_order, stack: as for `datasets.load`.
+        class_attribute, label_values, masks, run_order, stack, unlabelled: as for `datasets.load`.
         settings: any of Config's, in capitals.
 
     Returns:
@@ -39,7 +40,7 @@ def check(
     check_counts(size=size)
     if isinstance(data, PATHS):
         options: dict[str, Any] = {"class_attribute": class_attribute, "label_values": label_values}
-        options |= {"masks": masks, "run_order": run_order, "stack": stack}
+        options |= {"masks": masks, "run_order": run_order, "stack": stack, "unlabelled": unlabelled}
         data = datasets.load_splits(data, **options, warn=False, strict=False)
     splits, config = as_splits(data), recipe.sized_config(size)
     config.NUM_CLASSES = max(len(dataset.class_info) for dataset in splits.values())

@@ -63,6 +63,7 @@ def train(
     masks: str | None = None,
     run_order: str | None = None,
     stack: str | None = None,
+    unlabelled: str | None = None,
     **settings: Any,
 ) -> Run:
     """Fine-tune a model on `data`, as `mrcnn train` does, and return the run's folder, checkpoints and scores.
@@ -89,7 +90,7 @@ def train(
         device: "cpu" runs the replicas on the CPU, and "auto" on GPUs if there are any.
         augmentation: replaces the recipe's flips and scaling; `[]` turns them off. Pass it again to resume.
         callbacks: Keras callbacks. Their logs hold each epoch's AP, as in "val_mask_AP".
-        class_attribute, label_values, masks, run_order, stack: as for `datasets.load`.
+        class_attribute, label_values, masks, run_order, stack, unlabelled: as for `datasets.load`.
         settings: any of Config's, in capitals, custom parts among them. They override the recipe's.
 
     Raises:
@@ -106,7 +107,7 @@ def train(
     }
     arguments |= {"model": model, "weights": weights, "size": size, "epochs": epochs, "layers": layers, "seed": seed}
     arguments |= {"class_attribute": class_attribute, "label_values": label_values}
-    arguments |= {"masks": masks, "run_order": run_order, "stack": stack}
+    arguments |= {"masks": masks, "run_order": run_order, "stack": stack, "unlabelled": unlabelled}
     arguments |= {"augmentation": augmentation, "callbacks": callbacks}
     given = {name: value for name, value in arguments.items() if value is not None} | settings
     if config is not None:

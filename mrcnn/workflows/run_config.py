@@ -40,6 +40,7 @@ _ARGUMENTS: dict[str, Any] = {
     "label_values": Literal["objects", "classes"],
     "run_order": Literal["rows", "columns"],
     "stack": Literal["channels", "images"],
+    "unlabelled": Literal["skip", "background"],
     # Only the empty list, which turns the recipe's off.
     "augmentation": Annotated[list, msgspec.Meta(max_length=0)],
     # What the run was given that a file cannot hold.
