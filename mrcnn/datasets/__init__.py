@@ -2,6 +2,7 @@
 
 from mrcnn.datasets.caffe import CaffeDataset
 from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.fingerprints import fingerprints, seen_images
 from mrcnn.datasets.images import read_image
 from mrcnn.datasets.loading import choose_split, held_out, load, load_splits
 from mrcnn.datasets.shapes import ShapeCorners, Shapes
@@ -15,10 +16,12 @@ __all__ = [
     "Shapes",
     "Written",
     "choose_split",
+    "fingerprints",
     "held_out",
     "least_sure",
     "load",
     "load_splits",
     "read_image",
+    "seen_images",
     "write",
 ]

@@ -1,0 +1,60 @@
+"""Reading many images quickly, and reducing each to a few numbers by which it can be compared with others."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import cv2
+import numpy as np
+
+from mrcnn.datasets.annotated import AnnotatedDataset
+from mrcnn.datasets.dataset import Dataset
+
+_Result = TypeVar("_Result")
+
+SIDE = 32
+_BACKGROUND_SIGMA = 3  # in the thumbnail's pixels
+_MOST_THREADS, _IMAGES_AT_ONCE = 8, 256
+
+
+def reads_files(dataset: Dataset) -> bool:
+    """Whether each image is what its file holds, which it need not be if a subclass replaces `load_image`."""
+    return getattr(dataset.load_image, "__func__", None) in (Dataset.load_image, AnnotatedDataset.load_image)
+
+
+def map_images(
+    function: Callable[[int, np.ndarray], _Result], dataset: Dataset, image_ids: Sequence[int]
+) -> Iterator[_Result | None]:
+    """Yield `function(image_id, pixels [H, W, C])` for each image, or None for one that cannot be read."""
+
+    def apply(image_id: int) -> _Result | None:
+        try:
+            pixels = np.atleast_3d(dataset.load_image(image_id))
+        except Exception:  # Training and scoring report such an image themselves, with its cause.
+            return None
+        return function(image_id, pixels) if pixels.size and pixels.dtype.kind in "biuf" else None
+
+    # A user's own `load_image` need not be safe to call from several threads.
+    if not reads_files(dataset):
+        yield from map(apply, image_ids)
+        return
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        for start in range(0, len(image_ids), _IMAGES_AT_ONCE):
+            yield from pool.map(apply, image_ids[start : start + _IMAGES_AT_ONCE])
+
+
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    """Return the brightness of the first three channels of [H, W, C] as float32 [SIDE, SIDE], in their own units.
+
+    Smooth changes of brightness are taken out, since all the images from one microscope share its uneven lighting.
+    """
+    pixels = pixels[..., :3]
+    if pixels.dtype not in (np.uint8, np.uint16):
+        pixels = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
+    if pixels.shape[2] == 2:
+        pixels = np.pad(pixels, [(0, 0), (0, 0), (0, 1)])
+    grey = pixels[..., 0] if pixels.shape[2] == 1 else cv2.cvtColor(np.ascontiguousarray(pixels), cv2.COLOR_RGB2GRAY)
+    small = cv2.resize(grey.astype(np.float32), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    small -= np.median(small)
+    return small - cv2.GaussianBlur(small, (0, 0), _BACKGROUND_SIGMA, borderType=cv2.BORDER_REFLECT)
