@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mrcnn.evaluation.coco import Metrics, Records
 from mrcnn.evaluation.errors import Verdict, error_costs, judge
 from mrcnn.evaluation.label_errors import mark_label_errors
-from mrcnn.evaluation.scenes import count_labels, scenes_of, uncapped_metrics
+from mrcnn.evaluation.records import Records
+from mrcnn.evaluation.scenes import count_labels, scenes_of
 from mrcnn.evaluation.stated import Record
 from mrcnn.evaluation.threshold import best_f1
-
-COCO_CAP = 100
 
 
 class Mistake(NamedTuple):
@@ -62,15 +60,6 @@ class Analysis:
         self.outcomes = [outcome for scene in self.scenes for outcome in scene.outcomes()]
         self.labels = count_labels(self.scenes).total()
         self.best_f1 = best_f1(self.outcomes, self.labels, floor)
-        self.most_labels = max(count_labels([scene]).total() for scene in self.scenes)
-
-    def uncapped(self) -> dict[str, Metrics]:
-        """For "box" and "mask", if an image has more objects than COCO counts detections."""
-        if self.most_labels <= COCO_CAP:
-            return {}
-        if not self.with_masks:
-            return {"box": uncapped_metrics(self.scenes)}
-        return {"box": uncapped_metrics(scenes_of(self.records, "bbox")), "mask": uncapped_metrics(self.scenes)}
 
     def mistake(self, verdict: Verdict) -> Mistake:
         label, image = verdict.label, verdict.scene.image

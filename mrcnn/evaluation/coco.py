@@ -1,39 +1,34 @@
-"""The COCO box, mask and keypoint metrics of a detector on any Dataset, computed by pycocotools."""
+"""The COCO box, mask and keypoint metrics of a detector on any Dataset. pycocotools turns our matches into curves."""
 
 import contextlib
 import io
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from mrcnn.datasets.dataset import describe_image
-from mrcnn.datasets.keypoints import read_keypoints
-from mrcnn.evaluation.stated import Record, list_images, with_stated
-from mrcnn.geometry.boxes import extract_bboxes
-from mrcnn.geometry.checks import as_boxes, as_masks, require_same_count
-from mrcnn.geometry.keypoints import keep_inside
-from mrcnn.geometry.mask_forms import run_lengths
-from mrcnn.geometry.patches import Patches
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.evaluation.overlaps import MATCHING_IOU, Touching, greedy_matches, similar_keypoints, touching_of
+from mrcnn.evaluation.records import Detect, Records, gather
+from mrcnn.evaluation.stated import Record as Record
 
 Metrics = dict[str, float | None]
 
-# In the order of COCOeval.stats.
+# These are in the order of COCOeval.stats.
 METRIC_NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 KEYPOINT_METRIC_NAMES = ("AP", "AP50", "AP75", "APm", "APl", "AR", "AR50", "AR75", "ARm", "ARl")
 
 
-def coco_metrics(
-    dataset: Any, detect: Callable[[np.ndarray], Mapping[str, Any]], *, per_class: bool = False
-) -> dict[str, Metrics]:
+def coco_metrics(dataset: Dataset, detect: Detect, *, per_class: bool = False) -> dict[str, Metrics]:
     """Run `detect` on every image of `dataset`, and return {"box": metrics, "mask": metrics}.
 
     Each holds METRIC_NAMES, from 0 to 1, or None where the dataset has no object to measure it on. The true boxes and
     areas are those that a COCO file states, or else the true masks'. By COCO's rules, the best 100 detections of a
-    class in an image count.
+    class in an image count. If an image has more than 100 objects, that cap is lifted and every detection counts.
+    An image that cannot be scored raises an error that names it.
 
     Args:
         dataset: a prepared Dataset. A negative class id marks a crowd of that class, on which detections are ignored.
@@ -52,82 +47,70 @@ def coco_metrics(
     return metrics
 
 
-class Records(NamedTuple):
-    """The lists of COCO's files. Images are numbered from 1, and have a "name" and a "dataset_id" too.
+class Evaluator(COCOeval):
+    """COCOeval, with a matcher that compares only the objects that touch. Its own compares every pair in Python.
 
-    An object that is "difficult" is also marked as a crowd, since it is ignored in the same way.
+    Attributes:
+        cap: COCO's limit on the detections of a class in an image, which is 100, or 20 for keypoints.
+        most_objects: the number of objects in the fullest image. If that is over `cap`, the cap would keep a perfect
+            detector from an AP of 1, so a further entry in `params.maxDets` lets every detection count.
     """
 
-    images: list[Record]
-    objects: list[Record]
-    detections: list[Record]
+    def __init__(self, truth: COCO, found: COCO, kind: str, sigmas: Sequence[float]) -> None:
+        super().__init__(truth, found, kind)
+        self.params.kpt_oks_sigmas, self.cap = np.array(sigmas), self.params.maxDets[-1]
+        counted = Counter(each["image_id"] for each in truth.anns.values() if not self._is_ignored(each))
+        self.most_objects = max(counted.values(), default=0)
+        if self.is_uncapped:
+            self.params.maxDets = [*self.params.maxDets, sys.maxsize]
 
+    @property
+    def is_uncapped(self) -> bool:
+        return bool(self.most_objects > self.cap)
 
-def gather(
-    dataset: Any,
-    detect: Callable[[np.ndarray], Mapping[str, Any]],
-    class_map: np.ndarray,
-    unreadable: list[Exception] | None = None,
-    keypoints: int = 0,
-) -> Records:
-    """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's.
+    def _is_ignored(self, label: Record) -> bool:
+        return bool(label["iscrowd"] or (self.params.iouType == "keypoints" and not label["num_keypoints"]))
 
-    Given a list as `unreadable`, an image that cannot be read, or that `detect` refuses for its NaN pixels, adds its
-    error there and is left out.
-    With a number of `keypoints`, the records get those too.
-    """
-    if not len(dataset.image_ids):
-        raise ValueError("dataset: expected at least one image, received none. Add images, then call prepare().")
-    records = Records([], [], [])
-    for image_id, listed in zip(dataset.image_ids, list_images(dataset), strict=True):
-        number = listed["id"]
-        try:
-            image = dataset.load_image(image_id)
-            size = image.shape[:2]
-            # Each stack of masks is encoded and dropped before the next is made, so memory holds one at a time.
-            objects = list(_objects(dataset, image_id, number, size, keypoints))
-        except OSError as error:
-            if unreadable is None:
-                raise
-            unreadable.append(error)
-            continue
-        try:
-            found = list(_detections(detect(image), len(class_map), image_id, number, size))
-        except ValueError as error:
-            if np.isfinite(image).all():
-                raise
-            fault = f"{describe_image(dataset, image_id)}: {error}"
-            if unreadable is None:
-                raise ValueError(fault) from error
-            unreadable.append(ValueError(fault))
-            continue
-        records.images.append({**listed, "height": size[0], "width": size[1]})
-        records.objects.extend(objects)
-        records.detections.extend({**each, "category_id": int(class_map[each["category_id"]])} for each in found)
-    return records
+    def computeIoU(self, imgId: int, catId: int) -> tuple[list[Record], list[Record], list[Touching]] | None:
+        """The labels, the detections from the best score down, and the overlaps that could be matches."""
+        labels, found, kind = self._gts.get((imgId, catId), []), self._dts.get((imgId, catId), []), self.params.iouType
+        if not labels and not found:
+            return None
+        found = sorted(found, key=lambda each: -each["score"])[: self.params.maxDets[-1]]
+        if kind == "keypoints":
+            return labels, found, similar_keypoints(found, labels, self.params.kpt_oks_sigmas)
+        touching = touching_of(found, labels, "segmentation" if kind == "segm" else "bbox")
+        return labels, found, [{place: iou for place, iou in row.items() if iou >= MATCHING_IOU} for row in touching]
 
+    computeOks = computeIoU
 
-class _EvalWithDifficult(COCOeval):
-    """A difficult object absorbs detections as a crowd does, but only those that match it by the usual IoU."""
-
-    def computeIoU(self, imgId: int, catId: int) -> np.ndarray:
-        difficult = [each for each in self.cocoGt.imgToAnns[imgId] if each.get("difficult")]
-        for each in difficult:
-            each["iscrowd"] = 0
-        overlaps = super().computeIoU(imgId, catId)
-        for each in difficult:
-            each["iscrowd"] = 1
-        return overlaps
+    def evaluateImg(self, imgId: int, catId: int, aRng: Sequence[float], maxDet: int) -> dict[str, object] | None:
+        """What `accumulate` reads about one image, one class and one range of areas."""
+        if self.ious[imgId, catId] is None:
+            return None
+        labels, found, touching = self.ious[imgId, catId]
+        crowds = [bool(each["iscrowd"]) for each in labels]
+        ignored = [self._is_ignored(each) or not aRng[0] <= each["area"] <= aRng[1] for each in labels]
+        matched = np.zeros((len(self.params.iouThrs), len(found)), bool)
+        # A detection is ignored if its label is. One without a label is ignored if its own area is out of the range.
+        passed_over = matched | np.array([not aRng[0] <= each["area"] <= aRng[1] for each in found], bool)
+        rows = [row for row, near in enumerate(touching) if near]
+        for level, least_iou in enumerate(self.params.iouThrs.tolist() if rows else ()):
+            places = greedy_matches([touching[row] for row in rows], least_iou, ignored, crowds)
+            for row, place in zip(rows, places, strict=True):
+                if place is not None:
+                    matched[level, row], passed_over[level, row] = True, ignored[place]
+        scores = [each["score"] for each in found]
+        return {"dtScores": scores, "dtMatches": matched, "dtIgnore": passed_over, "gtIgnore": np.array(ignored, int)}
 
 
 def match(
     records: Records, num_classes: int, masks: bool = True, sigmas: Sequence[float] | None = None
-) -> dict[str, COCOeval]:
-    """Run pycocotools's evaluation for "box", "mask" and with `sigmas` "keypoint". The background counts as a class."""
+) -> dict[str, Evaluator]:
+    """Evaluate "box", "mask" and with `sigmas` "keypoint". `num_classes` includes the background."""
     # The area decides in which size range an unmatched detection counts as false.
     boxes = [{**found, "area": found["bbox"][2] * found["bbox"][3]} for found in records.detections]
     evaluators = {}
-    evaluate = _EvalWithDifficult if any("difficult" in each for each in records.objects) else COCOeval
     with contextlib.redirect_stdout(io.StringIO()):
         truth = _index(records.images, num_classes, records.objects)
         kinds = [("box", "bbox", boxes)]
@@ -136,22 +119,30 @@ def match(
         if sigmas:
             kinds.append(("keypoint", "keypoints", boxes))
         for name, kind, found in kinds:
-            evaluator = evaluators[name] = evaluate(truth, _index(records.images, num_classes, found), kind)
-            evaluator.params.kpt_oks_sigmas = np.array(sigmas)
+            evaluator = Evaluator(truth, _index(records.images, num_classes, found), kind, sigmas or ())
             evaluator.evaluate()
             evaluator.accumulate()
-            evaluator.summarize()
-            # A gigabyte for 5,000 images of 80 classes, and no longer needed.
+            # These are large for thousands of images, and are no longer needed.
             evaluator.evalImgs, evaluator.ious = [], {}
+            evaluators[name] = evaluator
     return evaluators
 
 
-def summary(evaluator: COCOeval) -> Metrics:
-    names = KEYPOINT_METRIC_NAMES if evaluator.params.iouType == "keypoints" else METRIC_NAMES
-    return dict(zip(names, map(or_none, evaluator.stats), strict=True))
+def summary(evaluator: Evaluator, cap: int | None = None) -> Metrics:
+    """COCO's metrics by name. With a `cap`, they count so many detections even if the evaluator has lifted it."""
+    params, metrics = evaluator.params, {}
+    for name in KEYPOINT_METRIC_NAMES if params.iouType == "keypoints" else METRIC_NAMES:
+        # The name's ending gives the IoU, the objects' size, or the number of detections.
+        table, ending = evaluator.eval["precision" if name.startswith("AP") else "recall"], name[2:]
+        ious = {"50": [0], "75": [5]}.get(ending, slice(None))
+        area = params.areaRngLbl.index({"s": "small", "m": "medium", "l": "large"}.get(ending, "all"))
+        most = int(ending) if ending in ("1", "10", "100") else cap or params.maxDets[-1]
+        values = table[ious, ..., area, params.maxDets.index(most)]
+        metrics[name] = float(values[values >= 0].mean()) if (values >= 0).any() else None
+    return metrics
 
 
-def precisions(evaluator: COCOeval) -> np.ndarray:
+def precisions(evaluator: Evaluator) -> np.ndarray:
     """[10 IoUs from 0.5, 101 recalls from 0, classes from 1]. A class without objects is -1 throughout."""
     return evaluator.eval["precision"][:, :, :, 0, -1]
 
@@ -164,101 +155,6 @@ def distinct(names: Sequence[str]) -> list[str]:
     """The names, with their class ids added where one repeats."""
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({class_id})" for class_id, name in enumerate(names)]
-
-
-@contextlib.contextmanager
-def _blaming(source: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
-
-
-def _objects(dataset: Any, image_id: int, number: int, size: tuple[int, ...], keypoints: int) -> list[Record]:
-    masks, class_ids = dataset.load_mask(image_id)
-    class_ids = np.ravel(class_ids).astype(int)
-    with _blaming(f"load_mask({image_id})"):
-        masks = _checked(masks, np.abs(class_ids), dataset.num_classes, size)
-    records = [
-        {**_record(number, abs(class_id), box, *_encode(masks[:, :, index], box, 0)), "iscrowd": int(class_id < 0)}
-        for index, (class_id, box) in enumerate(zip(class_ids, extract_bboxes(masks), strict=True))
-    ]
-    if keypoints:
-        labelled = keep_inside(read_keypoints(dataset, image_id, len(records), keypoints), size, margin=1)
-        for record, points in zip(records, labelled, strict=True):
-            record.update(keypoints=points.ravel().tolist(), num_keypoints=np.count_nonzero(points[:, 2]))
-    return [record | {"image_id": number} for record in with_stated(records, dataset, image_id, size, keypoints)]
-
-
-def _detections(
-    result: Mapping[str, Any], num_classes: int, image_id: int, number: int, size: tuple[int, ...]
-) -> list[Record]:
-    with _blaming(f"detect on image {image_id}"):
-        if not isinstance(result, Mapping) or not {"rois", "class_ids", "scores", "masks"} <= result.keys():
-            received = f"keys {list(result)}" if isinstance(result, Mapping) else f"a {type(result).__name__}"
-            raise ValueError(
-                f"expected a dict with rois, class_ids, scores and masks, received {received}. "
-                "Return model.detect([image])[0]."
-            )
-        boxes, scores = as_boxes(result["rois"], "rois"), np.ravel(result["scores"])
-        class_ids = np.ravel(result["class_ids"])
-        require_same_count(rois=len(boxes), scores=len(scores), class_ids=len(class_ids))
-        masks = Patches.from_boxes(size, boxes) if result["masks"] is None else result["masks"]
-        if isinstance(masks, Patches):
-            _check_classes(class_ids, num_classes)
-            encoded = [(run_lengths(size, *each), int(each[2].sum())) for each in masks.placed()]
-        else:
-            masks = _checked(masks, class_ids, num_classes, size)
-            encoded = [_encode(masks[:, :, index], box, 0.5) for index, box in enumerate(extract_bboxes(masks))]
-    return [
-        {
-            **_record(number, class_ids[index], boxes[index], *mask),
-            "score": float(scores[index]),
-            **({"keypoints": np.ravel(result["keypoints"][index]).tolist()} if "keypoints" in result else {}),
-        }
-        for index, mask in enumerate(encoded)
-    ]
-
-
-def _checked(masks: Any, class_ids: np.ndarray, num_classes: int, size: tuple[int, ...]) -> np.ndarray:
-    if not class_ids.size and not np.size(masks):
-        return np.zeros((*size, 0), bool)
-    stack = as_masks(masks, "masks")
-    require_same_count(masks=stack.shape[2], class_ids=len(class_ids))
-    if stack.shape[:2] != size:
-        raise ValueError(
-            f"masks: expected the image's height and width {size}, received {stack.shape[:2]}. "
-            "Return full-size masks; if the two are transposed, check the photo's EXIF rotation."
-        )
-    _check_classes(class_ids, num_classes)
-    return stack
-
-
-def _check_classes(class_ids: np.ndarray, num_classes: int) -> None:
-    unknown = class_ids[(class_ids < 1) | (class_ids >= num_classes)]
-    if unknown.size:
-        raise ValueError(
-            f"class ids: expected 1 to {num_classes - 1}, received {np.unique(unknown).tolist()}. "
-            "Give the dataset the classes that the model was trained on, and use its own ids (map_source_class_id)."
-        )
-
-
-def _encode(mask: np.ndarray, extent: np.ndarray, threshold: float) -> tuple[Record, int]:
-    """Return the RLE and the area of the values over `threshold` in `mask`, which is blank outside the box `extent`."""
-    y1, x1, y2, x2 = extent
-    patch = mask[y1:y2, x1:x2] > threshold
-    return run_lengths(mask.shape, y1, x1, patch), int(np.count_nonzero(patch))
-
-
-def _record(image: int, class_id: int, box: np.ndarray, segmentation: Record, area: int) -> Record:
-    y1, x1, y2, x2 = map(float, box)
-    return {
-        "image_id": image,
-        "category_id": int(class_id),
-        "bbox": [x1, y1, x2 - x1, y2 - y1],
-        "segmentation": segmentation,
-        "area": area,
-    }
 
 
 def _index(images: list[Record], num_classes: int, records: list[Record]) -> COCO:

@@ -1,7 +1,7 @@
 """Running a detector over a dataset, under class ids that the two have in common."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +9,18 @@ import numpy as np
 from mrcnn.datasets.annotated import has_boxes_alone, has_keypoints
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.problems import some
-from mrcnn.evaluation import coco
+from mrcnn.evaluation.coco import distinct
+from mrcnn.evaluation.records import Detect, Records, gather
 from mrcnn.keypoint_layout import KeypointLayout, check_keypoint_order
 
-Detect = Callable[[np.ndarray], Mapping[str, object]]
+# The kinds of Problem for which a reader leaves out a whole image, and what each says about that image.
+_LEFT_OUT = {
+    "missing": "{} is missing",
+    "unreadable": "{}",
+    "malformed": "{}",
+    "size_mismatch": "{}",
+    "whole_stack": "{} is a stack, and its labels name no plane",
+}
 
 
 class Collected(NamedTuple):
@@ -23,13 +31,15 @@ class Collected(NamedTuple):
         with_masks: whether both the model and the labels have masks, by which objects are then matched.
         layout: without one, no keypoints count.
         model_has_masks: if so there is a mask AP, even against rectangles.
+        left_out: a sentence for each image that the dataset's reader could not take.
     """
 
-    records: coco.Records
+    records: Records
     class_names: list[str]
     with_masks: bool
     layout: KeypointLayout | None
     model_has_masks: bool
+    left_out: Sequence[str] = ()
 
 
 def collect(
@@ -38,9 +48,8 @@ def collect(
     class_names: Sequence[str] | None = None,
     keypoint_layout: KeypointLayout | None = None,
 ) -> Collected:
-    """The arguments are those of `evaluate_detector`. Images that cannot be read are left out, with a warning."""
+    """The arguments are those of `evaluate_detector`. The objects of an image that cannot be scored count as missed."""
     names, class_map = _common_classes(list(dataset.class_names), class_names)
-    unreadable: list[Exception] = []
     layout, with_masks = keypoint_layout if has_keypoints(dataset) else None, True
     if layout and (own := getattr(dataset, "keypoint_layout", None)):
         check_keypoint_order(own.names, layout.names)
@@ -56,15 +65,17 @@ def collect(
         with_masks = not isinstance(found, Mapping) or found.get("masks") is not None
         return found
 
-    records = coco.gather(dataset, detect_noting_masks, class_map, unreadable, layout.count if layout else 0)
-    if unreadable and not records.images:
-        raise unreadable[0]
-    if unreadable:
-        warnings.warn(f"{len(unreadable)} image(s) are not scored: {some(list(map(str, unreadable)), 3)}", stacklevel=2)
+    records = gather(dataset, detect_noting_masks, class_map, layout.count if layout else 0, strict=False)
+    if faults := [f"{image['name']}: {image['fault']}" for image in records.images if "fault" in image]:
+        message = f"{len(faults)} image(s) cannot be scored, so their objects count as missed: {some(faults, 3)}"
+        warnings.warn(message, stacklevel=2)
     if unknown := sorted({each["category_id"] for each in records.objects} - set(class_map.tolist())):
         listed = some([names[class_id] for class_id in unknown])
         warnings.warn(f"The model does not know these classes of the data, so they score 0: {listed}.", stacklevel=2)
-    return Collected(records, coco.distinct(names), with_masks and not has_boxes_alone(dataset), layout, with_masks)
+    lost = (each for each in getattr(dataset, "problems", ()) if each.kind in _LEFT_OUT)
+    left_out = [f"{each.source}: {_LEFT_OUT[each.kind].format(each.detail.rstrip('.'))}." for each in lost]
+    by_masks = with_masks and not has_boxes_alone(dataset)
+    return Collected(records, distinct(names), by_masks, layout, with_masks, left_out)
 
 
 def _common_classes(of_data: list[str], of_model: Sequence[str] | None) -> tuple[list[str], np.ndarray]:

@@ -1,41 +1,35 @@
 """The confusion matrix of a detector."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mrcnn.evaluation import coco
-from mrcnn.evaluation.scenes import MATCHING_IOU, is_region, overlaps_of
+from mrcnn.evaluation.overlaps import MATCHING_IOU, greedy_matches
+from mrcnn.evaluation.scenes import Scene
 
 
-def _by_image(records: Sequence[coco.Record]) -> dict[int, list[coco.Record]]:
-    return {image: list(own) for image, own in itertools.groupby(records, lambda record: record["image_id"])}
-
-
-def confusion_of(records: coco.Records, num_classes: int, min_score: float, shape: str) -> np.ndarray:
-    """int [true class, detected class], with 0 for nothing. `shape` is "segmentation" or "bbox"."""
+def confusion_of(scenes: Iterable[Scene], num_classes: int, min_score: float) -> np.ndarray:
+    """int [true class, detected class], with 0 for nothing, of the detections from `min_score`."""
     matrix = np.zeros((num_classes, num_classes), int)
-    objects, detections = _by_image(records.objects), _by_image(records.detections)
-    for image in objects.keys() | detections.keys():
-        found = sorted((x for x in detections.get(image, ()) if x["score"] >= min_score), key=lambda x: -x["score"])
-        for true, detected in _pairs(objects.get(image, []), found, shape):
+    for scene in scenes:
+        for true, detected in _pairs(scene, min_score):
             matrix[true, detected] += 1
     return matrix
 
 
-def _pairs(objects: list[coco.Record], found: list[coco.Record], shape: str) -> list[tuple[int, int]]:
+def _pairs(scene: Scene, min_score: float) -> Iterator[tuple[int, int]]:
     """(true class, detected class) in one image. Right classes are matched first, and a crowd absorbs its own."""
-    true, crowd = (np.array([each[key] for each in objects], int) for key in ("category_id", "iscrowd"))
-    overlaps = overlaps_of(found, objects, shape, list(map(is_region, objects)))
-    free, waiting, pairs = crowd == 0, dict(enumerate(each["category_id"] for each in found)), []
-    for same_class in (True, False):
-        for row, detected in list(waiting.items()):
-            close = (overlaps[row] >= MATCHING_IOU) & ((true == detected) == same_class)
-            if (close & free).any():
-                best = np.argmax(overlaps[row] * (close & free))
-                free[best] = False
-                pairs.append((int(true[best]), waiting.pop(row)))
-            elif same_class and (close & (crowd == 1)).any():
-                del waiting[row]
-    return pairs + [(0, detected) for detected in waiting.values()] + [(int(missed), 0) for missed in true[free]]
+    free = {place: each["category_id"] for place, each in enumerate(scene.labels) if not each["iscrowd"]}
+    waiting = []
+    for detection, touching, place in zip(scene.found, scene.touching, scene.matches(), strict=True):
+        if detection["score"] < min_score:
+            break
+        if place is None:
+            waiting.append((detection["category_id"], touching))
+        elif place in free:
+            yield free.pop(place), detection["category_id"]
+    rows = [{place: iou for place, iou in touching.items() if place in free} for _, touching in waiting]
+    neither = [False] * len(scene.labels)
+    for (detected, _), place in zip(waiting, greedy_matches(rows, MATCHING_IOU, neither, neither), strict=True):
+        yield 0 if place is None else free.pop(place), detected
+    yield from ((missed, 0) for missed in free.values())

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mrcnn.evaluation.scenes import MATCHING_IOU, Outcome, Scene, count_labels, mean_ap
+from mrcnn.evaluation.overlaps import MATCHING_IOU
+from mrcnn.evaluation.scenes import Outcome, Scene, count_labels, mean_ap
 from mrcnn.evaluation.stated import Record
 
 MISSED, BACKGROUND, WRONG_CLASS, POOR_OUTLINE, DUPLICATE = KINDS = (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mrcnn.evaluation.errors import BACKGROUND, MISSED, POOR_OUTLINE, RIGHT, WRONG_CLASS, Verdict
-from mrcnn.evaluation.scenes import MATCHING_IOU, overlaps_of
+from mrcnn.evaluation.overlaps import MATCHING_IOU, overlaps_of
 from mrcnn.evaluation.stated import Record
 
 NO_LABEL, OTHER_CLASS, NO_OBJECT = "no label", "other class", "no object"
@@ -19,6 +19,8 @@ _SIZE_LIMITS = (32**2, 96**2)  # COCO's small, medium and large
 
 def mark_label_errors(verdicts: Sequence[Verdict], shape: str, min_score: float) -> None:
     """Set `label_error` and `suspicion` on those errors from `min_score` that cast doubt on the labels."""
+    # The model never saw an image that could not be scored, so its misses there say nothing about the labels.
+    verdicts = [each for each in verdicts if "fault" not in each.scene.image]
     right = {id(each.label): each for each in verdicts if each.kind == RIGHT}
     found = Counter(_group(x.label) for x in right.values() if x.label and x.subject["score"] >= min_score)
     scenes = {id(each.scene): each.scene for each in verdicts}.values()

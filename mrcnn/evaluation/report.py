@@ -1,6 +1,5 @@
 """A detector's scores on a dataset: COCO's metrics, and precision, recall, confusion and errors at one score."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,17 +8,21 @@ from typing import Any
 import numpy as np
 
 from mrcnn import markup
+from mrcnn.datasets.problems import shortened
 from mrcnn.evaluation import coco
-from mrcnn.evaluation.analysis import COCO_CAP, Analysis, Mistake
-from mrcnn.evaluation.collecting import Collected, Detect, collect
+from mrcnn.evaluation.analysis import Analysis, Mistake
+from mrcnn.evaluation.collecting import Collected, collect
 from mrcnn.evaluation.confusion import confusion_of
 from mrcnn.evaluation.errors import KINDS
-from mrcnn.evaluation.scenes import MATCHING_IOU as MATCHING_IOU
+from mrcnn.evaluation.overlaps import MATCHING_IOU as MATCHING_IOU
+from mrcnn.evaluation.records import Detect
+from mrcnn.evaluation.scenes import scenes_of
 from mrcnn.evaluation.threshold import OperatingPoint
 from mrcnn.keypoint_layout import KeypointLayout
 
 # Only a class with more than half of the probability is sure to be its ROI's likeliest.
 SURELY_LIKELIEST = 0.5
+_PRINTED_IMAGES = 20
 
 
 @dataclass
@@ -27,7 +30,8 @@ class Evaluation:
     """Scores run from 0 to 1, and are None where there is nothing to measure. `print` gives a table.
 
     Attributes:
-        box, mask: COCO's twelve metrics.
+        box, mask: COCO's twelve metrics. They count 100 detections of a class in an image, as COCO does, unless an
+            image has more objects than that. Then every detection counts.
         keypoint: COCO's ten, by OKS, if both the model and the data have keypoints.
         kinds: those of "box", "mask" and "keypoint" that were scored. Without masks, boxes stand in below.
         class_names: the background, the dataset's classes, then any that only the model has.
@@ -39,8 +43,9 @@ class Evaluation:
         errors: each false detection from `min_score` and each label that those miss, as in errors.csv.
         error_costs: for each kind of error, the AP50 that is gained if that kind alone is put right.
         best_f1: the `threshold` with the highest `f1`, and its `precision` and `recall`. None if nothing is right.
-        uncapped: if an image has over 100 objects, for "box" and "mask" the AP, AP50 and AP75 of all detections.
-            All other APs keep COCO's cap of 100 detections of a class in an image.
+        uncapped: for each kind whose cap was lifted, its AP, AP50 and AP75 once more.
+        unscored: by name, the images that could not be read or searched, with the cause. Their objects count as missed.
+        left_out: a sentence for each listed image that the dataset's reader left out, in whichever split.
     """
 
     images: int
@@ -58,6 +63,8 @@ class Evaluation:
     error_costs: dict[str, float] = field(default_factory=dict)
     best_f1: OperatingPoint | None = None
     uncapped: dict[str, coco.Metrics] = field(default_factory=dict)
+    unscored: dict[str, str] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def label_errors(self) -> list[Mistake]:
@@ -97,7 +104,7 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         names = ("images", "box", "mask", *self.kinds, "min_score", "precision", "recall", "classes")
-        notes = {"notes": self.notes} if self.notes else {}
+        notes = {name: getattr(self, name) for name in ("unscored", "left_out", "notes") if getattr(self, name)}
         confusion = {"classes": self.class_names, "true_by_detected": self.confusion.tolist()}
         found: dict[str, Any] = {"best_f1": self.best_f1 and self.best_f1._asdict(), "error_costs": self.error_costs}
         found |= {"error_counts": self.error_counts} | ({"uncapped": self.uncapped} if self.uncapped else {})
@@ -115,16 +122,18 @@ class Evaluation:
         labels = ["(nothing)", *self.class_names[1:]]
         mistakes = [[labels[i], labels[j], int(count)] for count, i, j in sorted(wrong, reverse=True)[:10]]
         title = f"On {self.images} images; precision and recall at a score of {self.min_score:g}"
-        tables = {title + ("; AP with COCO's cap:" if self.uncapped else ":"): scores}
-        if self.uncapped:
-            rows = [[kind, *values.values()] for kind, values in self.uncapped.items()]
-            title = f"Without COCO's cap of {COCO_CAP} detections of a class in an image:"
-            tables[title] = [["", "AP", "AP50", "AP75"], *rows]
+        tables = {f"{title}:": scores}
         return tables | ({"The commonest mistakes:": [["true", "detected", "times"], *mistakes]} if mistakes else {})
 
     def remarks(self) -> list[str]:
-        """Sentences on the best threshold and on doubtful labels, and the notes."""
+        """Sentences on the images that were not scored, the best threshold and doubtful labels, and the notes."""
         lines = []
+        if self.unscored:
+            faults = [f"{name}: {cause}" for name, cause in self.unscored.items()]
+            lines.append(_listing("image(s) could not be scored, so their objects count as missed", faults))
+        if self.left_out:
+            subject = "image(s) of this split or another were left out when the data was read, and are in no score"
+            lines.append(_listing(subject, self.left_out))
         if best := self.best_f1:
             how = ", with DETECTION_CLASSES=every" if best.threshold < SURELY_LIKELIEST else ""
             lines.append(
@@ -152,6 +161,11 @@ class Evaluation:
     def _repr_html_(self) -> str:
         tables = (markup.paragraph(title) + markup.table(rows) for title, rows in self._tables_with_costs().items())
         return "".join([*tables, *map(markup.paragraph, self.remarks())])
+
+
+def _listing(subject: str, cases: Sequence[str]) -> str:
+    more = [f"and {len(cases) - _PRINTED_IMAGES} more, which metrics.json lists."] * (len(cases) > _PRINTED_IMAGES)
+    return "\n  ".join([f"{len(cases)} {subject}:", *map(shortened, cases[:_PRINTED_IMAGES]), *more])
 
 
 def _share(part: int, whole: int) -> float | None:
@@ -191,7 +205,8 @@ def check_min_score(min_score: float) -> None:
 
 def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | None = None) -> Evaluation:
     """Without an `analysis`, the result has the scores alone."""
-    records, names, with_masks, layout, model_has_masks = collected
+    records, names, with_masks, layout, model_has_masks, left_out = collected
+    scenes = analysis.scenes if analysis else scenes_of(records, "segmentation" if with_masks else "bbox")
     evaluators = coco.match(records, len(names), model_has_masks, layout.oks_sigmas() if layout else None)
     tables = {kind: coco.precisions(evaluator) for kind, evaluator in evaluators.items()}
     class_scores = {
@@ -207,10 +222,12 @@ def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | N
         names,
         class_scores,
         tables["mask" if model_has_masks else "box"][0].T,
-        confusion_of(records, len(names), min_score, "segmentation" if with_masks else "bbox"),
+        confusion_of(scenes, len(names), min_score),
         min_score,
         metrics.get("keypoint"),
         tuple(metrics),
+        unscored={image["name"]: image["fault"] for image in records.images if "fault" in image},
+        left_out=list(left_out),
     )
     if model_has_masks and not with_masks and records.objects:
         result.notes.append(
@@ -219,12 +236,13 @@ def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | N
         )
     if analysis:
         result.errors, result.error_costs = list(map(analysis.mistake, analysis.errors)), analysis.costs
-        result.best_f1, result.uncapped = analysis.best_f1, analysis.uncapped()
-    crowded = Counter((x["image_id"], x["category_id"]) for x in records.objects if not x["iscrowd"]).values()
-    if max(crowded, default=0) > COCO_CAP:
-        warnings.warn(
-            f"An image has {max(crowded)} objects of one class. COCO's AP counts only {COCO_CAP} detections there, so "
-            "it cannot reach 1. Precision, recall and the AP without that cap count them all.",
-            stacklevel=3,
+        result.best_f1 = analysis.best_f1
+    if crowded := {kind: evaluator for kind, evaluator in evaluators.items() if evaluator.is_uncapped}:
+        result.uncapped = {kind: {name: metrics[kind][name] for name in ("AP", "AP50", "AP75")} for kind in crowded}
+        capped = (f"{kind} AP {markup.cell_text(coco.summary(x, x.cap)['AP'])}" for kind, x in crowded.items())
+        most = max(each.most_objects for each in crowded.values())
+        result.notes.append(
+            f"An image has {most} objects, so AP counts every detection. "
+            f"With COCO's cap on the detections of a class in an image, it would be {', '.join(capped)}."
         )
     return result

@@ -57,7 +57,7 @@ def with_stated(
     for each in left_out:
         record: Record = {"category_id": class_ids[each.label], "iscrowd": int(each.crowd), "area": 0}
         record["segmentation"] = run_lengths(size, *NOTHING)
-        records.append(record | (_points(each.keypoints, keypoints) if keypoints else {}))
+        records.append(record | (keypoint_fields(each.keypoints, keypoints) if keypoints else {}))
     kept = []
     for record, each in zip(records, [*stated.instances, *left_out], strict=True):
         if record["area"] or each.box:
@@ -69,6 +69,7 @@ def with_stated(
     return kept
 
 
-def _points(points: np.ndarray | None, count: int) -> Record:
+def keypoint_fields(points: np.ndarray | None, count: int) -> Record:
+    """A record's fields for `points` [count, (x, y, visibility)]. Any others count as unlabelled."""
     points = points if points is not None and len(points) == count else np.zeros((count, 3))
     return {"keypoints": points.ravel().tolist(), "num_keypoints": np.count_nonzero(points[:, 2])}

@@ -1,12 +1,9 @@
-"""Kinds of error, their costs, doubtful labels, the best threshold, and AP without the cap."""
+"""Kinds of error, their costs, doubtful labels and the best threshold."""
 
 import json
 
-import numpy as np
 import pytest
-from pycocotools.cocoeval import COCOeval
 
-from mrcnn.evaluation import coco
 from mrcnn.evaluation.threshold import best_f1
 from tests.evaluation.rectangles import Rectangles, random_images, slot
 
@@ -93,23 +90,3 @@ def test_the_threshold_lies_midway_between_scores_and_never_parts_equal_ones():
     assert best_f1([(1, 0.95, True)], 1, floor=0.05).threshold == 0.5
     assert best_f1([(1, 0.9, True), (1, 0.9, False), (1, 0.1, False)], 1)[:2] == (0.5, pytest.approx(2 / 3))
     assert 0.70001 < best_f1([(1, 0.70002, True), (1, 0.70001, False)], 1).threshold < 0.70002
-
-
-def test_crowded_images_also_get_the_ap_that_pycocotools_gives_without_a_cap():
-    rng = np.random.default_rng(0)
-    boxes = [np.array([y, x, y + 9, x + 9]) for y in range(2, 100, 10) for x in range(2, 130, 10)]
-    found = [(box + rng.integers(-1, 2, 4), CAT, rng.random()) for box in boxes + boxes[:20]]
-    data = Rectangles([([(box, CAT) for box in boxes], found), *random_images(0, 3, classes=2)])
-    with pytest.warns(UserWarning, match="130 objects"):
-        result = data.evaluated()
-    for kind, capped in coco.match(coco.gather(data, data.detect, np.arange(3)), 3).items():
-        free = COCOeval(capped.cocoGt, capped.cocoDt, capped.params.iouType)
-        free.params.maxDets, free.params.areaRng = [1000], free.params.areaRng[:1]
-        free.evaluate()
-        free.accumulate()
-        table = free.eval["precision"]
-        assert list(result.uncapped[kind].values()) == pytest.approx([table.mean(), table[0].mean(), table[5].mean()])
-        assert result.uncapped[kind]["AP50"] > getattr(result, kind)["AP50"] + 0.05
-    assert "with COCO's cap" in str(result)
-    assert "Without COCO's cap" in str(result)
-    assert "uncapped" not in Rectangles(random_images(0, 3, classes=2)).evaluated().to_dict()

@@ -7,7 +7,6 @@ import pytest
 from mrcnn import utils
 from mrcnn.drawing import scores
 from mrcnn.evaluation.report import evaluate_detector
-from tests.support import Data
 
 NAMES = ["BG", "_cat $1$", r"dog $\x$", "bird"]
 
@@ -69,12 +68,6 @@ def test_classes_are_matched_by_name():
         assert evaluate_detector(Row(), detector(), ["BG", NAMES[1]]).recall == 0
     with pytest.raises(ValueError, match="no name in common"):
         evaluate_detector(Row(), detector(), ["BG", "car"])
-
-
-def test_an_unreadable_image_is_named_and_the_rest_are_scored():
-    with pytest.warns(UserWarning, match="1 image.* not scored: truncated file"):
-        result = evaluate_detector(Data(3, {1: "unreadable"}), lambda _: detector()(None) | {"masks": np.zeros(0)})
-    assert result.images == 2
 
 
 @pytest.mark.parametrize("found", [[], [(0, 1, 0.9)]])

@@ -72,7 +72,6 @@ def _scores(result: Evaluation, analysis: Analysis) -> dict[str, object]:
         "labels": analysis.labels,
         "shape": "mask" if analysis.with_masks else "box",
         "metrics": {kind: getattr(result, kind) for kind in result.kinds},
-        "uncapped": result.uncapped,
         "precision": result.precision,
         "recall": result.recall,
         "best": result.best_f1 and result.best_f1._asdict(),
@@ -110,6 +109,8 @@ def _cut(score: float) -> float:
 def _pictures(analysis: Analysis, load_image: Callable[[int], np.ndarray]) -> Iterator[tuple[int, object]]:
     scenes, size = {scene.image["id"]: scene for scene in analysis.scenes}, 0
     for number in pictures.by_interest(analysis)[:MOST_PICTURES]:
+        if "fault" in scenes[number].image:
+            continue
         try:
             pixels = load_image(scenes[number].image["dataset_id"])
         except OSError:  # gone since it was scored; the page then draws the errors' boxes alone

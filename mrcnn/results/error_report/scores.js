@@ -10,12 +10,8 @@ const MEANINGS = [
 const LINE_COLOURS = ["var(--accent)", "#e08a00", "#1fa566", "#d1497f", "#8b62d9", "#6b8794"];
 
 function showFigures() {
-  const isCapped = Object.keys(scores.uncapped).length > 0;
-  const figures = Object.entries(scores.metrics).flatMap(([kind, values]) => [
-    [values.AP, `${kind} AP${isCapped ? ", with COCO's cap" : ""}`],
-    ...(scores.uncapped[kind] ? [[scores.uncapped[kind].AP, `${kind} AP, without the cap`]] : []),
-  ]);
-  if (!isCapped) figures.push([scores.metrics[scores.shape].AP50, `${scores.shape} AP50`]);
+  const figures = Object.entries(scores.metrics).map(([kind, values]) => [values.AP, `${kind} AP`]);
+  figures.push([scores.metrics[scores.shape].AP50, `${scores.shape} AP50`]);
   figures.push([scores.precision, `precision from ${data.minScore}`], [scores.recall, `recall from ${data.minScore}`]);
   if (scores.best) figures.push([scores.best.f1, `best F1, from ${scores.best.threshold}`]);
   one("#subject").append(named(data.title), ` on ${counted(scores.images, "image")} with ${counted(scores.labels, "label")}`);

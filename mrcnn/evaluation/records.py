@@ -1,0 +1,223 @@
+"""Running a detector over a dataset, and keeping the labels and the detections as the records of COCO's files.
+
+Masks go from their boxes straight to run lengths. A stack [H, W, N] exists only if the user's own code returns one.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mrcnn.datasets.annotated import AnnotatedDataset
+from mrcnn.datasets.dataset import Dataset, overrides
+from mrcnn.datasets.keypoints import read_keypoints
+from mrcnn.datasets.regions import Regions, at_full_size
+from mrcnn.evaluation.stated import Record, keypoint_fields, list_images, with_stated
+from mrcnn.geometry.checks import as_boxes, as_masks, require_same_count
+from mrcnn.geometry.keypoints import keep_inside
+from mrcnn.geometry.mask_forms import run_lengths
+from mrcnn.geometry.patches import NOTHING, Patches, Placed
+
+Detect = Callable[[np.ndarray], Mapping[str, Any]]
+Size = tuple[int, int]
+_DRAWN_AT_ONCE = 32  # masks
+
+
+class Records(NamedTuple):
+    """The lists of COCO's files. Images are numbered from 1, and have a "name" and a "dataset_id" too.
+
+    An image that could not be scored has the cause as its "fault", and no detections.
+    An object that is "difficult" is also marked as a crowd, since it is ignored in the same way.
+    """
+
+    images: list[Record]
+    objects: list[Record]
+    detections: list[Record]
+
+
+def gather(
+    dataset: Dataset, detect: Detect, class_map: np.ndarray, keypoints: int = 0, *, strict: bool = True
+) -> Records:
+    """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's.
+
+    With a number of `keypoints`, the records get those too. An image that cannot be read, that `detect` refuses or
+    that does not fit into memory raises an error that names it. Without `strict` it gets a "fault" instead, so that
+    its objects count as missed, unless nothing says what objects it has.
+    """
+    if not len(dataset.image_ids):
+        raise ValueError("dataset: expected at least one image, received none. Add images, then call prepare().")
+    records, first_error = Records([], [], []), None
+    for image_id, listed in zip(dataset.image_ids, list_images(dataset), strict=True):
+        size, objects, found, error = _score_image(dataset, image_id, listed["name"], detect, len(class_map), keypoints)
+        if error:
+            first_error = first_error or _named(error, f"{listed['name']} cannot be scored")
+            if strict:
+                raise first_error from error
+            listed["fault"] = _cause(error)
+        records.images.append({**listed, "height": size[0], "width": size[1]})
+        records.objects.extend(each | {"image_id": listed["id"]} for each in objects)
+        for each in found:
+            class_id = int(class_map[each["category_id"]])
+            records.detections.append(each | {"image_id": listed["id"], "category_id": class_id})
+    if first_error and all("fault" in each for each in records.images):
+        raise first_error
+    return records
+
+
+def _score_image(
+    dataset: Dataset, image_id: int, name: str, detect: Detect, num_classes: int, keypoints: int
+) -> tuple[Size, list[Record], list[Record], Exception | None]:
+    """The image's size, its objects, its detections, and the error that kept it from being searched."""
+    image, fault = None, None
+    try:
+        image = dataset.load_image(image_id)
+    except (OSError, ValueError, MemoryError) as error:
+        fault = error
+    try:
+        with _blaming(f"{name}: load_mask({image_id})"):
+            size, objects = _objects(dataset, image_id, None if image is None else image.shape[:2], keypoints)
+    except (OSError, MemoryError) as error:
+        if not _masks_are_listed(dataset):
+            raise _named(error, f"The labels of {name} cannot be read, so the scores would be wrong") from error
+        return *_objects_as_listed(dataset.image_info[image_id], keypoints), [], fault or error
+    if image is None:
+        return size, objects, [], fault
+    try:
+        result = detect(image)
+    except Exception as error:
+        # TensorFlow's error for a full device is known by its name, because this package does not import TensorFlow.
+        if not isinstance(error, ValueError | MemoryError) and type(error).__name__ != "ResourceExhaustedError":
+            raise
+        return size, objects, [], error
+    with _blaming(f"{name}: detect on image {image_id}"):
+        return size, objects, _detections(result, num_classes, size), None
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, OSError | ValueError) else "There is not enough memory for it."
+
+
+def _named(error: Exception, subject: str) -> Exception:
+    kind = next((each for each in (FileNotFoundError, OSError, ValueError) if isinstance(error, each)), MemoryError)
+    return kind(f"{subject}: {_cause(error)}")
+
+
+@contextlib.contextmanager
+def _blaming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+def _masks_are_listed(dataset: Dataset) -> bool:
+    """Whether the masks are those of annotation files, and not those of a `load_mask` that the user wrote."""
+    return getattr(dataset.load_mask, "__func__", None) is AnnotatedDataset.load_mask
+
+
+def _true_masks(dataset: Dataset, image_id: int, size: Size | None) -> tuple[Regions | Patches, np.ndarray]:
+    """`size` is the image's, or None if the image cannot be read."""
+    if isinstance(dataset, AnnotatedDataset) and _masks_are_listed(dataset):
+        return dataset.load_regions(image_id)
+    if overrides(dataset, "load_boxes") and not overrides(dataset, "load_mask"):
+        boxes, class_ids = dataset.load_boxes(image_id)
+        height, width = size or np.ceil(as_boxes(boxes, "boxes")[:, 2:].max(0, initial=1)).astype(int).tolist()
+        return Patches.from_boxes((height, width), boxes), class_ids
+    masks, class_ids = dataset.load_mask(image_id)
+    return _as_patches(masks, size or (1, 1), 0), class_ids
+
+
+def _objects(dataset: Dataset, image_id: int, size: Size | None, keypoints: int) -> tuple[Size, list[Record]]:
+    masks, class_ids = _true_masks(dataset, image_id, size)
+    class_ids, size = np.ravel(class_ids).astype(int), size or masks.size
+    count = _check(masks, np.abs(class_ids), dataset.num_classes, size)
+    groups = (np.arange(start, min(start + _DRAWN_AT_ONCE, count)) for start in range(0, count, _DRAWN_AT_ONCE))
+    placed = (each for group in groups for each in at_full_size(masks.select(group)).placed())
+    records = [_object(class_id, size, each) for class_id, each in zip(class_ids, placed, strict=True)]
+    if keypoints:
+        labelled = keep_inside(read_keypoints(dataset, image_id, len(records), keypoints), size, margin=1)
+        records = [each | keypoint_fields(points, keypoints) for each, points in zip(records, labelled, strict=True)]
+    return size, with_stated(records, dataset, image_id, size, keypoints)
+
+
+def _objects_as_listed(info: Record, keypoints: int) -> tuple[Size, list[Record]]:
+    """The objects that the annotation file lists, for an image whose masks cannot be drawn on its photo."""
+    size, records = (max(info["height"], 1), max(info["width"], 1)), []
+    for class_id, instance in zip(info["class_ids"], info["photo"].instances, strict=True):
+        placed = NOTHING
+        with contextlib.suppress(OSError, MemoryError):
+            (placed,) = at_full_size(Regions(size, [instance.parts])).placed()
+        record = _object(class_id, size, placed) | ({"iscrowd": 1, "difficult": True} if instance.difficult else {})
+        records.append(record | (keypoint_fields(instance.keypoints, keypoints) if keypoints else {}))
+    return size, records
+
+
+def _object(class_id: int, size: Size, placed: Placed) -> Record:
+    top, left, piece = placed
+    box = np.add((0, 0, *piece.shape), (top, left) * 2)
+    return _record(abs(class_id), box, size, placed) | {"iscrowd": int(class_id < 0)}
+
+
+def _detections(result: Mapping[str, Any], num_classes: int, size: Size) -> list[Record]:
+    if not isinstance(result, Mapping) or not {"rois", "class_ids", "scores", "masks"} <= result.keys():
+        received = f"keys {list(result)}" if isinstance(result, Mapping) else f"a {type(result).__name__}"
+        raise ValueError(
+            f"expected a dict with rois, class_ids, scores and masks, received {received}. "
+            "Return model.detect([image])[0]."
+        )
+    boxes, scores = as_boxes(result["rois"], "rois"), np.ravel(result["scores"])
+    class_ids = np.ravel(result["class_ids"])
+    require_same_count(rois=len(boxes), scores=len(scores), class_ids=len(class_ids))
+    masks = Patches.from_boxes(size, boxes) if result["masks"] is None else _as_patches(result["masks"], size, 0.5)
+    _check(masks, class_ids, num_classes, size)
+    return [
+        {
+            **_record(class_ids[index], boxes[index], size, placed),
+            "score": float(scores[index]),
+            **({"keypoints": np.ravel(result["keypoints"][index]).tolist()} if "keypoints" in result else {}),
+        }
+        for index, placed in enumerate(masks.placed())
+    ]
+
+
+def _as_patches(masks: Patches | np.ndarray, size: Size, threshold: float) -> Patches:
+    """Of a stack [H, W, N], the values over `threshold`. An empty stack of any shape stands for an image of `size`."""
+    if isinstance(masks, Patches):
+        return masks
+    if not np.size(masks):
+        return Patches.trimmed(size, [])
+    stack = as_masks(masks, "masks")
+    nonzero = Patches.from_dense(stack)
+    boxes = enumerate(nonzero.boxes.tolist())
+    return Patches.trimmed(
+        nonzero.size, ((y1, x1, stack[y1:y2, x1:x2, n] > threshold) for n, (y1, x1, y2, x2) in boxes)
+    )
+
+
+def _check(masks: Regions | Patches, class_ids: np.ndarray, num_classes: int, size: Size) -> int:
+    """Return the number of masks."""
+    count = len(masks.pieces if isinstance(masks, Patches) else masks.instances)
+    require_same_count(masks=count, class_ids=len(class_ids))
+    if count and tuple(masks.size) != size:
+        raise ValueError(
+            f"masks: expected the image's height and width {size}, received {masks.size}. "
+            "Return full-size masks; if the two are transposed, check the photo's EXIF rotation."
+        )
+    unknown = class_ids[(class_ids < 1) | (class_ids >= num_classes)]
+    if unknown.size:
+        raise ValueError(
+            f"class ids: expected 1 to {num_classes - 1}, received {np.unique(unknown).tolist()}. "
+            "Give the dataset the classes that the model was trained on, and use its own ids (map_source_class_id)."
+        )
+    return count
+
+
+def _record(class_id: int, box: np.ndarray, size: Size, placed: Placed) -> Record:
+    y1, x1, y2, x2 = map(float, box)
+    return {
+        "category_id": int(class_id),
+        "bbox": [x1, y1, x2 - x1, y2 - y1],
+        "segmentation": run_lengths(size, *placed),
+        "area": int(np.count_nonzero(placed[2])),
+    }
