@@ -18,13 +18,27 @@ from mrcnn.datasets.annotated import AnnotatedDataset
 from mrcnn.datasets.archives import is_archive, unpacked
 from mrcnn.datasets.calibration import Calibration, read_calibration
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, MASK_FOLDERS, files_under, fold
-from mrcnn.datasets.problems import some
+from mrcnn.media.animations import AnimationReader, is_animation
 from mrcnn.media.planes import Plane, planes_of
-from mrcnn.media.video import VIDEO_SUFFIXES, VideoReader
+from mrcnn.media.video import VIDEO_SUFFIXES, VideoReader, has_video_suffix
 
 # Some of these cannot be read, and are listed so that they are reported.
-_PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".heic", ".heif", ".jp2", ".jxl", ".pbm", ".pgm", ".ppm", ".tga")
+_PICTURE_SUFFIXES = (
+    *IMAGE_SUFFIXES,
+    ".apng",
+    ".avifs",
+    ".heic",
+    ".heif",
+    ".jp2",
+    ".jxl",
+    ".pbm",
+    ".pgm",
+    ".ppm",
+    ".tga",
+)
 _ANNOTATION_SUFFIXES = (".json", ".csv", ".xml", ".geojson", ".roi", ".yaml", ".yml", ".mdb")
+
+Clip = VideoReader | AnimationReader
 
 
 class Frame(NamedTuple):
@@ -47,9 +61,9 @@ class Skipped(NamedTuple):
 @dataclass
 class Source:
     frames: Callable[[], Iterator[Frame]]
-    count: int | None  # for a video, what its header says
+    count: int | None  # for videos, what their headers say
     files: list[Path]  # all that is read
-    video: VideoReader | None = None
+    video: Clip | None = None  # set if the source is one video or animation
     faults: list[str] = field(default_factory=list)  # files that are known not to load
     numbered: bool = False  # whether any frame has a number
     skipped: list[Skipped] = field(default_factory=list)  # the files of `faults`
@@ -72,10 +86,9 @@ def open_source(path: Path, split: str | None = None, stack: str | None = None) 
         return _from_dataset(path, split, stack)
     if split:
         raise ValueError(f"--split chooses among a dataset's images, and {path.name} is one file. Leave it out.")
-    if suffix in VIDEO_SUFFIXES:
-        video = VideoReader(path)
-        return Source(functools.partial(_video_frames, video), video.count, [path], video, numbered=True)
-    return _listed(_file_frames(path, path.parent, stack), path)
+    if video := _clip_in(path):
+        return Source(functools.partial(_clip_frames, video, path.stem), video.count, [path], video, numbered=True)
+    return _listed(_file_frames(path, path.parent, stack), path, path.parent)
 
 
 def calibration_of(plane: Plane) -> Calibration:
@@ -90,13 +103,13 @@ def check_ordered(source: Source) -> None:
     """Refuse to track anything but a video, or the planes of one TIFF along one axis."""
     if source.video:
         return
-    planes = [frame.plane for frame in source.frames()]
-    layout = calibration_of(planes[0]).layout if planes and planes[0] else None
-    if layout is None or layout.images < 2 or len({plane and plane.path for plane in planes}) > 1:
+    first = next(source.frames(), None)
+    layout = calibration_of(first.plane).layout if first and first.plane else None
+    if layout is None or layout.images < 2 or len(set(source.files[1:])) > 1:
         raise ValueError(
             f"--track follows objects through one video or one TIFF time series, and {source.files[0]} is neither. "
-            "Separate photos have no order in time: join them into a stack or a video first. If a TIFF's pages are "
-            "time points, pass --stack images."
+            "Separate photos have no order in time: join them into a stack or a video first. Pass a folder's videos "
+            "one at a time. If a TIFF's pages are time points, pass --stack images."
         )
     if len(axes := [axis for axis, side in layout.planes if side > 1]) > 1:
         raise ValueError(
@@ -105,10 +118,49 @@ def check_ordered(source: Source) -> None:
         )
 
 
-def _video_frames(video: VideoReader) -> Iterator[Frame]:
-    for number, time, pixels in video.timed_frames():
-        name = f"{video.path.stem}_{number:06d}.jpg"
+def _clip_in(file: Path) -> Clip | None:
+    """A reader, if the file is a video or an animation. Raises OSError if it is one that cannot be opened."""
+    if has_video_suffix(file):
+        if not file.is_file():
+            raise OSError(f"{file} is a device, a pipe or a broken link, not a video.")
+        return VideoReader(file)
+    if is_animation(file):
+        return AnimationReader(file)
+    if file.suffix.lower() not in _PICTURE_SUFFIXES:
+        with contextlib.suppress(OSError):
+            return VideoReader(file)
+    return None
+
+
+def _clip_frames(clip: Clip, prefix: str) -> Iterator[Frame]:
+    for number, time, pixels in clip.timed_frames():
+        name = f"{prefix}_{number:06d}.jpg"
         yield Frame(name, None, functools.partial(np.asarray, pixels), None, number, time)
+
+
+def _failing_frame(name: str, file: Path, fault: str) -> Frame:
+    """It stands for the frames of a video that cannot be read, so that they are reported as any unreadable image is."""
+
+    def load() -> np.ndarray:
+        raise OSError(fault)
+
+    return Frame(name, file, load)
+
+
+def _frames_of(entries: Iterable[Frame | Clip], root: Path) -> Iterator[Frame]:
+    for entry in entries:
+        if isinstance(entry, Frame):
+            yield entry
+            continue
+        # Frames have the video's whole name, since a.mp4 may lie beside a.mov or a_000001.jpg.
+        name = entry.path.relative_to(root).as_posix()
+        try:
+            yield from _clip_frames(entry, name)
+            fault = entry.shortfall()
+        except OSError as error:
+            fault = str(error)
+        if fault:
+            yield _failing_frame(name, entry.path, fault)
 
 
 def _file_frames(file: Path, root: Path, stack: str | None) -> list[Frame]:
@@ -137,10 +189,17 @@ def _file_frame(plane: Plane, root: Path, time: float | None) -> Frame:
     return Frame(f"{name}_{plane.page:06d}.tif", None, load, plane, plane.page, time)
 
 
-def _listed(frames: Sequence[Frame], path: Path) -> Source:
-    files = dict.fromkeys(Path(frame.plane.path) for frame in frames if frame.plane)
-    numbered = any(frame.number is not None for frame in frames)
-    return Source(frames.__iter__, len(frames), [path, *files], numbered=numbered)
+def _listed(entries: Sequence[Frame | Clip], path: Path, root: Path) -> Source:
+    """Videos are decoded only when their turn comes. Their frames are named from `root`."""
+    frames, clips = [x for x in entries if isinstance(x, Frame)], [x for x in entries if not isinstance(x, Frame)]
+    read = (Path(x.plane.path) if isinstance(x, Frame) and x.plane else x.path for x in entries)
+    counts = [len(frames), *(clip.count for clip in clips)]
+    return Source(
+        functools.partial(_frames_of, entries, root),
+        None if None in counts else sum(filter(None, counts)),
+        [path, *dict.fromkeys(filter(None, read))],
+        numbered=bool(clips) or any(frame.number is not None for frame in frames),
+    )
 
 
 def _splits(path: Path, stack: str | None) -> dict[str, Any]:
@@ -151,10 +210,9 @@ def _splits(path: Path, stack: str | None) -> dict[str, Any]:
 
 
 def _from_folder(folder: Path, stack: str | None) -> Source:
-    """Every picture under it. If it holds a dataset, also that one's other photos, and not its label images."""
-    if videos := [x.name for x in files_under(folder, *VIDEO_SUFFIXES)]:
-        warnings.warn(f"Videos in {folder} are left out. Pass each by itself: {some(videos)}", stacklevel=2)
-    photos: dict[Path, Any] = dict.fromkeys(files_under(folder, *_PICTURE_SUFFIXES))
+    """Every picture and video under it. If it holds a dataset, also that one's other photos, not its label images."""
+    files = files_under(folder, *_PICTURE_SUFFIXES, *VIDEO_SUFFIXES)
+    photos: dict[Path, Any] = {x: None for x in files if x.suffix.lower() in _PICTURE_SUFFIXES or has_video_suffix(x)}
     try:
         dataset: Any = datasets.choose_split(_splits(folder, stack), None)
     except FileNotFoundError:
@@ -171,7 +229,7 @@ def _from_folder(folder: Path, stack: str | None) -> Source:
             warnings.warn(f"Left out {len(labels)} label image(s), such as {labels[0]}.", stacklevel=2)
             photos = {file: photos[file] for file in sorted(photos.keys() - set(labels))}
     if not photos:
-        raise FileNotFoundError(f"Found no images in {folder}. Expected {', '.join(sorted(IMAGE_SUFFIXES))}.")
+        raise FileNotFoundError(f"Found no images in {folder}. Expected {', '.join(sorted(IMAGE_SUFFIXES))} or videos.")
     return _from_photos(folder, photos, stack)
 
 
@@ -203,7 +261,7 @@ def _from_dataset(path: Path, split: str | None, stack: str | None) -> Source:
 def _from_database(path: Path, dataset: Any) -> Source:
     keys = (re.sub(r"[^A-Za-z0-9_-]", "_", info["id"])[:100] for info in dataset.image_info)
     frames = [Frame(f"{n:08d}_{key}.png", None, functools.partial(dataset.load_image, n)) for n, key in enumerate(keys)]
-    return _listed(frames, path)
+    return _listed(frames, path, path)
 
 
 def _root_of(path: Path, photos: Iterable[Path]) -> Path:
@@ -215,12 +273,21 @@ def _from_photos(
     path: Path, photos: dict[Path, Any], stack: str | None, pages: Set[tuple[Path, int | None]] | None = None
 ) -> Source:
     """`photos` has each file's record in a dataset, or None. Of stacks, only `pages` are taken, if they are given."""
-    root, frames = _root_of(path, photos), []
+    root, entries = _root_of(path, photos), list[Frame | Clip]()
     for file, photo in photos.items():
+        name = file.relative_to(root).as_posix()
         if photo and photo.embedded:
-            frames.append(Frame(f"{file.relative_to(root).as_posix()}.png", None, photo.embedded))
+            entries.append(Frame(f"{name}.png", None, photo.embedded))
+            continue
+        try:
+            clip = _clip_in(file)
+        except OSError as error:
+            entries.append(_failing_frame(name, file, str(error)))
+            continue
+        if clip:
+            entries.append(clip)
             continue
         for frame in _file_frames(file, root, stack):
             if pages is None or frame.number is None or (file, frame.number) in pages:
-                frames.append(frame)
-    return _listed(frames, path)
+                entries.append(frame)
+    return _listed(entries, path, root)

@@ -1,6 +1,7 @@
 """Reading and writing video frame by frame, with the FFmpeg in PyAV. Frames are upright uint8 RGB [H, W, 3]."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -14,10 +15,20 @@ from mrcnn.files import atomic_path
 if TYPE_CHECKING:
     import av
 
-VIDEO_SUFFIXES = (".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv")
+VIDEO_SUFFIXES = (
+    *(".3g2", ".3gp", ".asf", ".avi", ".dav", ".divx", ".dv", ".f4v", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mxf"),
+    *(".m1v", ".m2t", ".m2ts", ".m2v", ".mpe", ".mpeg", ".mpg", ".mts", ".ts", ".vob", ".ogv", ".qt", ".rm", ".rmvb"),
+    *(".webm", ".wmv", ".264", ".265", ".h264", ".h265", ".hevc", ".ivf", ".mjpeg", ".mjpg", ".y4m"),
+)
+# FFmpeg's names for what a file with another suffix may be. It would also open text, and playlists of other files.
+_CONTAINERS = "asf,avi,flv,h264,hevc,matroska,mov,mpeg,mpegts,mxf,nut,ogg"
+# A further stream with at most this share of the main one's pixels is taken for a preview of it.
+_PREVIEW_SHARE = 0.25
 _USUAL_RATE = 25.0
 # How far a header may be off. Some have only a duration, which includes the sound's padding.
 _DOUBTFUL_FRAMES, _DOUBTFUL_SECONDS = 3, 0.25
+_REORDERED_FRAMES = 16  # the most that H.264 and H.265 hold back
+_ADVICE = "If it is damaged or cut off, copy it again; or save it as MP4."
 _TICK = Fraction(1, 90_000)
 # FFmpeg's numbers for BT.709 and for the range of 16 to 235.
 _BT709 = _LIMITED_RANGE = 1
@@ -39,33 +50,52 @@ def _upright(frame: "av.VideoFrame") -> np.ndarray:
     return np.ascontiguousarray(pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1])
 
 
+def has_video_suffix(path: Path) -> bool:
+    """TypeScript shares two of the suffixes. It is told apart by being text, which has no zero bytes."""
+    if path.suffix.lower() in (".ts", ".mts") and path.is_file():
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return b"\0" in file.read(4096)
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
 class VideoReader:
-    """`rate` is the mean number of frames a second, and `count` is what the header says, if anything."""
+    """The file's largest video stream.
+
+    Attributes:
+        rate: the mean number of frames a second.
+        count: the number of frames that the header gives, if any. It may be wrong, and does not limit what is read.
+    """
 
     def __init__(self, path: Path) -> None:
+        from mrcnn.media.decoding import area_of, moving_streams  # late, as most sources are photos
+
         self.path, self.frames_read = path, 0
-        self._damaged = self._reached = 0
+        self._is_damaged, self._reached = False, 0
         with self._open() as container:
-            stream = container.streams.video[0]
+            if not (streams := moving_streams(container)):
+                raise OSError(f"{self.path} holds no video that FFmpeg can decode. {_ADVICE}")
+            stream, self._index = streams[0], streams[0].index
+            self._unread = [x.index for x in streams[1:] if area_of(x) > _PREVIEW_SHARE * area_of(stream)]
+            if len(streams) - 1 > len(self._unread):
+                warnings.warn(
+                    f"A much smaller video stream in {path} is taken for a preview, and is not read.", stacklevel=2
+                )
             rate = float(stream.average_rate or stream.guessed_rate or 0)
-            self.rate = rate if 0 < rate < 1000 else _USUAL_RATE
+            # A file that states no rate may give its clock's 1,000 ticks a second in place of one.
+            self.rate = rate if rate > 0 and (rate < 1000 or stream.frames) else _USUAL_RATE
             self.count = stream.frames or round((container.duration or 0) / 1e6 * self.rate) or None
             self._doubtful = max(_DOUBTFUL_FRAMES, 0 if stream.frames else _DOUBTFUL_SECONDS * self.rate)
 
     def _open(self) -> "av.container.InputContainer":
-        import av  # late, as most sources are photos
+        import av
 
-        advice = "If it is damaged or cut off, copy it again; or save it as MP4."
         # Earlier ones refuse a video whose title is not UTF-8, and later ones have no such argument.
         lenient: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+        options = {} if self.path.suffix.lower() in VIDEO_SUFFIXES else {"format_whitelist": _CONTAINERS}
         try:
-            container = av.open(str(self.path.absolute()), "r", **lenient)
+            return av.open(str(self.path.absolute()), "r", container_options=options, **lenient)
         except av.FFmpegError as error:
-            raise OSError(f"Cannot open the video {self.path}: {error.strerror}. {advice}") from error
-        if not container.streams.video or container.streams.video[0].codec_context is None:
-            container.close()
-            raise OSError(f"{self.path} holds no video that FFmpeg can decode. {advice}")
-        return container
+            raise OSError(f"Cannot open the video {self.path}: {error.strerror}. {_ADVICE}") from error
 
     def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each frame that decodes, with its number from 0. One that does not is counted too."""
@@ -73,49 +103,42 @@ class VideoReader:
 
     def timed_frames(self) -> Iterator[tuple[int, float, np.ndarray]]:
         """(number, the seconds after the first frame at which it is shown, pixels). Times always rise."""
-        self.frames_read = self._damaged = self._reached = 0
-        origin, last = None, -1 / self.rate
+        from mrcnn.media.decoding import Decoder
+
+        self.frames_read, origin, last = 0, None, -1 / self.rate
         with self._open() as container:
-            tick = container.streams.video[0].time_base or 0
-            for frame in self._decoded(container):
-                # AVI stores only the order of decoding.
-                stamp = frame.dts if container.format.name == "avi" else frame.pts
-                time = last + 1 / self.rate
+            stream = next(each for each in container.streams.video if each.index == self._index)
+            decoder = Decoder(container, stream, self.rate)
+            for frame in decoder.frames():
+                stamp, time = frame.dts if decoder.is_avi else frame.pts, last + 1 / self.rate
                 if stamp is not None:
-                    if origin is None or float(stamp * tick) - origin <= last:  # a clock that starts again
-                        origin = float(stamp * tick) - time
-                    time = float(stamp * tick) - origin
+                    seconds = float(stamp * (stream.time_base or 0))
+                    behind = 0 if origin is None else last - (seconds - origin)
+                    # Damage can put a few frames out of order. Any other step back is a clock that starts again.
+                    if origin is None or behind >= (_REORDERED_FRAMES / self.rate if decoder.is_damaged else 0):
+                        origin = seconds - time
+                    time = max(seconds - origin, last + float(_TICK))
                 last, self.frames_read = time, self.frames_read + 1
-                yield self.frames_read + self._damaged - 1, time, _upright(frame)
-
-    def _decoded(self, container: "av.container.InputContainer") -> Iterator["av.VideoFrame"]:
-        import av
-
-        stream, packets, start = container.streams.video[0], 0, (container.start_time or 0) / 1e6
-        try:
-            for packet in container.demux():
-                is_video = packet.stream.index == stream.index
-                packets += is_video and packet.size > 0
-                # A count that was estimated from the duration covers the sound too, and AVI's covers dropped frames.
-                if packet.dts is not None and (not stream.frames or (is_video and container.format.name == "avi")):
-                    end = float((max(packet.dts, packet.pts or 0) + (packet.duration or 0)) * packet.time_base)
-                    self._reached = max(self._reached, round((end - start) * self.rate))
-                self._reached = max(self._reached, packets)
-                try:
-                    yield from stream.decode(packet) if is_video else ()
-                except av.FFmpegError:
-                    self._damaged += 1
-        except av.FFmpegError:
-            self._damaged += 1
+                yield self.frames_read + decoder.lost - 1, time, _upright(frame)
+            self._is_damaged, self._reached = decoder.is_damaged, decoder.reached
 
     def shortfall(self) -> str | None:
-        """Once it has been read: what is wrong, if frames are missing."""
-        if self.frames_read and not self._damaged and self._reached + self._doubtful >= (self.count or 0):
-            return None
-        return (
-            f"Only {self.frames_read} of the {self.count or 'unknown number of'} frames of {self.path} could be read. "
-            "It is damaged or cut off."
-        )
+        """Once it has been read: what is wrong, if frames are missing or spoilt."""
+        faults = []
+        if not self.frames_read or self._is_damaged or self._reached + self._doubtful < (self.count or 0):
+            of_all = f" of the {self.count}" if (self.count or 0) > self.frames_read else ""
+            faults.append(
+                f"Only {self.frames_read}{of_all} frames of {self.path} could be read. It is damaged or cut off."
+                if of_all or not self.frames_read
+                else f"{self.path} is damaged or cut off. Some of the {self.frames_read} frames that were read may be "
+                "spoilt, and others may be missing."
+            )
+        if self._unread:
+            faults.append(
+                f"{self.path} holds {len(self._unread)} more video stream(s), which were not read. Save each to a file "
+                f"of its own, as in: ffmpeg -i VIDEO -map 0:{self._unread[0]} -c copy other.mkv"
+            )
+        return " ".join(faults) or None
 
 
 @contextlib.contextmanager
