@@ -4,7 +4,7 @@
 # NCCL needs more shared and pinned memory than Docker gives by default.
 # Serving on a CPU:
 #   docker build --target serve --tag mask-rcnn-serve .
-#   docker run --init --publish 127.0.0.1:8000:8000 --volume "$PWD:/work:ro" mask-rcnn-serve best.h5
+#   docker run --init --publish 127.0.0.1:8000:8000 --volume "$PWD:/work:ro" mask-rcnn-serve best.h5 --allow-host localhost
 # For another row from tf2.15 on, add --build-arg ROW=tf2.19 --build-arg PYTHON=3.12
 ARG PYTHON=3.13
 ARG ROW=tf2.22

@@ -16,6 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_checkpoint_arguments(parser)
     parser.add_argument("--host", default=HOST, help=f"0.0.0.0 lets other machines connect (default: {HOST})")
     parser.add_argument("--port", type=int, default=PORT, help=f"0 takes a free one (default: {PORT})")
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a name beside localhost under which the server is reached, as through a proxy; repeat it for several",
+    )
     options.add_min_score_option(parser)
     options.add_device_option(parser)
     add_settings_option(parser)
@@ -40,5 +47,6 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.host,
         arguments.port,
         limits,
+        allow_hosts=arguments.allow_host,
     )
     return 0

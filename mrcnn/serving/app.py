@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import functools
 import io
 import reprlib
 import traceback
@@ -20,6 +21,7 @@ from mrcnn.serving.images import FORMATS, check_image, decode
 from mrcnn.serving.limits import Limits
 from mrcnn.serving.queue import Queue
 from mrcnn.serving.schemas import Answer, Health, Refusal
+from mrcnn.serving.sites import OwnSiteOnly
 from mrcnn.serving.uploads import LingeringClose, client_left, read_upload
 from mrcnn.version import __version__
 from mrcnn.workflows.loaded_model import Model
@@ -38,6 +40,7 @@ _REQUEST_BODY = {
 }
 _REFUSALS = {
     400: "The upload is empty, or the form is not one file.",
+    403: "The Host or the Origin header names another site.",
     408: "The upload took too long.",
     413: "The request or the image is past one of the limits that `GET /health` lists.",
     415: "The upload is in none of the formats.",
@@ -51,7 +54,8 @@ _PAGE_POLICY = (
 )
 
 
-def build_app(model: Model, limits: Limits) -> FastAPI:
+def build_app(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_public: bool = False) -> FastAPI:
+    """The last two arguments are those of OwnSiteOnly."""
     if limits.max_megapixels * 1e6 > most_pixels():
         raise ValueError(
             f"max_megapixels is {limits.max_megapixels:g}, and at most {most_pixels() // 10**6} are read. "
@@ -62,10 +66,11 @@ def build_app(model: Model, limits: Limits) -> FastAPI:
     page = resources.files("mrcnn.serving").joinpath("page.html").read_text("utf-8")
     # FastAPI's pages for the API load their scripts from a CDN.
     app = FastAPI(title="Mask R-CNN", version=__version__, docs_url=None, redoc_url=None)
+    app.add_middleware(OwnSiteOnly, allowed=allowed_hosts, is_public=is_public)
     app.add_middleware(LingeringClose, seconds=limits.transfer_seconds)
     for kind in (AnyHTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
-    queue = app.state.queue = Queue(limits.max_queue)
+    queue = app.state.queue = Queue(limits)
     # Apart from the model's thread, so that a refusal does not wait its turn.
     header_reader = ThreadPoolExecutor(1, "mrcnn-headers")
 
@@ -87,10 +92,12 @@ def build_app(model: Model, limits: Limits) -> FastAPI:
         """Find the objects in one image."""
         _check_parameter_names(request)
         wanted_score = min_score if min_score > lowest_score else None
-        with queue.place(), io.BytesIO() as upload:
-            await read_upload(request, upload, limits)
-            await asyncio.wrap_future(header_reader.submit(check_image, upload, model.config, limits))
-            text = await queue.run(lambda: _detect(model, upload, limits, wanted_score, preview), client_left(request))
+        with queue.admission() as reserve, io.BytesIO() as upload:
+            await read_upload(request, upload, limits, reserve)
+            with queue.place():
+                await asyncio.wrap_future(header_reader.submit(check_image, upload, model.config, limits))
+                job = functools.partial(_detect, model, upload, limits, wanted_score, preview)
+                text = await queue.run(job, client_left(request))
         return Response(text, media_type="application/json")
 
     @app.get("/health", operation_id="health")

@@ -5,11 +5,12 @@ import errno
 import importlib
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mrcnn.serving.heap import keep_large_blocks_out_of_heap
 from mrcnn.serving.limits import Limits
+from mrcnn.serving.sites import host_names, is_loopback
 from mrcnn.workflows.loaded_model import Model
 
 if TYPE_CHECKING:
@@ -18,33 +19,53 @@ if TYPE_CHECKING:
 HOST, PORT = "127.0.0.1", 8000
 
 
-def create_app(model: Model, limits: Limits | None = None) -> "FastAPI":
-    """Warm up a model from `mrcnn.load`, and return the ASGI app that serves it, to run or to mount in another."""
+def create_app(model: Model, limits: Limits | None = None, *, allow_hosts: Sequence[str] = ()) -> "FastAPI":
+    """Warm up a model from `mrcnn.load`, and return the ASGI app that serves it, to run or to mount in another.
+
+    `allow_hosts` is as for `serve`. The app checks the Host of the requests that arrive on a loopback address.
+    """
     _require_extra()
+    return _app_for(model, limits or Limits(), host_names(allow_hosts), is_public=False)
+
+
+def _app_for(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_public: bool) -> "FastAPI":
     if not isinstance(model, Model):
         raise TypeError(f"Expected a Model, received {type(model).__name__}. Pass what mrcnn.load returns.")
     from mrcnn.serving.app import build_app
 
-    return build_app(model, limits or Limits())
+    return build_app(model, limits, allowed_hosts, is_public)
 
 
-def serve(model: Model | Callable[[], Model], host: str = HOST, port: int = PORT, limits: Limits | None = None) -> None:
+def serve(
+    model: Model | Callable[[], Model],
+    host: str = HOST,
+    port: int = PORT,
+    limits: Limits | None = None,
+    *,
+    allow_hosts: Sequence[str] = (),
+) -> None:
     """Serve a model until SIGTERM or Ctrl-C, and then finish the requests that were accepted.
 
     Args:
         model: from `mrcnn.load`, or a function that returns one, which is called only if the port is free.
         host: the address to listen on. By default only this machine can connect; "0.0.0.0" lets any.
         port: 0 takes a free one, which is printed. Connections are refused until the model is warm.
+        allow_hosts: names beside localhost that a request's Host and Origin may have, such as a reverse proxy's.
+            "*" allows any. Without this, a server that other machines can reach takes any Host.
     """
     _require_extra()
     from mrcnn.serving.server import run_server
 
-    limits = limits or Limits()
+    limits, allowed = limits or Limits(), host_names(allow_hosts)
     with _explaining(host, port):
         listener = _bound(host, port)
     with listener:
         keep_large_blocks_out_of_heap()
-        app = create_app(model() if callable(model) and not isinstance(model, Model) else model, limits)
+        is_public = not is_loopback(listener.getsockname()[0])
+        if allowed or not is_public:
+            allowed |= host_names(host or ())
+        loaded = model() if callable(model) and not isinstance(model, Model) else model
+        app = _app_for(loaded, limits, allowed, is_public)
         # Two servers that start together can both bind a port. The later one fails here.
         with _explaining(host, port):
             listener.listen()

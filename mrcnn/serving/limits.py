@@ -20,7 +20,7 @@ class Limits:
     max_aspect_ratio: float = _limit(100, "the most that an image's long side may be, over its short side")
     max_tiles: int = _limit(100, "for a model with IMAGE_SCALE, the most tiles of one image")
     max_canvas_megapixels: float = _limit(4.2, "for IMAGE_RESIZE_MODE pad64 or none, the largest image once resized")
-    max_queue: int = _limit(16, "the most requests that upload, wait or run at once")
+    max_queue: int = _limit(16, "the most requests that wait or run at once")
     transfer_seconds: float = _limit(30, "the time that a client has to send its image, or to take its answer")
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ from fastapi import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mrcnn.serving.heap import trim_heap
+from mrcnn.serving.limits import Limits
 
 Result = TypeVar("Result")
 # Trimming each time would make every request fetch its memory anew.
@@ -22,29 +23,55 @@ _REQUESTS_PER_TRIM = 10
 class Queue:
     """Used from one event loop.
 
+    A request takes its place only once its upload is whole, so uploads that stall keep nobody out. Until then it
+    counts by its bytes, of which all requests together may hold as many as a queue full of the largest uploads.
+
     Attributes:
         length: the requests that are uploading, waiting or running.
     """
 
-    def __init__(self, places: int) -> None:
-        self.places, self.length = places, 0
+    def __init__(self, limits: Limits) -> None:
+        self.places, self.length, self._taken = limits.max_queue, 0, 0
+        self._free_bytes = limits.max_queue * limits.max_megabytes * 1e6
         # One thread, so that one image is decoded at a time and its memory is used again.
         self._worker = ThreadPoolExecutor(1, "mrcnn-model")
         self._latest_seconds, self._finished = 0.0, itertools.count(1)
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[None]:
-        if self.length >= self.places:
-            seconds = max(math.ceil(self._latest_seconds), 1)
-            message = f"The queue is full, with {self.places} request(s). Try again in {seconds} s."
-            raise HTTPException(503, message, {"Retry-After": str(seconds)})
+    def admission(self) -> Iterator[Callable[[int], None]]:
+        """Count a request from its first byte to its answer. Yields a function that reserves memory for its upload."""
+        reserved = 0
+
+        def reserve(size: int) -> None:
+            nonlocal reserved
+            if size > self._free_bytes:
+                raise self._full()
+            reserved, self._free_bytes = reserved + size, self._free_bytes - size
+
+        if self._taken >= self.places:
+            raise self._full()
         self.length += 1
+        try:
+            yield reserve
+        finally:
+            self.length, self._free_bytes = self.length - 1, self._free_bytes + reserved
+            if next(self._finished) % _REQUESTS_PER_TRIM == 0:
+                self._worker.submit(trim_heap)
+
+    @contextlib.contextmanager
+    def place(self) -> Iterator[None]:
+        if self._taken >= self.places:
+            raise self._full()
+        self._taken += 1
         try:
             yield
         finally:
-            self.length -= 1
-            if next(self._finished) % _REQUESTS_PER_TRIM == 0:
-                self._worker.submit(trim_heap)
+            self._taken -= 1
+
+    def _full(self) -> HTTPException:
+        seconds = max(math.ceil(self._latest_seconds), 1)
+        message = f"The queue is full, with {self.length} request(s). Try again in {seconds} s."
+        return HTTPException(503, message, {"Retry-After": str(seconds)})
 
     async def run(self, job: Callable[[], Result], client_left: Awaitable[object]) -> Result:
         """The result of `job`, from the model's thread. If the client leaves before its turn, it is not run."""

@@ -11,6 +11,7 @@ import warnings
 import uvicorn
 from fastapi import FastAPI
 
+from mrcnn.serving.connections import Connections, reporting_to_connections
 from mrcnn.serving.limits import Limits
 from mrcnn.serving.queue import Queue
 
@@ -19,28 +20,34 @@ _DECODER_LOGS = ("tifffile", "python_multipart", "PIL")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, queue: Queue, transfer_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, queue: Queue, limits: Limits) -> None:
         super().__init__(config)
-        self._queue, self._transfer_seconds = queue, transfer_seconds
+        self._queue, self._limits, self._accepting = queue, limits, list[asyncio.Task[None]]()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])  # uvicorn gets no socket, since it would accept any number of connections
+        connections = Connections(self.config, self.server_state, self._limits)
         for listener in sockets or ():
+            listener.listen(self.config.backlog)
+            self._accepting.append(asyncio.create_task(connections.accept_from(listener)))
             host, port = listener.getsockname()[:2]
             print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/ (Ctrl-C stops)", flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Wait for the model however long it takes, and for clients only so long. uvicorn has one limit for both."""
+        for task in self._accepting:
+            task.cancel()
+            await asyncio.wait([task])
         closing = asyncio.ensure_future(super().shutdown(sockets))
         while self._queue.length and not closing.done():
             await asyncio.wait([closing], timeout=0.1)
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(closing, self._transfer_seconds)
+            await asyncio.wait_for(closing, self._limits.transfer_seconds)
 
 
 def run_server(app: FastAPI, listener: socket.socket, limits: Limits) -> None:
-    config = uvicorn.Config(app, lifespan="off", ws="none", server_header=False)
-    server = _Server(config, app.state.queue, limits.transfer_seconds)
+    config = uvicorn.Config(reporting_to_connections(app), lifespan="off", ws="none", server_header=False)
+    server = _Server(config, app.state.queue, limits)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Connections inherit it. Linux then drops a client that does not read, whose answer would stay in memory.
         milliseconds = min(int(limits.transfer_seconds * 1000), 2**31 - 1)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import io
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 from fastapi import HTTPException, Request
@@ -19,10 +19,10 @@ _CHUNK_BYTES = 2**16
 _ONE_FILE = "Send one image as the form's only field, as in curl -F image=@photo.jpg, and options in the URL."
 
 
-async def read_upload(request: Request, file: io.BytesIO, limits: Limits) -> None:
-    """Fill `file` with the body or, if that is a form, with its one file."""
+async def read_upload(request: Request, file: io.BytesIO, limits: Limits, reserve: Callable[[int], None]) -> None:
+    """Fill `file` with the body or, if that is a form, with its one file. `reserve` is told each chunk's size."""
     try:
-        await asyncio.wait_for(_read_body(request, file, limits), limits.transfer_seconds)
+        await asyncio.wait_for(_read_body(request, file, limits, reserve), limits.transfer_seconds)
     except asyncio.TimeoutError:
         limit = f"{limits.transfer_seconds:g} s (--transfer-seconds)"
         raise HTTPException(408, f"Only {file.tell():,} bytes arrived within the limit of {limit}.") from None
@@ -34,7 +34,7 @@ async def read_upload(request: Request, file: io.BytesIO, limits: Limits) -> Non
         raise HTTPException(400, "The upload is empty. Send an image, as in curl --data-binary @photo.jpg.")
 
 
-async def _read_body(request: Request, file: io.BytesIO, limits: Limits) -> None:
+async def _read_body(request: Request, file: io.BytesIO, limits: Limits, reserve: Callable[[int], None]) -> None:
     def check(size: int) -> None:
         if size > limits.max_megabytes * 1e6:
             limit = f"{limits.max_megabytes:g} MB (--max-megabytes)"
@@ -43,6 +43,7 @@ async def _read_body(request: Request, file: io.BytesIO, limits: Limits) -> None
     check(int(request.headers.get("content-length", 0)))
     async for chunk in request.stream():
         check(file.tell() + len(chunk))
+        reserve(len(chunk))
         file.write(chunk)
 
 
@@ -78,6 +79,11 @@ async def client_left(request: Request) -> None:
         pass
 
 
+def has_body(scope: Scope) -> bool:
+    headers = Headers(scope=scope)
+    return "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
+
+
 @dataclass
 class LingeringClose:
     """Middleware. After an answer that comes before the body's end, discard the rest for a while, and then close.
@@ -91,8 +97,7 @@ class LingeringClose:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        headers, deadline = Headers(scope=scope), time.monotonic() + self.seconds
-        is_sending = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
+        is_sending, deadline = has_body(scope), time.monotonic() + self.seconds
 
         async def watched_receive() -> Message:
             nonlocal is_sending
