@@ -1,10 +1,12 @@
 """How well `mrcnn detect --track` counts the objects of generated clips, with a real model.
 
 python benchmarks/tracking.py report [CHECKPOINT] [--clips 8]
+python benchmarks/tracking.py rates [CHECKPOINT] [--clips 8]
 python benchmarks/tracking.py tune [CHECKPOINT] [--clips 12]
 
 The checkpoint is one for squares, circles and triangles, as from `mrcnn demo`. By default it is the reference model
 in ../shared. `tune` searches for the tracker's settings on seeds from 1000, and `report` uses seeds from 0.
+`rates` replays the detections of `report` at other frame rates.
 """
 
 import argparse
@@ -117,19 +119,37 @@ def report(model, clips, folder):
         print(f"| {kind} | {' | '.join(map(str, cells))} | {total['kept_id']} | {total['idf1'] / clips:.3f} |")
 
 
-def replay(detections):
-    tracker, settled = Tracker(), []
+def replay(detections, rate=RATE):
+    tracker, settled = Tracker(rate=rate), []
     for step, (boxes, *outputs) in enumerate(detections):
-        settled += tracker.add(boxes, Moment(step), SIZE, boxes, *outputs)
+        settled += tracker.add(boxes, Moment(step, step / rate), SIZE, boxes, *outputs)
     settled += tracker.finish()
     return [(boxes[ids > 0], ids[ids > 0]) for boxes, ids in settled], [track.class_id for track in tracker.tracks]
 
 
+def detected_clip(model, folder, seed, post):
+    truth = make_clip(folder / "clip.mp4", seed, post)
+    found = (model(pixels) for _, pixels in VideoReader(folder / "clip.mp4"))
+    return truth, [(x.boxes, x.class_ids, x.scores, Patches.from_dense(x.to_dict()["masks"])) for x in found]
+
+
 def tuning_clips(model, clips, folder):
     for seed in range(TUNING_SEED, TUNING_SEED + clips):
-        truth = make_clip(folder / "clip.mp4", seed, list(KINDS.values())[seed % len(KINDS)])
-        found = (model(pixels) for _, pixels in VideoReader(folder / "clip.mp4"))
-        yield truth, [(x.boxes, x.class_ids, x.scores, Patches.from_dense(x.to_dict()["masks"])) for x in found]
+        yield detected_clip(model, folder, seed, list(KINDS.values())[seed % len(KINDS)])
+
+
+def report_rates(detected):
+    """A lower rate leaves frames out. A higher one repeats them, with each box's sides moved by up to a pixel."""
+    print("| Frames a second | Objects | Counted | Clips counted exactly | Objects with one id | IDF1 |")
+    for rate in (2, 5, 10, 30, 120):
+        total, shown = Counter(), np.arange(FRAMES * rate // RATE) * RATE // rate
+        for (classes, true_boxes), detections in detected:
+            rng, most = np.random.default_rng(0), int(rate > RATE)
+            frames = (detections[step] for step in shown)
+            frames = [(boxes + rng.integers(-most, most + 1, boxes.shape), *rest) for boxes, *rest in frames]
+            total.update(score(classes, true_boxes[shown], *replay(frames, rate)))
+        cells = rate, total["objects"], total["counted"], f"{total['exact']} of {len(detected)}", total["kept_id"]
+        print(f"| {' | '.join(map(str, cells))} | {total['idf1'] / len(detected):.3f} |")
 
 
 def tune(detected):
@@ -155,14 +175,17 @@ def tune(detected):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=["report", "tune"])
+    parser.add_argument("job", choices=["report", "rates", "tune"])
     parser.add_argument("checkpoint", nargs="?")
-    parser.add_argument("--clips", type=int, help="of each kind for `report`, and in all for `tune`")
+    parser.add_argument("--clips", type=int, help="of each kind for `report` and `rates`, and in all for `tune`")
     arguments = parser.parse_args()
     model = load_model(arguments.checkpoint)
     with tempfile.TemporaryDirectory() as folder:
         if arguments.job == "report":
             report(model, arguments.clips or 8, Path(folder))
+        elif arguments.job == "rates":
+            seeds = range(arguments.clips or 8)
+            report_rates([detected_clip(model, Path(folder), seed, post) for post in KINDS.values() for seed in seeds])
         else:
             tune(list(tuning_clips(model, arguments.clips or 12, Path(folder))))
 

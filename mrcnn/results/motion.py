@@ -1,7 +1,8 @@
 """Following boxes from frame to frame, with Stone Soup's Kalman filter and global nearest-neighbour assignment.
 
-A state is (x, its speed, y, its speed, log width, log height), and time is counted in frames. Noise is in proportion
-to each object's size, so the same settings serve a cell of 10 pixels and a bus of 1,000.
+A state is (x, its speed, y, its speed, log width, log height), and time is counted in frames of a video of 30 frames a
+second. Noise is in proportion to each object's size, so the same settings serve a cell of 10 pixels and a bus of
+1,000.
 """
 
 import datetime

@@ -33,6 +33,56 @@ def test_an_id_lasts_for_the_gap_and_no_longer(gap, last_id):
     assert follow([[(50, 50)]] * 6 + [[]] * 8 + [[(50, 50)]] * 6, gap=gap)[0][-1] == [last_id]
 
 
+def filmed(rate, seconds, place, with_rate=True, **options):
+    """The tracks of one object that is at `place(time)`, give or take a pixel, or hidden where that is None."""
+    times, rng = (np.arange(round(seconds * rate)) / rate).tolist(), np.random.default_rng(0)
+    centres = [[] if (at := place(time)) is None else [at + rng.uniform(-1, 1, 2)] for time in times]
+    return follow(centres, times=times, rate=rate if with_rate else None, **options)[1]
+
+
+@pytest.mark.parametrize("rate", [5, 25, 120, 240])
+@pytest.mark.parametrize(("hidden", "count"), [(0.9, 1), (1.5, 2)])
+def test_the_default_gap_is_a_second_at_any_rate(rate, hidden, count):
+    assert len(filmed(rate, 3.2, lambda t: None if 1 <= t < 1 + hidden else (50 + 30 * t, 90))) == count
+
+
+def test_a_gap_that_is_given_is_in_frames_and_a_stacks_times_count_too():
+    def place(time):
+        return None if 0.5 <= time < 0.9 else (50, 50)
+
+    assert [len(filmed(100, 1.2, place, gap=30)), len(filmed(100, 1.2, place, with_rate=False))] == [2, 1]
+
+
+@pytest.mark.parametrize(("interval", "missed", "count"), [(1, 3, 1), (1, 6, 2), (600, 30, 1), (600, 31, 2)])
+def test_slow_series_may_miss_some_frames(interval, missed, count):
+    centres = [[(50, 50)]] * 6 + [[]] * missed + [[(50, 50)]] * 6
+    assert len(follow(centres, times=[interval * n for n in range(len(centres))])[1]) == count
+
+
+def test_what_counts_as_a_flicker_goes_by_time_and_by_travel():
+    assert not filmed(120, 0.5, lambda t: (50, 50) if t < 0.08 else None)
+    assert len(filmed(120, 0.5, lambda t: (20 + 1200 * t, 50) if t < 0.08 else None)) == 1
+    assert len(filmed(120, 1, lambda t: (50, 50) if round(t * 120) % 9 else None)) == 1
+    assert len(filmed(2, 5, lambda t: (50 + 30 * t, 50) if 1 <= t < 2.5 else None)) == 1
+
+
+def test_a_quick_object_bounces_at_a_high_rate_and_a_slow_one_turns_at_a_low_rate():
+    assert len(filmed(120, 1, lambda t: (50 + 300 * abs(t - 0.5), 50))) == 1
+    assert len(filmed(2, 12, lambda t: (200 + 50 * np.cos(t / 2), 200 + 50 * np.sin(t / 2)))) == 1
+
+
+def test_a_series_that_is_too_short_to_confirm_counts_what_is_in_all_of_it():
+    assert follow([[(50, 50), (200, 200)], [(50, 50)], [(50, 50)]])[0] == [[1, 0], [1], [1]]
+
+
+def test_an_object_keeps_its_id_when_the_video_changes_its_size():
+    tracker = Tracker()
+    for frame, scale in enumerate([1] * 6 + [3] * 6):
+        box = np.array([[60, 60, 80, 80]]) * scale
+        list(tracker.add(None, Moment(frame), (100 * scale,) * 2, box, np.ones(1, int), np.ones(1)))
+    assert [track.frames for track in tracker.tracks] == [12]
+
+
 def test_a_flicker_and_a_second_detection_of_an_object_are_not_counted():
     centres = [[(50, 50), (51, 50), *[(200, 200)] * (n % 5 > 0)] for n in range(20)]
     ids, tracks = follow(centres, classes=[[1, 2, 1][: len(each)] for each in centres])
