@@ -4,14 +4,15 @@ import math
 import os
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 from PIL import Image
 
-from mrcnn.datasets.image_files import TIFF_SIGNATURES, opened
-from mrcnn.datasets.stacks import ORIENTATION_TAG, Stack, can_decode, open_tiff, stack_in
+from mrcnn.datasets.image_files import TIFF_SIGNATURES, once_for_each_file, opened
+from mrcnn.datasets.stacks import Stack, orientation_of_tiff, stack_in
+from mrcnn.datasets.tiff_pages import can_decode, open_tiff
 
 if TYPE_CHECKING:
     import tifffile
@@ -22,9 +23,13 @@ _SPELLINGS = {"micron": "um", "micrometer": "um", "micrometre": "um", "inch": "i
 _SPELLINGS |= dict.fromkeys(("\u00e5", r"\u00c5"), "angstrom")
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "msec": 1e-3, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
-_TIFF_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "um"}
-# Cameras and editors write these dots per inch whatever the picture shows.
-_NOMINAL_DPI = (72, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350)
+# The values of the tag ResolutionUnit, but for inches: dots per inch say how large to print a picture.
+_TIFF_UNITS = {3: "cm", 4: "mm", 5: "um"}
+# So do dots per centimetre, unless they are finer than those of any scanner (12,800 dpi), as a microscope's are.
+_FINEST_SCAN_UM = 1.95
+# ImageJ takes a photo's or a scan's dots per inch for a calibration, and saves them as one.
+_NOMINAL_DPI: tuple[int, ...] = (72, 75, 96, 100, 120, 144, 150, 180, 192, 200, 240, 300, 350, 360, 400, 600, 720, 800)
+_NOMINAL_DPI += (1200, 1440, 1600, 2400, 3200, 4800, 6400, 9600)
 _NUMBER = r"(\d*\.?\d+(?:e[-+]?\d+)?)"
 
 
@@ -90,7 +95,7 @@ def as_pixel_size(given: "str | float | tuple[float, float] | PixelSize") -> Pix
 
 
 def read_calibration(path: str | os.PathLike[str], stack: str | None = None) -> Calibration:
-    """Reads only the header. Sizes and times come from OME-TIFF, ImageJ's TIFF, or a TIFF's resolution."""
+    """Reads only the header. Sizes and times come from OME-TIFF, ImageJ's TIFF, or a microscope's resolution."""
     with opened(path) as file:
         if file.read(4) not in TIFF_SIGNATURES:
             try:
@@ -98,17 +103,22 @@ def read_calibration(path: str | os.PathLike[str], stack: str | None = None) -> 
             except Image.UnidentifiedImageError:  # one that only OpenCV reads
                 return Calibration()
             return Calibration(grey=mode != "P" and Image.getmodebase(mode) == "L")
-        with open_tiff(file) as tiff:
-            layout, page = stack_in(tiff, stack), tiff.series[0].keyframe
-            described = _ome_pixels(tiff)[: layout.series if layout else 1]
-            sizes = [_ome_size(each) for each in described] or [_resolution(tiff)]
-            if page.tags.valueof(ORIENTATION_TAG, 1) >= 5:
-                sizes = [size and PixelSize(size.y, size.x) for size in sizes]
-            grey = layout.channels == 1 if layout else page.photometric in (0, 1) and page.samplesperpixel <= 2
-            # ImageJ saves an inverting table as white-is-zero, and any other as a palette.
-            has_lut = tiff.is_imagej and not layout and page.photometric in (0, 3) and can_decode(page)
-            times = _times(tiff, layout, described) if layout else {}
-            return Calibration(tuple(sizes), times, grey, layout, path if has_lut else None)
+        return _calibration_of_tiff(file, stack)
+
+
+@once_for_each_file
+def _calibration_of_tiff(file: BinaryIO, stack: str | None) -> Calibration:
+    with open_tiff(file) as tiff:
+        layout, page = stack_in(tiff, stack), tiff.series[0].keyframe
+        described = _ome_pixels(tiff)[: layout.series if layout else 1]
+        sizes = [_ome_size(each) for each in described] or [_resolution(tiff)]
+        if orientation_of_tiff(tiff) >= 5:
+            sizes = [size and PixelSize(size.y, size.x) for size in sizes]
+        grey = layout.channels == 1 if layout else page.photometric in (0, 1) and page.samplesperpixel <= 2
+        # ImageJ saves an inverting table as white-is-zero, and any other as a palette.
+        has_lut = tiff.is_imagej and not layout and page.photometric in (0, 3) and can_decode(page)
+        times = _times(tiff, layout, described) if layout else {}
+        return Calibration(tuple(sizes), times, grey, layout, getattr(file, "name", None) if has_lut else None)
 
 
 def _scaled(value: object, unit: object, units: dict[str, float]) -> float | None:
@@ -145,9 +155,11 @@ def _resolution(tiff: "tifffile.TiffFile") -> PixelSize | None:
             return None
         sides.append(_scaled(length / pixels, own_unit, _MICROMETRES))
     size = _size(*sides)
-    if size and _unit(unit) in ("in", "cm") and any(abs(25400 / size.x - dpi) < 0.1 for dpi in _NOMINAL_DPI):
-        return None
-    return size
+    if size is None or _unit(unit) not in ("in", "cm"):
+        return size
+    if "unit" not in imagej:
+        return size if max(size.x, size.y) < _FINEST_SCAN_UM else None
+    return None if any(abs(_MICROMETRES["in"] / size.x - dpi) < 0.1 for dpi in _NOMINAL_DPI) else size
 
 
 def _times(tiff: "tifffile.TiffFile", layout: Stack, described: list[ElementTree.Element]) -> dict[int, float]:

@@ -1,16 +1,21 @@
-"""Opening image files, with errors that name the file and the fix."""
+"""Opening image files, with errors that name the file and the fix, and remembering what their headers say."""
 
+import functools
 import io
 import os
 import urllib.request
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from PIL import Image
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _URL_TIMEOUT_SECONDS = 60
+_REMEMBERED_FILES = 4096
+_CHECKED_BYTES = 4096
+_Parsed = TypeVar("_Parsed")
 
 
 class StackError(OSError):
@@ -52,3 +57,30 @@ def explaining(name: str) -> Iterator[None]:
             f"Cannot read the image {name}: {str(error).rstrip('.')}. "
             "If it is damaged or cut off, copy it again; otherwise save it as PNG or JPEG."
         ) from error
+
+
+def once_for_each_file(parse: Callable[[BinaryIO, str | None], _Parsed]) -> Callable[[BinaryIO, str | None], _Parsed]:
+    """Remember what `parse(file, option)` returns for as long as the file is unchanged. It must not keep the file."""
+
+    # Each version of a file has a list, which is empty until it is parsed. No lock is needed, so forking is safe.
+    @functools.lru_cache(_REMEMBERED_FILES)
+    def results(_version: tuple[object, ...], _option: str | None) -> list[_Parsed]:
+        return []
+
+    @functools.wraps(parse)
+    def remembering(file: BinaryIO, option: str | None) -> _Parsed:
+        known = [] if isinstance(file, io.BytesIO) else results(_version_of(file), option)
+        if not known:
+            known.append(parse(file, option))
+        return known[0]
+
+    return remembering
+
+
+def _version_of(file: BinaryIO) -> tuple[object, ...]:
+    """A file can be written again within one tick of the file system's clock, so its two ends are compared too."""
+    status, checksum = os.fstat(file.fileno()), 0
+    for start in (0, max(status.st_size - _CHECKED_BYTES, 0)):
+        file.seek(start)
+        checksum = zlib.crc32(file.read(_CHECKED_BYTES), checksum)
+    return file.name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, checksum

@@ -1,13 +1,11 @@
 """Read image files as upright RGB arrays, at the depth they were saved with."""
 
-from __future__ import annotations
-
 import io
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import BinaryIO
 
 import cv2
 import numpy as np
@@ -16,9 +14,6 @@ from PIL import Image, UnidentifiedImageError
 
 from mrcnn.datasets import stacks
 from mrcnn.datasets.image_files import TIFF_SIGNATURES, StackError, explaining, opened
-
-if TYPE_CHECKING:
-    import tifffile
 
 _PNG_DEPTH_OFFSET = 24
 
@@ -58,23 +53,21 @@ def decode_image(data: bytes, name: str) -> np.ndarray:
 
 
 def read_planes(path: str | os.PathLike[str]) -> Iterator[np.ndarray]:
-    """Each page that `read_image` gives of a TIFF stack with `stack="images"`. The file is parsed only once."""
-    with opened(path) as file, stacks.open_tiff(file) as tiff:
-        layout = stacks.stack_in(tiff, "images")
-        for page in range(layout.images) if layout else ():
-            yield _read_plane(tiff, file, cast(stacks.Stack, layout), page)
+    """Each page that `read_image` gives of a TIFF stack with `stack="images"`."""
+    with opened(path) as file:
+        if parsed := stacks.parse_stack(file, "images"):
+            for page in range(parsed.layout.images):
+                yield _read_plane(file, parsed, page)
 
 
-def _read_plane(tiff: tifffile.TiffFile, file: BinaryIO, layout: stacks.Stack, page: int | None) -> np.ndarray:
-    pixels = _upright(stacks.read_plane(tiff, file, layout, page), _orientation_of_tiff(tiff))
-    return _as_rgb(pixels) if layout.channels == 1 else _native(pixels)
+def _read_plane(file: BinaryIO, parsed: stacks.ParsedStack, page: int | None) -> np.ndarray:
+    pixels = _upright(stacks.read_plane(file, parsed, page), parsed.orientation)
+    return _as_rgb(pixels) if parsed.layout.channels == 1 else _native(pixels)
 
 
 def _read(file: BinaryIO, page: int | None, stack: str | None) -> tuple[np.ndarray, stacks.Stack | None]:
-    if file.read(4) in TIFF_SIGNATURES:
-        with stacks.open_tiff(file) as tiff:
-            if layout := stacks.stack_in(tiff, stack):
-                return _read_plane(tiff, file, layout, page), layout
+    if file.read(4) in TIFF_SIGNATURES and (parsed := stacks.parse_stack(file, stack)):
+        return _read_plane(file, parsed, page), parsed.layout
     if page:
         raise StackError(f"is one picture, and has no page {page}")
     file.seek(0)
@@ -106,10 +99,13 @@ def read_header(path: str | os.PathLike[str], stack: str | None = None) -> tuple
     """Return the height and width in pixels that `read_image` will give, and the EXIF orientation (1 to 8)."""
     with opened(path) as file:
         if file.read(4) in TIFF_SIGNATURES:
-            with stacks.open_tiff(file) as tiff:
-                layout, first = stacks.stack_in(tiff, stack), tiff.series[0].keyframe
-                height, width = layout.size if layout else (first.imagelength, first.imagewidth)
-                return (width, height, 1) if _orientation_of_tiff(tiff) >= 5 else (height, width, 1)
+            if parsed := stacks.parse_stack(file, stack):
+                (height, width), orientation = parsed.layout.size, parsed.orientation
+            else:
+                with stacks.open_tiff(file) as tiff:
+                    first, orientation = tiff.series[0].keyframe, stacks.orientation_of_tiff(tiff)
+                    height, width = first.imagelength, first.imagewidth
+            return (width, height, 1) if orientation >= 5 else (height, width, 1)
         if picture := _identify(file):
             orientation = _orientation(picture)
             height, width = picture.size if orientation >= 5 else picture.size[::-1]
@@ -172,12 +168,8 @@ def _decode_tiff(data: bytes, picture: Image.Image | None) -> np.ndarray:
         if not stacks.can_decode(page):
             return _decode_with_opencv(data)
         pixels = page.asarray()
-        return _upright(np.moveaxis(pixels, 0, 2) if page.axes[0] == "S" else pixels, _orientation_of_tiff(tiff))
-
-
-def _orientation_of_tiff(tiff: tifffile.TiffFile) -> int:
-    value = tiff.series[0].keyframe.tags.valueof(stacks.ORIENTATION_TAG, 1)
-    return int(value) if value in range(1, 9) else 1
+        pixels = np.moveaxis(pixels, 0, 2) if page.axes[0] == "S" else pixels
+        return _upright(pixels, stacks.orientation_of_tiff(tiff))
 
 
 def _orientation(picture: Image.Image) -> int:

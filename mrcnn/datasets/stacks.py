@@ -5,15 +5,18 @@ import os
 import re
 import struct
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from mrcnn.datasets import limits
-from mrcnn.datasets.image_files import TIFF_SIGNATURES, StackError, opened
+from mrcnn.datasets.image_files import TIFF_SIGNATURES, StackError, once_for_each_file, opened
 from mrcnn.datasets.options import STACK_VALUES as STACK_VALUES
 from mrcnn.datasets.options import Options, argument
+from mrcnn.datasets.tiff_pages import PageTable, page_table, read_page
+from mrcnn.datasets.tiff_pages import can_decode as can_decode
+from mrcnn.datasets.tiff_pages import open_tiff as open_tiff
 
 if TYPE_CHECKING:
     import tifffile
@@ -86,17 +89,29 @@ def describe_stack(path: str | os.PathLike[str], stack: str | None = None) -> St
     """
     check_stack_value(stack)
     with opened(path) as file:
-        if file.read(4) not in TIFF_SIGNATURES:
-            return None
-        with open_tiff(file) as tiff:
-            return stack_in(tiff, stack)
+        parsed = parse_stack(file, stack) if file.read(4) in TIFF_SIGNATURES else None
+        return parsed.layout if parsed else None
 
 
-def open_tiff(file: BinaryIO) -> "tifffile.TiffFile":
-    import tifffile  # late, as few datasets need it
+class ParsedStack(NamedTuple):
+    """All that is needed to read any plane of a stack. `orientation` is EXIF's, from 1 to 8."""
 
-    file.seek(0)
-    return tifffile.TiffFile(file)
+    layout: Stack
+    pages: PageTable
+    orientation: int
+
+
+@once_for_each_file
+def parse_stack(file: BinaryIO, stack: str | None) -> ParsedStack | None:
+    """Parse a TIFF, or return None if it is an ordinary picture."""
+    with open_tiff(file) as tiff:
+        layout = stack_in(tiff, stack)
+        return layout and ParsedStack(layout, page_table(tiff, layout.series), orientation_of_tiff(tiff))
+
+
+def orientation_of_tiff(tiff: "tifffile.TiffFile") -> int:
+    value = tiff.series[0].keyframe.tags.valueof(ORIENTATION_TAG, 1)
+    return int(value) if value in range(1, 9) else 1
 
 
 def stack_in(tiff: "tifffile.TiffFile", stack: str | None) -> Stack | None:
@@ -114,6 +129,7 @@ def stack_in(tiff: "tifffile.TiffFile", stack: str | None) -> Stack | None:
     # Series of other shapes are thumbnails and slide labels.
     count = len(tiff.series) if all(each.shape == first.shape for each in tiff.series) else 1
     if count > 1:
+        _check_page_count(count * pages)
         axes, shape = ("R" if tiff.is_ome else "I") + axes, (count, *shape)
     is_picture = page.samplesperpixel in (1, 3) or (
         page.samplesperpixel <= 4 and (page.photometric > 1 or page.extrasamples[-1:] in [(x,) for x in _ALPHA])
@@ -154,8 +170,9 @@ def _check_page_count(count: int) -> None:
         raise StackError(f"has {count:,} pages, and the limit is {limits.MOST_TIFF_PAGES:,}. Split it")
 
 
-def read_plane(tiff: "tifffile.TiffFile", file: BinaryIO, layout: Stack, page: int | None) -> np.ndarray:
+def read_plane(file: BinaryIO, parsed: ParsedStack, page: int | None) -> np.ndarray:
     """Return [H, W, C] as it is stored. Only that plane's pages are decoded."""
+    layout = parsed.layout
     if page is None and layout.images > 1:
         sides = " and ".join(f"{side} along {axis}" for axis, side in layout.planes if side > 1)
         raise StackError(f"is a stack of {layout.images} images ({sides}). Give the page to read, from 0")
@@ -164,41 +181,13 @@ def read_plane(tiff: "tifffile.TiffFile", file: BinaryIO, layout: Stack, page: i
     places = iter(np.unravel_index(page or 0, [side for _, side in layout.planes] or [1]))
     index = tuple(slice(None) if axis in "YXC" else int(next(places)) for axis in layout.axes)
     # The leading axes count the pages, and the others lie within each.
-    page_size = tiff.series[0].keyframe.size
+    page_size = math.prod(parsed.pages.shape)
     split = next(place for place in range(len(layout.shape)) if math.prod(layout.shape[place:]) == page_size)
     numbers = np.zeros((), int)
     for side, place in zip(layout.shape[:split], index, strict=False):
         numbers = np.add.outer(numbers * side, np.arange(side) if isinstance(place, slice) else place)
-    in_a_series = math.prod(layout.shape) // page_size // layout.series
-    pages = np.stack([_read_page(tiff, file, *divmod(int(number), in_a_series)) for number in np.ravel(numbers)])
+    pages = np.stack([read_page(file, parsed.pages, int(number)) for number in np.ravel(numbers)])
     pixels = pages.reshape(*np.shape(numbers), *layout.shape[split:])[(..., *index[split:])]
     kept = "".join(axis for axis in layout.axes if axis in "YXC")
     pixels = np.moveaxis(pixels, [kept.index("Y"), kept.index("X")], [0, 1]).reshape(*layout.size, -1)
     return pixels[..., : layout.channels]
-
-
-def can_decode(page: "tifffile.TiffPage") -> bool:
-    """Without the imagecodecs package, tifffile lacks LZW and JPEG."""
-    import tifffile
-
-    return page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor in tifffile.TIFF.UNPREDICTORS
-
-
-def _read_page(tiff: "tifffile.TiffFile", file: BinaryIO, series_number: int, number: int) -> np.ndarray:
-    series = tiff.series[series_number]
-    first = series.keyframe
-    # ImageJ's large files describe only their first page.
-    if series.dataoffset is not None:
-        file.seek(series.dataoffset + number * first.nbytes)
-        return np.frombuffer(file.read(first.nbytes), series.dtype.newbyteorder(tiff.byteorder)).reshape(first.shape)
-    page = series[number]
-    if page is None:
-        raise ValueError("some of its pages are in other files")
-    if can_decode(first):
-        return page.asarray()
-    with Image.open(file) as picture:
-        picture.seek(page.index)
-        pixels = np.asarray(picture)
-    if pixels.shape != first.shape or pixels.itemsize < series.dtype.itemsize:
-        raise ValueError("its compression needs `pip install imagecodecs`")
-    return pixels.astype(series.dtype)

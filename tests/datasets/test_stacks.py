@@ -1,11 +1,16 @@
 """TIFF files of several channels and planes."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from PIL.TiffImagePlugin import ImageFileDirectory_v2 as ImageFileDirectory
 
 from mrcnn import datasets
+from mrcnn.datasets.calibration import read_calibration
 from mrcnn.datasets.stacks import describe_stack
 from tests.datasets import exports
 from tests.datasets.exports import HEIGHT, WIDTH, mask_of, write
@@ -143,3 +148,73 @@ def test_a_file_that_is_cut_off_does_not_pass_for_one_of_fewer_channels(tmp_path
     (tmp_path / "cut.tif").write_bytes((tmp_path / "a.tif").read_bytes()[:third])
     with pytest.raises(OSError, match=r"cut\.tif: it ends before its last page"):
         datasets.read_image(tmp_path / "cut.tif")
+
+
+def save_as_ome(file, pixels, **how):
+    tifffile.imwrite(file, pixels, ome=True, compression="zlib", metadata={"axes": "TYX"}, **how)
+
+
+def save_as_series(file, pixels):
+    with tifffile.TiffWriter(file) as writer:
+        for page in pixels:
+            writer.write(page)
+
+
+def save_big_and_tiled(file, pixels):
+    save_as_ome(file, pixels, bigtiff=True, byteorder=">", tile=(16, 16))
+
+
+@pytest.mark.parametrize("save", [save_as_ome, save_as_series, save_with_pillow, save_big_and_tiled])
+def test_a_plane_is_read_without_the_other_planes_directories(tmp_path, monkeypatch, save):
+    save(file := tmp_path / "a.tif", pixels := array(260)[:, :20, :20])
+    describe_stack(file, "images"), read_calibration(file, "images")
+    parsed = []
+    for kind, name in [(tifffile.TiffPage, "__init__"), (tifffile.TiffFrame, "__init__"), (ImageFileDirectory, "load")]:
+        original = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *a, call=original, **k: parsed.append(1) or call(*a, **k))
+    np.testing.assert_array_equal(datasets.read_image(file, page=259, stack="images")[..., 0], pixels[259])
+    assert read_calibration(file, "images").layout.images == 260
+    assert len(parsed) < 10
+
+
+@pytest.mark.parametrize("how", [{"tile": (16, 32)}, {"rowsperstrip": 7, "byteorder": ">", "predictor": True}])
+def test_pillow_decodes_the_strips_or_tiles_that_tifffile_cannot(tmp_path, monkeypatch, how):
+    save_as_ome(tmp_path / "a.tif", pixels := array(3), photometric="minisblack", **how)
+    monkeypatch.setattr("mrcnn.datasets.tiff_pages.can_decode", lambda page: False)
+    np.testing.assert_array_equal(datasets.read_image(tmp_path / "a.tif", page=2)[..., 0], pixels[2])
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="It counts the open files as Linux lists them.")
+def test_threads_share_a_stack_and_leave_no_file_open(tmp_path):
+    save_as_ome(file := tmp_path / "a.tif", pixels := array(40))
+    with ThreadPoolExecutor(4) as threads:
+        planes = list(threads.map(lambda page: datasets.read_image(file, page=page)[..., 0], range(40)))
+    np.testing.assert_array_equal(planes, pixels)
+    assert str(file) not in [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+
+
+def test_a_stack_that_is_written_again_is_parsed_again(tmp_path):
+    file, pixels = tmp_path / "a.tif", array(5)
+    for axes, images in [("TYX", 5), ("CYX", 1)]:
+        tifffile.imwrite(file, pixels, metadata={"axes": axes})
+        os.utime(file, (0, 0))
+        assert describe_stack(file).images == images
+
+
+@pytest.mark.parametrize(
+    ("how", "micrometres"),
+    [
+        ({"resolution": (1200, 1200), "resolutionunit": "INCH"}, None),
+        ({"resolution": (437, 437), "resolutionunit": "INCH"}, None),
+        ({"resolution": (236, 236), "resolutionunit": "CENTIMETER"}, None),
+        ({"resolution": (1890, 1890), "resolutionunit": "CENTIMETER"}, None),
+        ({"resolution": (25000, 25000), "resolutionunit": "CENTIMETER"}, 0.4),
+        ({"imagej": True, "resolution": (1200, 1200), "metadata": {"unit": "inch"}}, None),
+        ({"imagej": True, "resolution": (127, 127), "metadata": {"unit": "inch"}}, 200),
+        ({"imagej": True, "resolution": (80, 80), "metadata": {"unit": "cm"}}, 125),
+    ],
+)
+def test_a_resolution_for_printing_is_no_pixel_size(tmp_path, how, micrometres):
+    tifffile.imwrite(tmp_path / "a.tif", array(), **how)
+    size = read_calibration(tmp_path / "a.tif").pixel_size(None)
+    assert (size and size.x) == pytest.approx(micrometres)
