@@ -91,7 +91,8 @@ class Config:
         None, 'In "fit" mode, train on a random part of each resized image, of at most this many pixels a side',
         least=SIZE_MULTIPLE, limit=32_768, added=True)
     IMAGE_CHANNEL_COUNT: int = _images(
-        3, "Grey, RGB and RGBA are converted to 1 or 3; other counts must match", least=1, limit=16_384, scope=LAYERS)
+        3, "Grey and RGB, with or without alpha, are converted to 1 or 3; other counts must match",
+        least=1, limit=16_384, scope=LAYERS)
     MEAN_PIXEL: Any = _images(
         Computed(lambda config: default_mean_pixel(config.IMAGE_CHANNEL_COUNT), on_class=RGB_MEAN),
         "Subtracted from each channel. The default has a value for any channel count",
@@ -101,8 +102,13 @@ class Config:
         None,
         'Brings 16-bit and float images to [the scale of 0 to 255](microscopy.md#intensity-scaling): "percentiles" of '
         'each image, a fixed range [black, white], the range of its "type", or the "bit_depth" that its values show. '
-        "None leaves them as they are. `mrcnn train` chooses it",
+        'None leaves them as they are. `mrcnn train` chooses it, and `mrcnn.load` gives an 8-bit model "bit_depth"',
         kind=str | np.ndarray | dict | None, scope=WEIGHTS, added=True)
+    TRAINED_UNSCALED: bool = _images(
+        False,
+        "Training sets this when it uses images that do not run from 0 to 255 as they are. `mrcnn.load` then leaves "
+        "them so too",
+        choices=(True, False), added=True)
 
     BACKBONE: Any = _network(
         "resnet101", "A [name or a function](backbones.md)", kind=str | Callable, scope=LAYERS)

@@ -10,19 +10,22 @@ from typing import BinaryIO
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mrcnn.datasets import stacks
 from mrcnn.datasets.image_files import TIFF_SIGNATURES, StackError, explaining, opened
+from mrcnn.geometry.channels import without_alpha
 
 _PNG_DEPTH_OFFSET = 24
 
 
-def read_image(path: str | os.PathLike[str], *, page: int | None = None, stack: str | None = None) -> np.ndarray:
+def read_image(
+    path: str | os.PathLike[str], *, page: int | None = None, stack: str | None = None, on_white: bool = False
+) -> np.ndarray:
     """Return the picture in a file, or at an http(s) URL, as RGB [H, W, 3].
 
-    Grey, 1-bit, palette and CMYK pictures become RGB, and alpha is dropped. The dtype is uint8 unless the file
-    holds more: 16-bit, 32-bit and float values come back unscaled. A TIFF of two or more channels keeps them all.
+    Grey, 1-bit, palette and CMYK pictures become RGB. The dtype is uint8 unless the file holds more: 16-bit,
+    32-bit and float values come back unscaled. A TIFF of two or more channels keeps them all.
 
     EXIF orientation is applied, so the array is what a browser, and an annotation tool that runs in one, shows.
 
@@ -30,13 +33,15 @@ def read_image(path: str | os.PathLike[str], *, page: int | None = None, stack: 
         page: which of a TIFF stack's Z or T planes to read, from 0.
         stack: what a TIFF's pages are, "channels" or "images", where the file does not say. Without it they are
             taken for channels, with a warning. "channels" also overrides a file's only Z or T axis.
+        on_white: whether transparent parts are white, as a photo's should be. Otherwise alpha is dropped, and they
+            have the colours that the file stores, as a mask's should.
 
     Raises:
         OSError: the file is missing, is not an image, is damaged or cut off, or is a stack and has no such page.
     """
     stacks.check_stack_value(stack)
     with opened(path) as file:
-        pixels, layout = _read(file, page, stack)
+        pixels, layout = _read(file, page, stack, on_white)
     if layout and layout.guessed:
         warnings.warn(
             f"{os.fsdecode(path)} does not say what its pages are, and they were read as {layout.channels} channels. "
@@ -47,31 +52,40 @@ def read_image(path: str | os.PathLike[str], *, page: int | None = None, stack: 
 
 
 def decode_image(data: bytes, name: str) -> np.ndarray:
-    """`read_image` for a file's bytes. `name` follows "the image" in messages."""
+    """`read_image` for the bytes of a photo's file. `name` follows "the image" in messages."""
     with explaining(name), io.BytesIO(data) as file:
-        return _read(file, None, None)[0]
+        return _read(file, None, None, on_white=True)[0]
+
+
+def pixels_of(picture: Image.Image) -> np.ndarray:
+    """The upright RGB pixels [H, W, 3] of a PIL image, as `read_image` gives those of a photo's file."""
+    return _as_rgb(_decode_with_pillow(ImageOps.exif_transpose(picture) or picture), on_white=True, declared=True)
 
 
 def read_planes(path: str | os.PathLike[str]) -> Iterator[np.ndarray]:
-    """Each page that `read_image` gives of a TIFF stack with `stack="images"`."""
+    """Each page that `read_image` gives of a TIFF stack with `stack="images"`. Alpha is dropped."""
     with opened(path) as file:
         if parsed := stacks.parse_stack(file, "images"):
             for page in range(parsed.layout.images):
-                yield _read_plane(file, parsed, page)
+                yield _read_plane(file, parsed, page, on_white=False)
 
 
-def _read_plane(file: BinaryIO, parsed: stacks.ParsedStack, page: int | None) -> np.ndarray:
+def _read_plane(file: BinaryIO, parsed: stacks.ParsedStack, page: int | None, on_white: bool) -> np.ndarray:
     pixels = _upright(stacks.read_plane(file, parsed, page), parsed.orientation)
-    return _as_rgb(pixels) if parsed.layout.channels == 1 else _native(pixels)
+    return _as_rgb(pixels, on_white) if parsed.layout.channels == 1 or parsed.layout.colour else _native(pixels)
 
 
-def _read(file: BinaryIO, page: int | None, stack: str | None) -> tuple[np.ndarray, stacks.Stack | None]:
-    if file.read(4) in TIFF_SIGNATURES and (parsed := stacks.parse_stack(file, stack)):
-        return _read_plane(file, parsed, page), parsed.layout
+def _read(
+    file: BinaryIO, page: int | None, stack: str | None, on_white: bool
+) -> tuple[np.ndarray, stacks.Stack | None]:
+    is_tiff = file.read(4) in TIFF_SIGNATURES
+    if is_tiff and (parsed := stacks.parse_stack(file, stack)):
+        return _read_plane(file, parsed, page, on_white), parsed.layout
     if page:
         raise StackError(f"is one picture, and has no page {page}")
     file.seek(0)
-    return _as_rgb(_decode(file.read())), None
+    # tifffile calls the fourth of any four channels alpha.
+    return _as_rgb(_decode(file.read()), on_white, declared=not is_tiff), None
 
 
 def read_palette_indices(path: str | os.PathLike[str]) -> np.ndarray | None:
@@ -81,14 +95,12 @@ def read_palette_indices(path: str | os.PathLike[str]) -> np.ndarray | None:
         return _upright(np.asarray(picture), _orientation(picture)) if picture and picture.mode == "P" else None
 
 
-def _as_rgb(pixels: np.ndarray) -> np.ndarray:
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    if pixels.shape[2] <= 2:
-        pixels = np.repeat(pixels[..., :1], 3, axis=2)
-    elif pixels.shape[2] == 4:
-        pixels = pixels[..., :3]
-    return _native(pixels)
+def _as_rgb(pixels: np.ndarray, on_white: bool, declared: bool = False) -> np.ndarray:
+    """`pixels` are grey or RGB, and may have alpha. `declared` is as for `without_alpha`."""
+    pixels = np.atleast_3d(pixels)
+    if pixels.shape[2] in (2, 4):
+        pixels = without_alpha(pixels, declared=declared) if on_white else pixels[..., :-1]
+    return _native(pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels)
 
 
 def _native(pixels: np.ndarray) -> np.ndarray:
@@ -143,10 +155,12 @@ def _decode(data: bytes) -> np.ndarray:
 
 
 def _decode_with_pillow(picture: Image.Image) -> np.ndarray:
-    if picture.mode == "P":
-        # By way of RGBA, or Pillow warns about a palette with transparency.
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        return np.asarray(picture)
+    # A PNG or a GIF may name one colour, or some of a palette's, as transparent.
+    if "transparency" in picture.info or picture.mode in ("P", "PA", "RGBa"):
         picture = picture.convert("RGBA")
-    elif picture.mode not in ("RGB", "RGBA", "L", "LA", "F") and not picture.mode.startswith("I"):
+    elif picture.mode not in ("RGB", "RGBA", "L", "LA"):
         picture = picture.convert("RGB")
     return np.asarray(picture)
 
@@ -155,7 +169,8 @@ def _decode_with_opencv(data: bytes) -> np.ndarray:
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None:
         raise ValueError("it is not a whole picture in a known format")
-    return pixels[..., 2::-1] if pixels.ndim == 3 and pixels.shape[2] >= 3 else pixels
+    channels = pixels.shape[2] if pixels.ndim == 3 else 1
+    return pixels[..., [2, 1, 0, 3]] if channels == 4 else pixels[..., ::-1] if channels == 3 else pixels
 
 
 def _decode_tiff(data: bytes, picture: Image.Image | None) -> np.ndarray:

@@ -106,7 +106,7 @@ def parse_stack(file: BinaryIO, stack: str | None) -> ParsedStack | None:
     """Parse a TIFF, or return None if it is an ordinary picture."""
     with open_tiff(file) as tiff:
         layout = stack_in(tiff, stack)
-        return layout and ParsedStack(layout, page_table(tiff, layout.series), orientation_of_tiff(tiff))
+        return ParsedStack(layout, page_table(tiff, layout.series), orientation_of_tiff(tiff)) if layout else None
 
 
 def orientation_of_tiff(tiff: "tifffile.TiffFile") -> int:
@@ -171,7 +171,7 @@ def _check_page_count(count: int) -> None:
 
 
 def read_plane(file: BinaryIO, parsed: ParsedStack, page: int | None) -> np.ndarray:
-    """Return [H, W, C] as it is stored. Only that plane's pages are decoded."""
+    """Return [H, W, C] as it is stored, with any alpha. Only that plane's pages are decoded."""
     layout = parsed.layout
     if page is None and layout.images > 1:
         sides = " and ".join(f"{side} along {axis}" for axis, side in layout.planes if side > 1)
@@ -189,5 +189,4 @@ def read_plane(file: BinaryIO, parsed: ParsedStack, page: int | None) -> np.ndar
     pages = np.stack([read_page(file, parsed.pages, int(number)) for number in np.ravel(numbers)])
     pixels = pages.reshape(*np.shape(numbers), *layout.shape[split:])[(..., *index[split:])]
     kept = "".join(axis for axis in layout.axes if axis in "YXC")
-    pixels = np.moveaxis(pixels, [kept.index("Y"), kept.index("X")], [0, 1]).reshape(*layout.size, -1)
-    return pixels[..., : layout.channels]
+    return np.moveaxis(pixels, [kept.index("Y"), kept.index("X")], [0, 1]).reshape(*layout.size, -1)

@@ -48,7 +48,7 @@ def open_tiff(file: BinaryIO) -> "tifffile.TiffFile":
     file.seek(0)
     tiff = tifffile.TiffFile(file)
     if _is_written_page_by_page(tiff):
-        tiff.is_shaped = False
+        tiff.is_shaped = False  # type: ignore[attr-defined]
     return tiff
 
 

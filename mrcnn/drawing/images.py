@@ -5,9 +5,10 @@ import colorsys
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mrcnn.geometry.channels import looks_like_alpha
-from mrcnn.geometry.intensity import OVERSHOOT, WHITE_LEVELS, black_and_white, scale_intensity
-from mrcnn.geometry.intensity_scaling import IntensityScaling
+from mrcnn.geometry.channels import looks_like_alpha, without_alpha
+from mrcnn.geometry.intensity import percentile_range, scale_between, scale_intensity
+from mrcnn.geometry.intensity_scaling import PERCENTILES, IntensityScaling
+from mrcnn.geometry.pixel_levels import OVERSHOOT, WHITE_LEVELS, bands, extremes
 
 # A deep image that uses less of its range than this is stretched to be seen.
 _LEAST_CONTRAST = 0.5
@@ -37,10 +38,7 @@ def value_range(pixels: np.ndarray) -> tuple[float, float]:
     if pixels.dtype == bool:
         return 0, 1
     is_float = pixels.dtype.kind == "f"
-    low, high = float(pixels.min()), float(pixels.max())
-    if not np.isfinite([low, high]).all():
-        finite = pixels[np.isfinite(pixels)]
-        return value_range(finite) if finite.size else (0, 255)
+    low, high = extremes(pixels)
     slack = OVERSHOOT if is_float else 0
     if low >= -slack * high:
         for white in WHITE_LEVELS if is_float and high > 0 else WHITE_LEVELS[1:]:
@@ -52,15 +50,24 @@ def value_range(pixels: np.ndarray) -> tuple[float, float]:
 def to_rgb8(image: ArrayLike) -> np.ndarray:
     """Return a new uint8 [H, W, 3] copy of a grey, RGB or RGBA image of any numeric type.
 
-    Alpha is dropped, values are scaled as `value_range` describes, and NaN is black.
+    Transparent parts are white, values are scaled as `value_range` describes, and NaN is black.
     """
-    pixels = with_channels(np.asarray(image))
-    pixels = pixels[:, :, : 3 if pixels.shape[2] >= 3 else 1]
-    if pixels.dtype != np.uint8:
-        black, white = value_range(pixels)
-        scaled = (pixels.astype(np.float32) - black) * (255 / (white - black))
-        pixels = np.nan_to_num(scaled.clip(0, 255)).round().astype(np.uint8)
-    return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels.copy()
+    pixels = _colours(np.asarray(image))
+    return _between(pixels, *value_range(pixels))
+
+
+def _colours(image: np.ndarray) -> np.ndarray:
+    """Grey or RGB pixels [H, W, 1 or 3]."""
+    pixels = with_channels(image)
+    return without_alpha(pixels) if pixels.shape[2] in (2, 4) else pixels
+
+
+def _between(pixels: np.ndarray, black: float, white: float) -> np.ndarray:
+    """A new uint8 [H, W, 3] array. Grey is scaled before it is repeated."""
+    if pixels.dtype == np.uint8:
+        return pixels.copy() if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
+    scaled = scale_between(pixels, black, white)
+    return scaled if scaled.shape[2] == 3 else scaled.repeat(3, axis=2)
 
 
 def viewable(image: ArrayLike) -> np.ndarray:
@@ -73,12 +80,13 @@ def viewable(image: ArrayLike) -> np.ndarray:
     channels = pixels.shape[2] if pixels.ndim == 3 and pixels.size else 1
     if channels > 4 or (channels in (2, 4) and not looks_like_alpha(pixels[..., -1])):
         return _composite(scale_intensity(pixels, IntensityScaling("percentiles", per_channel=True)))
-    pixels = with_channels(pixels)[:, :, : 3 if channels >= 3 else 1]
+    pixels = _colours(pixels)
+    black, white = value_range(pixels)
     if pixels.dtype.itemsize > 1:
-        stretch = IntensityScaling("percentiles")
-        if 0 < np.ptp(black_and_white(pixels, stretch)) < _LEAST_CONTRAST * np.ptp(value_range(pixels)):
-            pixels = scale_intensity(pixels, stretch)
-    return to_rgb8(pixels)
+        low, high = percentile_range(pixels, PERCENTILES)
+        if 0 < high - low < _LEAST_CONTRAST * (white - black):
+            black, white = low, high
+    return _between(pixels, black, white)
 
 
 def _composite(pixels: np.ndarray) -> np.ndarray:
@@ -88,5 +96,6 @@ def _composite(pixels: np.ndarray) -> np.ndarray:
     picture = np.zeros((*pixels.shape[:2], 3), np.uint8)
     for plane, color in zip(np.moveaxis(pixels, 2, 0), colors, strict=True):
         shades = np.rint(np.outer(np.arange(256), color)).astype(np.uint8)
-        np.maximum(picture, shades[plane], out=picture)
+        for rows in bands(picture):
+            np.maximum(picture[rows], shades[plane[rows]], out=picture[rows])
     return picture

@@ -1,16 +1,18 @@
 """Bringing pixels of any type to the scale of 0 to 255 that the network expects."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from mrcnn.geometry.blank_frames import keeping_blank, statistics_of
 from mrcnn.geometry.intensity_scaling import IntensityScaling
-
-# Floats from 0 to 1, and 8, 12 and 16 bits. 12-bit cameras store their samples in 16-bit files.
-WHITE_LEVELS = (1, 255, 4095, 65535)
-# Cubic resizing and sharpening push an image a little past its range.
-OVERSHOOT = 0.2
-# Percentiles are those of a grid with at most this many pixels a side, since an exported graph has to sort them.
-GRID_SIDE = 512
-_VALUES_AT_ONCE = 2**22
+from mrcnn.geometry.pixel_levels import (
+    bands,
+    bit_depth_range,
+    grid_of,
+    own_range,
+    percentiles_of,
+    type_range,
+)
 
 
 class ScaledImage(np.ndarray):
@@ -32,66 +34,45 @@ def scale_intensity(pixels: np.ndarray, scaling: IntensityScaling) -> np.ndarray
     """Return uint8 [H, W, C] from `pixels` of that shape. Values past the range are clipped, and NaN is black."""
     if is_scaled(pixels, scaling):
         return pixels
+    return scale_between(pixels, *black_and_white(pixels, scaling))
+
+
+def scale_between(pixels: np.ndarray, black: ArrayLike, white: ArrayLike) -> np.ndarray:
+    """`scale_intensity` for a known black and white, which are numbers or [C] each."""
     precision = np.result_type(pixels.dtype, np.float32)
-    black, white = (np.asarray(level, precision) for level in black_and_white(pixels, scaling))
+    start, end = np.asarray(black, precision), np.asarray(white, precision)
     # A constant image has no range, and comes out black.
-    span = np.where(white > black, white - black, np.inf).astype(precision)
-    scaled, rows = np.empty(pixels.shape, np.uint8), max(_VALUES_AT_ONCE // pixels[0].size, 1)
-    # In bands, or a slide of a gigabyte would need several more in floats.
+    span = np.where(end > start, end - start, np.inf).astype(precision)
+    scaled = np.empty(pixels.shape, np.uint8)
     with np.errstate(invalid="ignore", over="ignore"):
-        for top in range(0, len(pixels), rows):
-            band = (pixels[top : top + rows].astype(precision) - black) / span * 255
-            scaled[top : top + rows] = np.rint(np.fmin(np.fmax(band, 0), 255))
+        for rows in bands(pixels):
+            band = (pixels[rows].astype(precision) - start) / span * 255
+            scaled[rows] = np.rint(np.fmin(np.fmax(band, 0), 255))
     return scaled
 
 
 def black_and_white(pixels: np.ndarray, scaling: IntensityScaling) -> np.ndarray:
-    """The values of `pixels` [H, W, C] that become 0 and 255: float [2], or [2, C] if the channels differ."""
+    """The values of `pixels` [H, W, C] that become 0 and 255: float [2], [2, 1] or [2, C]."""
     if scaling.method == "range":
         return np.transpose(scaling.ranges)
     if scaling.method == "type":
         return np.array(type_range(pixels.dtype), float)
     if scaling.method == "bit_depth":
-        return np.array(_bit_depth_range(pixels), float)
-    if scaling.per_channel:
-        return np.transpose([_percentile_range(plane, scaling) for plane in np.moveaxis(pixels, 2, 0)])
-    return np.array(_percentile_range(pixels, scaling))
+        return np.array(bit_depth_range(pixels), float)
+    planes = scaled_together(pixels, scaling)
+    ranges = [percentile_range(plane, scaling.percentiles) for plane in planes]
+    if scaling.keep_blank:
+        ranges = keeping_blank(ranges, [statistics_of(plane, scaling.percentiles) for plane in planes], scaling.usual)
+    return np.transpose(ranges)
 
 
-def type_range(dtype: np.dtype) -> tuple[int, int]:
-    return (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
+def scaled_together(pixels: np.ndarray, scaling: IntensityScaling) -> list[np.ndarray]:
+    """The parts of `pixels` [H, W, C] that have percentiles of their own: each channel, or the whole image."""
+    return list(np.moveaxis(pixels, 2, 0)) if scaling.per_channel else [pixels]
 
 
-def white_levels(dtype: np.dtype) -> tuple[int, ...]:
-    return WHITE_LEVELS[1:] if dtype.kind in "iu" else WHITE_LEVELS
-
-
-def _extremes(values: np.ndarray) -> tuple[float, float]:
-    """The least and the greatest finite value, or zeros if there is none."""
-    low, high = float(values.min()), float(values.max())
-    if np.isfinite([low, high]).all():
-        return low, high
-    finite = values[np.isfinite(values)]
-    return _extremes(finite) if finite.size else (0, 0)
-
-
-def _bit_depth_range(pixels: np.ndarray) -> tuple[float, float]:
-    """From 0 to the first white level that holds the values. Where none does, their own range."""
-    low, high = _extremes(pixels)
-    for white in white_levels(pixels.dtype):
-        if low >= -OVERSHOOT * high and high <= white * (1 + OVERSHOOT):
-            return 0, white
-    return low, high
-
-
-def _percentile_range(pixels: np.ndarray, scaling: IntensityScaling) -> tuple[float, float]:
-    """Values of the image itself, not interpolated, so that scaling a scaled image changes nothing."""
-    step = -(-max(pixels.shape[:2]) // GRID_SIDE)
-    grid = pixels[::step, ::step]
-    if (values := grid[np.isfinite(grid)]).size:
-        ranks = [int((values.size - 1) * (percentile / 100) + 0.5) for percentile in scaling.percentiles]
-        low, high = np.partition(values, ranks)[ranks].tolist()
-        if high > low:
-            return low, high
-    # The objects are so few that both percentiles lie in a flat background.
-    return _extremes(pixels)
+def percentile_range(pixels: np.ndarray, percentiles: tuple[float, float]) -> tuple[float, float]:
+    """These are values of the image itself, so scaling a scaled image changes nothing."""
+    low, high = percentiles_of(grid_of(pixels), percentiles)
+    # The objects may be so few that both percentiles lie in a flat background.
+    return (low, high) if high > low else own_range(pixels)

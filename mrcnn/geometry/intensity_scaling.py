@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,19 @@ _FORMS = (
 )
 
 
+class UsualImage(NamedTuple):
+    """What the training images, or one of their channels, looked like.
+
+    Attributes:
+        below, above: how far black and white lay from the median in a typical one, in the images' own units.
+        edges: an image is blank if the ratio of its strongest edges to its grain is no more than this.
+    """
+
+    below: float
+    above: float
+    edges: float
+
+
 @dataclass(frozen=True)
 class IntensityScaling:
     """How the pixel values that stand for black and white are found.
@@ -25,12 +38,16 @@ class IntensityScaling:
         percentiles: those of each image that become black and white, from 0 to 100.
         per_channel: whether each channel has percentiles of its own.
         ranges: the fixed (black, white): one for all channels, or one for each.
+        keep_blank: whether a frame that holds only noise keeps its low contrast, whatever its percentiles are.
+        usual: for `keep_blank`, one for the whole image or one for each channel. It is empty if nothing was measured.
     """
 
     method: Literal["bit_depth", "type", "percentiles", "range"]
     percentiles: tuple[float, float] = PERCENTILES
     per_channel: bool = False
     ranges: tuple[tuple[float, float], ...] = ()
+    keep_blank: bool = False
+    usual: tuple[UsualImage, ...] = ()
 
     @property
     def keeps_uint8(self) -> bool:
@@ -56,15 +73,30 @@ def as_scaling(value: object, channels: int) -> IntensityScaling | None:
         raise refusal(_FORMS)
     if isinstance(value, Mapping):
         per_channel = value.get("per_channel", False)
-        if set(value) - {"per_channel"} != {"percentiles"} or not isinstance(per_channel, bool):
+        if set(value) - {"per_channel", "keep_blank"} != {"percentiles"} or not isinstance(per_channel, bool):
             raise refusal(_FORMS)
         pairs = _rising_pairs(value["percentiles"])
         if len(pairs) != 1 or pairs[0][0] < 0 or pairs[0][1] > 100:
             raise refusal("a dict with two percentiles from 0 to 100, the lower first")
-        return IntensityScaling("percentiles", pairs[0], per_channel)
+        keep_blank, planes = value.get("keep_blank", False), channels if per_channel else 1
+        if not isinstance(keep_blank, bool) and len(_usual_images(keep_blank)) != planes:
+            raise refusal(f'a dict whose "keep_blank" is True, False, or a list of {planes} as `mrcnn train` writes it')
+        usual = _usual_images(keep_blank)
+        return IntensityScaling("percentiles", pairs[0], per_channel, keep_blank=bool(keep_blank), usual=usual)
     if len(ranges := _rising_pairs(value)) not in (1, channels):
         raise refusal(f"a range [black, white] with black below white, or one for each of the {channels} channels")
     return IntensityScaling("range", ranges=ranges)
+
+
+def _usual_images(value: object) -> tuple[UsualImage, ...]:
+    """From a list of dicts that have UsualImage's fields. Anything else gives none."""
+    if not isinstance(value, list | tuple):
+        return ()
+    try:
+        images = tuple(UsualImage(**{name: float(number) for name, number in each.items()}) for each in value)
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return ()
+    return images if all(min(x) >= 0 and x.below + x.above > 0 and math.isfinite(sum(x)) for x in images) else ()
 
 
 def _rising_pairs(value: object) -> tuple[tuple[float, float], ...]:

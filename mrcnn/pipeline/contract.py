@@ -12,10 +12,11 @@ from mrcnn.datasets.annotated import draws_on_demand, has_keypoints
 from mrcnn.datasets.dataset import describe_image, overrides
 from mrcnn.datasets.keypoints import KeypointError, read_keypoints
 from mrcnn.datasets.regions import Regions
-from mrcnn.geometry.channels import looks_like_alpha
+from mrcnn.geometry.channels import as_grey, is_grey_with_alpha, looks_like_alpha, without_alpha
 from mrcnn.geometry.intensity import is_scaled, marked_as_scaled, scale_intensity
 from mrcnn.geometry.intensity_scaling import scaling_of
 from mrcnn.geometry.patches import Patches
+from mrcnn.geometry.pixel_levels import bands
 from mrcnn.keypoint_layout import check_keypoint_order
 
 _MASK_CONTRACT = "load_mask must return masks [height, width, N] and N class ids, one of each for every instance."
@@ -23,7 +24,6 @@ _POLYGON_FIX = (
     "If load_mask draws polygons, a vertex lies on or past the image's border. Pass the image's size, as in "
     "skimage.draw.polygon(ys, xs, shape=mask.shape[:2])."
 )
-_LUMA = np.array([0.299, 0.587, 0.114])
 _IMAGES_SEARCHED = 50
 
 
@@ -88,7 +88,7 @@ def conform_image(image: Any, config: Config, name: str) -> np.ndarray:
         return pixels
     if is_scaled(image, scaling):
         return pixels
-    if pixels.dtype.kind == "f" and not np.isfinite(pixels).any():
+    if pixels.dtype.kind == "f" and not any(np.isfinite(pixels[rows]).any() for rows in bands(pixels)):
         raise DatasetError(f"Found only NaN or infinite pixels in {name}. Check how it was made, or leave it out.")
     return scale_intensity(pixels, scaling)
 
@@ -102,7 +102,7 @@ def scaled_once(image: np.ndarray, config: Config, name: str) -> np.ndarray:
 
 
 def _with_model_channels(image: Any, config: Config, name: str) -> np.ndarray:
-    """Converts among grey, RGB and RGBA."""
+    """Converts among grey and RGB, either of which may have alpha."""
     pixels, wanted = np.asarray(image), config.IMAGE_CHANNEL_COUNT
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "buif" or not pixels.size:
         raise DatasetError(
@@ -111,19 +111,18 @@ def _with_model_channels(image: Any, config: Config, name: str) -> np.ndarray:
         )
     pixels = np.atleast_3d(pixels * np.uint8(255) if pixels.dtype == bool else pixels)
     channels = pixels.shape[2]
-    if channels == 4 and wanted in (1, 3):
-        if not looks_like_alpha(pixels[..., 3]):
+    if wanted in (1, 3) and (channels == 4 or is_grey_with_alpha(pixels)):
+        if not looks_like_alpha(pixels[..., -1]):
             warnings.warn(
                 f"An image has 4 channels and the model takes {wanted}, so the fourth is dropped as alpha, though it "
                 "does not look like that. If it holds data, train a model with IMAGE_CHANNEL_COUNT = 4.",
                 stacklevel=1,
             )
-        pixels, channels = pixels[..., :3], 3
+        pixels, channels = without_alpha(pixels), channels - 1
     if (channels, wanted) == (1, 3):
         pixels = pixels.repeat(3, 2)
     elif (channels, wanted) == (3, 1):
-        grey = pixels @ _LUMA
-        pixels = (grey if pixels.dtype.kind == "f" else grey.round()).astype(pixels.dtype)[..., None]
+        pixels = as_grey(pixels)
     elif channels != wanted:
         raise DatasetError(
             f"Expected {name} to have IMAGE_CHANNEL_COUNT = {wanted} channels on its last axis, received shape "
@@ -135,7 +134,7 @@ def _with_model_channels(image: Any, config: Config, name: str) -> np.ndarray:
 def depth_warning(pixels: np.ndarray, config: Config) -> str | None:
     """What to tell the user of a 16-bit image that a model for 8 bits takes unscaled."""
     is_for_8_bits = config.INTENSITY_SCALING is None and np.max(config.MEAN_PIXEL) <= 255
-    if is_for_8_bits and pixels.dtype.itemsize > 1 and pixels.max() > 1000:
+    if is_for_8_bits and not config.TRAINED_UNSCALED and pixels.dtype.itemsize > 1 and pixels.max() > 1000:
         return (
             "An image has values far above 255, as 16-bit images do, while MEAN_PIXEL is for 8 bits. They are used "
             "as they are. Set INTENSITY_SCALING to bring them to 0-255: 'bit_depth' for a model that was trained on "

@@ -14,6 +14,7 @@ from mrcnn.geometry.anchors import image_anchors
 from mrcnn.geometry.image_meta import compose_image_meta
 from mrcnn.geometry.intensity import marked_as_scaled
 from mrcnn.geometry.intensity_scaling import scaling_of
+from mrcnn.geometry.pixel_levels import bit_depth_range
 from mrcnn.keypoint_layout import layout_of
 from mrcnn.pipeline import augmentation as augmenting
 from mrcnn.pipeline.contract import active_classes, read_image, read_instances, read_labels, read_points, reading_masks
@@ -42,6 +43,7 @@ class Example:
     seed: np.ndarray  # int32 [2], for the network's own sampling
     gt_keypoints: np.ndarray | None = None  # [G, NUM_KEYPOINTS, 3]
     labels: dict[str, np.ndarray] = field(default_factory=dict)  # the heads' own, each [G, ...]
+    is_unscaled: bool = False  # whether the image was used on another scale than 0 to 255
 
 
 @dataclass
@@ -227,7 +229,11 @@ class ExampleSource:
         truth = class_ids[kept], boxes[kept], masks.transpose(2, 0, 1)[kept]
         seed, points = np.random.randint(0, 2**31, 2, np.int32), None if points is None else points[kept]
         labels = {x: read_labels(dataset, image_id, len(raw[2]), x, y)[visible[kept]] for x, y in self.labels.items()}
-        return Example(image_id, image, meta, *truth, *anchor_targets, rois, seed, points, labels)
+        return Example(image_id, image, meta, *truth, *anchor_targets, rois, seed, points, labels, _is_unscaled(raw[0]))
+
+
+def _is_unscaled(image: np.ndarray) -> bool:
+    return image.dtype != np.uint8 and bool(image.any()) and bit_depth_range(image) != (0, 255)
 
 
 def seed_for(config: Config) -> int:

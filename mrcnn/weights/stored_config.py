@@ -8,13 +8,15 @@ import numpy as np
 
 from mrcnn.config import SETTINGS, Config, check_settings
 from mrcnn.conventions import as_conventions, conventions_of
-from mrcnn.geometry.intensity_scaling import scaling_of
+from mrcnn.geometry.intensity_scaling import PERCENTILES, scaling_of
 from mrcnn.setting import Scope, brief
 from mrcnn.weights.config_limits import check_shapes, check_tensor_sizes, check_value
 from mrcnn.weights.inferred_config import describe_inference, infer_settings
 from mrcnn.weights.stored import StoredWeights
 
 _FUNCTION = "function"
+# The usual means for 8 bits lie at or below mid-grey. A grey mean above this is more likely a deep camera's offset.
+_BRIGHTEST_GREY_MEAN = 130
 
 
 def _plain(value: Any) -> Any:
@@ -78,6 +80,29 @@ def config_from_json(stored: dict[str, Any], overrides: dict[str, Any], source: 
     if "CONVENTIONS" in from_file:
         config.CONVENTIONS = as_conventions(config.CONVENTIONS)
     return config
+
+
+def pixel_defaults(settings: Mapping[str, object]) -> dict[str, object]:
+    """The settings to change so that detection takes any image as the model's training images were taken.
+
+    `settings` are a checkpoint's, or `config.to_dict()`. A model that learned from 8-bit images gets deeper ones
+    brought to 8 bits, and one that learned with percentiles does not get a frame of noise stretched.
+    """
+    scaling = settings.get("INTENSITY_SCALING")
+    if scaling is None:
+        return {"INTENSITY_SCALING": "bit_depth"} if _is_for_8_bits(settings) else {}
+    if isinstance(scaling, str) and scaling == "percentiles":
+        scaling = {"percentiles": list(PERCENTILES)}
+    return {"INTENSITY_SCALING": {"keep_blank": True, **scaling}} if isinstance(scaling, Mapping) else {}
+
+
+def _is_for_8_bits(settings: Mapping[str, object]) -> bool:
+    """For a model without INTENSITY_SCALING. Before TRAINED_UNSCALED was stored, only the mean could tell."""
+    # Further channels, such as depth, often have a scale of their own.
+    if settings.get("TRAINED_UNSCALED") or settings.get("IMAGE_CHANNEL_COUNT", 3) not in (1, 3):
+        return False
+    mean = np.asarray(settings.get("MEAN_PIXEL", Config.MEAN_PIXEL), float)
+    return bool(1 < mean.max() <= (255 if np.ptp(mean) else _BRIGHTEST_GREY_MEAN))
 
 
 def warn_of_other_scaling(stored: StoredWeights, config: Config) -> None:

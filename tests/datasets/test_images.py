@@ -9,14 +9,14 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from mrcnn.datasets.images import read_header, read_image
+from mrcnn.datasets.images import decode_image, pixels_of, read_header, read_image
 
 RGB = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 DEEP = np.random.default_rng(1).integers(0, 65536, (24, 40, 5), np.uint16)
 
 
 def check(path, expected):
-    image = read_image(path)
+    image = read_image(path, on_white=False)
     np.testing.assert_array_equal(image, expected)
     assert image.dtype == expected.dtype
     assert image.flags.writeable
@@ -45,6 +45,51 @@ def test_palette_with_transparency(tmp_path):
     picture.putpalette(palette.tobytes())
     picture.save(tmp_path / "a.png", transparency=bytes([0, 128]))
     check(tmp_path / "a.png", palette[indices])
+
+
+def cut_out(name):
+    """A picture whose left third is transparent, and the options that save it so."""
+    mode, is_hidden = name.split(".")[0], np.tile(np.arange(40) < 13, (24, 1))
+    if "A" in mode:
+        picture = Image.fromarray(RGB).convert(mode)
+        picture.putalpha(Image.fromarray(np.where(is_hidden, 0, 255).astype(np.uint8)))
+        return picture, {"lossless": True} if name.endswith("webp") else {}
+    picture = Image.fromarray(np.where(is_hidden, 0, RGB[..., 0] % 39 + 1).astype(np.uint8))
+    if mode == "P":
+        picture.putpalette(RGB[0].tobytes())
+    return picture.convert(mode), {"transparency": (0, 0, 0) if mode == "RGB" else 0}
+
+
+@pytest.mark.parametrize("name", ["RGBA.png", "RGBA.tif", "RGBA.webp", "LA.png", "P.png", "P.gif", "L.png", "RGB.png"])
+def test_transparency_is_white_in_a_file_an_upload_and_a_pil_image(tmp_path, name):
+    picture, options = cut_out(name)
+    picture.save(path := tmp_path / name, **options)
+    want = np.array(picture.convert("RGB"))
+    want[:, :13] = 255
+    with Image.open(path) as opened:
+        for got in (read_image(path, on_white=True), decode_image(path.read_bytes(), name), pixels_of(opened)):
+            np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_a_translucent_object_is_blended_as_pillow_blends_it():
+    alpha = np.where(np.arange(40) < 20, 0, RGB[..., 0] // 2).astype(np.uint8)
+    picture = Image.fromarray(np.dstack([RGB, alpha]))
+    want = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    np.testing.assert_allclose(pixels_of(picture), np.asarray(want, int), atol=1)
+
+
+def test_transparency_is_white_at_16_bits_and_in_a_stack(tmp_path):
+    pixels, want = DEEP[..., :4].copy(), DEEP[..., :3].copy()
+    pixels[:9, :, 3], pixels[9:, :, 3], want[:9] = 0, 65535, 65535
+    cv2.imwrite(str(tmp_path / "a.png"), pixels[..., [2, 1, 0, 3]])
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([pixels] * 2), photometric="rgb")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png", on_white=True), want)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif", page=1, on_white=True), want)
+
+
+@pytest.mark.parametrize("fourth", [RGB[..., 1], np.zeros((24, 40), np.uint8)], ids=["a depth map", "all zero"])
+def test_a_fourth_channel_that_is_no_transparency_leaves_the_colours_alone(fourth):
+    np.testing.assert_array_equal(pixels_of(Image.fromarray(np.dstack([RGB, fourth]))), RGB)
 
 
 @pytest.mark.parametrize("progressive", [False, True])

@@ -1,5 +1,6 @@
 """INTENSITY_SCALING on each way from an image to the network."""
 
+import functools
 import warnings
 
 import cv2
@@ -24,6 +25,8 @@ SETTINGS = [
     "type",
     "percentiles",
     {"percentiles": [5, 80], "per_channel": True},
+    {"percentiles": [0.1, 99.9], "keep_blank": True},
+    {"percentiles": [1, 99], "per_channel": True, "keep_blank": [{"below": 90, "above": 9000, "edges": 7}] * 2},
     RANGE,
     [[0, 9], [-5, 300]],
 ]
@@ -134,6 +137,10 @@ def awkward_images():
     holes, sparse = noise.astype(np.float32) / 5000, np.full((40, 90, 2), 7, np.float32)
     holes[::3], holes[1, 1], sparse[3, 3] = np.nan, (np.inf, -np.inf), 90
     deep = [noise.astype(np.uint16), (noise * 9).clip(0, 65535).astype(np.uint16), (noise - 900).astype(np.int16)]
+    scene = PHOTO[..., :2].astype(np.uint16)
+    hot, few = scene * 15, np.random.default_rng(1).normal(500, 9, (200, 200, 2)).astype(np.uint16)
+    mottle, hot[3, 3], few[50:54, 50:54] = cv2.GaussianBlur(few * 9, (0, 0), 3), 65535, 2000
+    deep += [hot, few, mottle, scene // 30 * 257, scene * 64]
     return [*deep, (noise % 200).astype(np.uint8), holes, sparse, np.full((1, 1, 2), 300, np.float32)]
 
 
@@ -159,12 +166,13 @@ def test_onnx_scales_as_numpy_does(setting):
 
     scaling = as_scaling(setting, 2)
 
-    def scale(image):
-        spec = [tf.TensorSpec([None, None, 2], image.dtype, "image")]
+    @functools.cache
+    def session(dtype):
+        spec = [tf.TensorSpec([None, None, 2], dtype, "image")]
         graph, _ = tf2onnx.convert.from_function(tf.function(lambda x: scale_in_graph(x, scaling)), spec, opset=17)
-        return onnxruntime.InferenceSession(graph.SerializeToString()).run(None, {"image": image})[0]
+        return onnxruntime.InferenceSession(graph.SerializeToString())
 
-    assert_scales_as_numpy_does(scale, scaling)
+    assert_scales_as_numpy_does(lambda image: session(image.dtype).run(None, {"image": image})[0], scaling)
 
 
 def assert_same_objects(got, want):

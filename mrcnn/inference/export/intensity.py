@@ -3,11 +3,21 @@
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.geometry.intensity import GRID_SIDE, OVERSHOOT, type_range, white_levels
+from mrcnn.geometry.blank_frames import ROUNDING, STEP_LENGTH, STEP_PERCENTILES, Statistics, keeping_blank
 from mrcnn.geometry.intensity_scaling import IntensityScaling
+from mrcnn.geometry.pixel_levels import (
+    COPY_WHITES,
+    FAULTY_RANGE,
+    GRID_SIDE,
+    OVERSHOOT,
+    SOLID_SIDE,
+    type_range,
+    white_levels,
+)
 
 # Stands for infinity. The ONNX converter turns a selection into products, through which that and NaN would spread.
 _LARGEST = 1e30
+_Range = tuple[tf.Tensor, tf.Tensor]
 
 
 def scale_in_graph(image: tf.Tensor, scaling: IntensityScaling | None) -> tf.Tensor:
@@ -31,8 +41,15 @@ def _black_and_white(pixels: tf.Tensor, dtype: np.dtype, scaling: IntensityScali
     if scaling.method != "percentiles":
         black, white = np.transpose(scaling.ranges or [type_range(dtype)]).astype(np.float32)
         return tf.constant(black), tf.constant(white)
-    planes = [pixels[:, :, index] for index in range(pixels.shape[2])] if scaling.per_channel else [pixels]
-    blacks, whites = zip(*(_percentile_range(plane, scaling) for plane in planes), strict=True)
+    planes = [pixels[:, :, i : i + 1] for i in range(pixels.shape[2])] if scaling.per_channel else [pixels]
+    statistics = [_statistics(plane, scaling.percentiles) for plane in planes]
+    ranges = [
+        _chosen(own.high > own.low, (own.low, own.high), _own_range(plane, own.solid_low, own.solid_high))
+        for plane, own in zip(planes, statistics, strict=True)
+    ]
+    if scaling.keep_blank:
+        ranges = keeping_blank(ranges, statistics, scaling.usual, tf)
+    blacks, whites = zip(*ranges, strict=True)
     return tf.stack(blacks), tf.stack(whites)
 
 
@@ -45,24 +62,66 @@ def _extremes(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.reduce_min(tf.where(finite, values, _LARGEST)), tf.reduce_max(tf.where(finite, values, -_LARGEST))
 
 
-def _bit_depth_range(pixels: tf.Tensor, dtype: np.dtype) -> tuple[tf.Tensor, tf.Tensor]:
-    black, white = low, high = _extremes(pixels)
+def _chosen(condition: tf.Tensor, pair: _Range, other: _Range) -> _Range:
+    return tf.where(condition, pair[0], other[0]), tf.where(condition, pair[1], other[1])
+
+
+def _solid_extremes(pixels: tf.Tensor) -> _Range:
+    def brightest(values: tf.Tensor) -> tf.Tensor:
+        # The padding leaves a result for an image that is smaller than a square.
+        values = tf.where(_is_finite(values), values, -_LARGEST)
+        values = tf.pad(values, [(0, SOLID_SIDE - 1), (0, SOLID_SIDE - 1), (0, 0)], constant_values=-_LARGEST)
+        for _ in range(SOLID_SIDE - 1):
+            values = tf.minimum(values[1:], values[:-1])
+            values = tf.minimum(values[:, 1:], values[:, :-1])
+        return tf.reduce_max(values)
+
+    low, high = -brightest(-pixels), brightest(pixels)
+    return _chosen(_is_finite(high), (low, high), _extremes(pixels))
+
+
+def _own_range(pixels: tf.Tensor, solid_low: tf.Tensor, solid_high: tf.Tensor) -> _Range:
+    (low, high), limit = _extremes(pixels), FAULTY_RANGE * (solid_high - solid_low)
+    return _chosen((limit > 0) & (limit < high - low), (solid_low, solid_high), (low, high))
+
+
+def _bit_depth_range(pixels: tf.Tensor, dtype: np.dtype) -> _Range:
+    low, high = _solid_extremes(pixels)
+    found = _own_range(pixels, low, high)
+    low, high = _chosen(tf.equal(low, 0) & tf.equal(high, 0), _extremes(pixels), (low, high))
     for level in reversed(white_levels(dtype)):
-        holds = (low >= -OVERSHOOT * high) & (high <= level * (1 + OVERSHOOT))
-        black, white = tf.where(holds, 0.0, black), tf.where(holds, float(level), white)
-    return black, white
+        found = _chosen((low >= -OVERSHOOT * high) & (high <= level * (1 + OVERSHOOT)), (0.0, float(level)), found)
+    values = tf.minimum(tf.maximum(_grid(pixels), tf.minimum(low, high)), high)
+    for white, exceeded in reversed(COPY_WHITES) if dtype == np.uint16 else ():
+        step = white / 255
+        is_copy = tf.reduce_max(tf.abs(values - tf.round(values / step) * step)) < 0.99
+        found = _chosen(is_copy & (high > exceeded) & (high <= white), (0.0, float(white)), found)
+    return found
 
 
-def _percentile_range(pixels: tf.Tensor, scaling: IntensityScaling) -> tuple[tf.Tensor, tf.Tensor]:
+def _grid(pixels: tf.Tensor, shift: int = 0) -> tf.Tensor:
+    """The values of `grid_of`, in one row."""
     size = tf.shape(pixels)[:2]
     step = (tf.reduce_max(size) + GRID_SIDE - 1) // GRID_SIDE
-    grid = tf.gather(tf.gather(pixels, tf.range(0, size[0], step)), tf.range(0, size[1], step), axis=1)
-    values = tf.reshape(grid, [-1])
-    finite = _is_finite(values)
+    rows, columns = (tf.minimum(tf.range(0, size[axis], step) + shift, size[axis] - 1) for axis in (0, 1))
+    return tf.reshape(tf.gather(tf.gather(pixels, rows), columns, axis=1), [-1])
+
+
+def _percentiles(values: tf.Tensor, finite: tf.Tensor, percentiles: tuple[float, ...]) -> list[tf.Tensor]:
     # The greatest first, and those that are not finite last.
     falling = tf.math.top_k(tf.where(finite, values, -_LARGEST), tf.size(values)).values
-    last = tf.maximum(tf.reduce_sum(tf.cast(finite, tf.int32)) - 1, 0)
-    ranks = tf.cast(tf.cast(last, tf.float64) * np.divide(scaling.percentiles, 100) + 0.5, tf.int32)
-    low, high = tf.unstack(tf.gather(falling, last - ranks), 2)
-    least, greatest = _extremes(pixels)
-    return tf.where(high > low, low, least), tf.where(high > low, high, greatest)
+    count = tf.reduce_sum(tf.cast(finite, tf.int32))
+    last = tf.maximum(count - 1, 0)
+    ranks = tf.cast(tf.cast(last, tf.float64) * np.divide(percentiles, 100) + 0.5, tf.int32)
+    return tf.unstack(tf.gather(falling, last - ranks) * tf.cast(count > 0, tf.float32), len(percentiles))
+
+
+def _statistics(pixels: tf.Tensor, percentiles: tuple[float, float]) -> Statistics:
+    """Those that a scaling does not use are pruned from the graph."""
+    grid, shifted = _grid(pixels), _grid(pixels, STEP_LENGTH)
+    finite = _is_finite(grid) & _is_finite(shifted)
+    steps = tf.abs(shifted - grid) * tf.cast(finite, tf.float32)
+    grain, edge = _percentiles(steps, finite, STEP_PERCENTILES)
+    grain += ROUNDING * tf.cast(tf.reduce_max(tf.abs(steps - tf.round(steps))) <= 0, tf.float32)
+    low, median, high = _percentiles(grid, _is_finite(grid), (percentiles[0], 50, percentiles[1]))
+    return Statistics(low, median, high, grain, edge, *_solid_extremes(pixels))
