@@ -14,6 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mrcnn.datasets import stacks
 from mrcnn.datasets.image_files import TIFF_SIGNATURES, StackError, explaining, opened
+from mrcnn.datasets.tiff_pages import can_decode, open_tiff
 from mrcnn.geometry.channels import without_alpha
 
 _PNG_DEPTH_OFFSET = 24
@@ -114,7 +115,7 @@ def read_header(path: str | os.PathLike[str], stack: str | None = None) -> tuple
             if parsed := stacks.parse_stack(file, stack):
                 (height, width), orientation = parsed.layout.size, parsed.orientation
             else:
-                with stacks.open_tiff(file) as tiff:
+                with open_tiff(file) as tiff:
                     first, orientation = tiff.series[0].keyframe, stacks.orientation_of_tiff(tiff)
                     height, width = first.imagelength, first.imagewidth
             return (width, height, 1) if orientation >= 5 else (height, width, 1)
@@ -176,11 +177,11 @@ def _decode_with_opencv(data: bytes) -> np.ndarray:
 def _decode_tiff(data: bytes, picture: Image.Image | None) -> np.ndarray:
     """Pillow and OpenCV turn a TIFF upright themselves; tifffile does not."""
     # Closed, or tifffile's reference cycles would hold each file's bytes until the next collection.
-    with io.BytesIO(data) as file, stacks.open_tiff(file) as tiff:
+    with io.BytesIO(data) as file, open_tiff(file) as tiff:
         page = tiff.series[0].keyframe
         if picture is not None and np.max(page.bitspersample) <= 8:
             return _decode_with_pillow(picture)
-        if not stacks.can_decode(page):
+        if not can_decode(page):
             return _decode_with_opencv(data)
         pixels = page.asarray()
         pixels = np.moveaxis(pixels, 0, 2) if page.axes[0] == "S" else pixels

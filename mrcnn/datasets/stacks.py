@@ -14,9 +14,7 @@ from mrcnn.datasets import limits
 from mrcnn.datasets.image_files import TIFF_SIGNATURES, StackError, once_for_each_file, opened
 from mrcnn.datasets.options import STACK_VALUES as STACK_VALUES
 from mrcnn.datasets.options import Options, argument
-from mrcnn.datasets.tiff_pages import PageTable, page_table, read_page
-from mrcnn.datasets.tiff_pages import can_decode as can_decode
-from mrcnn.datasets.tiff_pages import open_tiff as open_tiff
+from mrcnn.datasets.tiff_pages import PageTable, open_tiff, page_table, read_page
 
 if TYPE_CHECKING:
     import tifffile

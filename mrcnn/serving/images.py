@@ -21,6 +21,7 @@ from mrcnn.datasets import stacks
 from mrcnn.datasets.image_files import TIFF_SIGNATURES, explaining
 from mrcnn.datasets.images import decode_image
 from mrcnn.datasets.limits import most_pixels
+from mrcnn.datasets.tiff_pages import open_tiff
 from mrcnn.geometry.resizing import resizing_scale
 from mrcnn.geometry.tiles import tile_boxes
 from mrcnn.pipeline.placement import resizer_for, tile_side
@@ -123,7 +124,7 @@ def _check_size(header: _Header, config: Config, limits: Limits) -> None:
 
 
 def _check_tiff(file: io.BytesIO, config: Config, limits: Limits) -> None:
-    with stacks.open_tiff(file) as tiff:
+    with open_tiff(file) as tiff:
         if not tiff.series:
             raise ValueError("it begins as TIFF does, but has no pages")
         stacks.check_last_page(tiff)
