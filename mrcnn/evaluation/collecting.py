@@ -66,7 +66,7 @@ def collect(
         return found
 
     records = gather(dataset, detect_noting_masks, class_map, layout.count if layout else 0, strict=False)
-    if faults := [f"{image['name']}: {image['fault']}" for image in records.images if "fault" in image]:
+    if faults := [f"image {each['name']}: {each['fault']}" for each in records.images if "fault" in each]:
         message = f"{len(faults)} image(s) cannot be scored, so their objects count as missed: {some(faults, 3)}"
         warnings.warn(message, stacklevel=2)
     if unknown := sorted({each["category_id"] for each in records.objects} - set(class_map.tolist())):

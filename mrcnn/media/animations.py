@@ -72,4 +72,6 @@ def _pixels(picture: Image.Image) -> np.ndarray:
     upright = ImageOps.exif_transpose(picture) or picture
     if upright.mode.startswith("I"):
         return np.asarray(upright, np.uint16)[..., None].repeat(3, 2)
-    return np.ascontiguousarray(np.asarray(upright.convert("RGBA"))[..., :3])
+    # Transparent parts are white, as on a page.
+    shown = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+    return np.array(shown.convert("RGB"))

@@ -121,7 +121,7 @@ def test_misses_in_an_image_that_was_not_searched_cast_no_doubt_on_its_labels():
             return super().load_image(image_id)
 
     many = [(slot(n), 1) for n in range(20)]
-    with pytest.warns(UserWarning, match="count as missed: 1.png: truncated file"):
+    with pytest.warns(UserWarning, match="count as missed: image 1.png: truncated file"):
         result = OneLost([(many, [(*each, 0.9) for each in many]), (many[:1], [])]).evaluated()
     assert (result.error_counts["missed"], result.label_errors) == (1, [])
 

@@ -64,6 +64,13 @@ def test_the_poster_of_an_apng_is_no_frame_and_one_frame_is_a_photo(tmp_path):
     assert open_source(animation(tmp_path / "a.gif", frames=GREYS[:1])).video is None
 
 
+def test_transparent_parts_of_an_animation_are_white(tmp_path):
+    opacity = np.zeros((48, 64), np.uint8)
+    opacity[:, 32:] = 255
+    frames, _ = read(animation(tmp_path / "a.png", frames=[np.dstack([grey, opacity]) for grey in GREYS[:2]]))
+    assert [pixels[0, [0, -1], 0].tolist() for _, pixels in frames] == [[255, 10], [255, 30]]
+
+
 @pytest.mark.parametrize("name", ["a.gif", "a.png"])
 def test_an_animation_that_is_cut_off_says_so(tmp_path, name):
     path = animation(tmp_path / name, frames=[np.roll(NOISE, n, 1) for n in range(6)])
