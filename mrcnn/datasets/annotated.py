@@ -28,9 +28,11 @@ class AnnotatedDataset(Dataset):
         problems: what was left out or is in doubt, for all the splits that were read together.
         boxes_alone: whether every mask is only a box's rectangle.
         mask_files: the paths of the label images that were read.
+        is_held_out: whether the name of the data's folder or archive says that it is a validation or a test set.
     """
 
     boxes_alone = False
+    is_held_out = False
     mask_files: frozenset[str] = frozenset()
 
     def __init__(self, source: str, classes: Mapping[Any, str], photos: Sequence[Photo]) -> None:

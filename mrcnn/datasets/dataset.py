@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -181,6 +182,14 @@ class Dataset:
         Visibility is 0 for unlabelled, 1 for labelled and hidden, and 2 for visible.
         """
         return np.zeros((0, 0, 3), np.float32)
+
+
+def with_images(dataset: Dataset, image_info: list[dict[str, Any]]) -> Dataset:
+    """A prepared copy of `dataset` with these images."""
+    result = copy.copy(dataset)
+    result.class_info, result.image_info = list(dataset.class_info), image_info
+    result.prepare()
+    return result
 
 
 def overrides(dataset: Any, method: str) -> bool:

@@ -24,11 +24,13 @@ class ImageName(NamedTuple):
         stem: the name in lower case, with "_" for punctuation, and without a suffix or what tools have added.
             A plane of a stack ends in its page number, as it does in an export.
         is_augmented: whether Roboflow named the file, so that others of this stem are copies of the same photo.
+        page: which plane of a stack the image is, or None.
     """
 
     folder: str
     stem: str
     is_augmented: bool
+    page: int | None
 
 
 def file_of(info: Mapping[str, object]) -> str | None:
@@ -39,6 +41,8 @@ def file_of(info: Mapping[str, object]) -> str | None:
 
 def name_of(info: Mapping[str, object]) -> ImageName:
     """The name of an entry of `image_info`. An image without a file of its own is named by its id."""
+    if isinstance(earlier := info.get("earlier_name"), ImageName):
+        return earlier
     photo, file = info.get("photo"), file_of(info)
     path = str(info["id"]) if file is None or getattr(photo, "embedded", None) else file
     return parse_name(path, getattr(photo, "page", None))
@@ -48,4 +52,4 @@ def parse_name(path: str, page: int | None = None) -> ImageName:
     folder, _, name = path.replace("\\", "/").rpartition("/")
     stem, endings = _ROBOFLOW_ENDING.subn("", _FILE_SUFFIX.sub("", fold(name)))
     stem = _PUNCTUATION.sub("_", _UPLOAD_PREFIX.sub("", stem)).strip("_")
-    return ImageName(folder, stem if page is None else f"{stem}_{page:06d}", bool(endings))
+    return ImageName(folder, stem if page is None else f"{stem}_{page:06d}", bool(endings), page)

@@ -1,7 +1,6 @@
 """From a path to prepared datasets, whose class ids agree."""
 
 import contextlib
-import copy
 import gc
 import os
 import re
@@ -12,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from mrcnn.datasets import sources
-from mrcnn.datasets.annotated import AnnotatedDataset
+from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand
 from mrcnn.datasets.caffe import CaffeDataset
-from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.dataset import Dataset, with_images
 from mrcnn.datasets.options import Options
+from mrcnn.datasets.origins import add_origins, unchanged_predictions
 from mrcnn.datasets.photos import listings_remembered, split_named
 from mrcnn.datasets.predictions import is_table
-from mrcnn.datasets.problems import Problem, summarise
+from mrcnn.datasets.problems import Problem, some, summarise
 from mrcnn.datasets.records import Annotations, Photo
-from mrcnn.datasets.sources import UNSPLIT, validation_places
+from mrcnn.datasets.sources import UNSPLIT
+from mrcnn.datasets.splits import NO_TRUTH, Sides, divide, keep_apart, leaks
 from mrcnn.keypoint_layout import KeypointLayout
 
 FilePath = str | os.PathLike[str]
@@ -45,8 +46,9 @@ def load(
 
     Args:
         path: or a list of paths, in any mix of formats. Their classes are merged by name, and each keeps its splits.
-        split: "train", "val", "test", or None for all the images. Without a validation split, a fifth of the training
-            images are held out as one, the same on every run. Every split has the same classes and class ids.
+        split: "train", "val", "test", or None for all the images. Without a validation split, about a fifth of the
+            training images are held out as one, the same on every run. Validation and test images are never copies of
+            training images, or labelled by a model alone. Every split has the same classes and class ids.
         class_attribute: the VIA attribute, CSV column or ImageJ property that holds the class, or "" for one class.
         label_values: for label images, whether their values stand for "objects" or "classes".
         masks: for label images, the name of their folder or the end of their names, such as "_masks".
@@ -87,8 +89,14 @@ def load_splits(
             return {split: CaffeDataset(*(x.source for x in files)) for split, files in read[0].splits.items()}
         sources.name_unnamed_classes(read)
         sources.report_unused_options(read, options)
-        datasets, problems = _assemble(paths[0], [x for source in read for x in source.files], sources.merge(read))
+        photos, undivided = sources.merge(read)
+        datasets, problems = _assemble(paths[0], [x for source in read for x in source.files], photos)
         _add_origins(datasets, read)
+    if undivided:
+        datasets = _with_more_held_out(datasets, undivided, problems)
+    if isinstance(whole := datasets.get(UNSPLIT), AnnotatedDataset) and len(datasets) == 1:
+        whole.is_held_out = sources.split_called(paths[0], loosely=True) in ("val", "test")
+    problems += _doubtful_classes(paths[0], datasets)
     for line in summarise(problems) if warn else ():
         warnings.warn(line, stacklevel=3)
     return datasets
@@ -121,9 +129,8 @@ def _assemble(
     root: Path, files: Sequence[Annotations], photos: Mapping[str, Sequence[Photo]]
 ) -> tuple[dict[str, Dataset], list[Problem]]:
     problems = [problem for annotations in files for problem in annotations.problems]
-    used = {split: {x.label for photo in own for x in photo.instances} for split, own in photos.items()}
-    classes = _number_classes(files, set().union(*used.values())) or {1: sources.class_named_after(root)}
-    problems += _doubtful_classes(root, used)
+    used = {x.label for own in photos.values() for photo in own for x in photo.instances}
+    classes = _number_classes(files, used) or {1: sources.class_named_after(root)}
     datasets = {split: AnnotatedDataset(files[0].format, classes, own) for split, own in photos.items()}
     keypoint_layout = _common_layout(files, problems)
     mask_files = frozenset[str]().union(*(annotations.mask_files for annotations in files))
@@ -134,7 +141,8 @@ def _assemble(
 
 
 def _add_origins(datasets: Mapping[str, Dataset], read: Sequence[sources.Source]) -> None:
-    """Add to `image_info`, where they apply, "places" as in Source, and "predicted" if a model labelled it."""
+    """Add to `image_info`, where they apply, "places" as in Source, and "predicted" if a model wrote its file."""
+    add_origins(datasets.values())
     places = {key: own for source in read for key, own in source.places.items()}
     files = (x for source in read for x in source.files if _is_predicted(x))
     predicted = {id(photo) for annotations in files for photo in annotations.photos}
@@ -143,6 +151,24 @@ def _add_origins(datasets: Mapping[str, Dataset], read: Sequence[sources.Source]
             info["places"] = places[id(info["photo"])]
         if id(info["photo"]) in predicted:
             info["predicted"] = True
+
+
+def _with_more_held_out(
+    datasets: Mapping[str, Dataset], undivided: Sequence[sources.Source], problems: list[Problem]
+) -> dict[str, Dataset]:
+    """Divide the training images of the merged datasets that have no validation images of their own."""
+    training = datasets["train"]
+    owners = {id(photo): source for source in undivided for each in source.files for photo in each.photos}
+    pool = [info for info in training.image_info if id(info["photo"]) in owners]
+    held = [pool[image_id] for image_id in divide(with_images(training, pool), keep_all=True).val]
+    if not held:
+        return dict(datasets)
+    for path in dict.fromkeys(str(owners[id(info["photo"])].path) for info in held):
+        problems.append(Problem("held_out", path, path, path))
+    taken, own = set(map(id, held)), datasets["val"].image_info if "val" in datasets else []
+    sides = {"train": [info for info in training.image_info if id(info) not in taken], "val": own + held}
+    result = {side: with_images(training, infos) for side, infos in sides.items()}
+    return result | {name: each for name, each in datasets.items() if name not in sides}
 
 
 def _is_predicted(annotations: Annotations) -> bool:
@@ -181,7 +207,11 @@ def _natural_order(name: str) -> tuple[list[Any], str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
-def _doubtful_classes(root: Path, used: Mapping[str, set[str]]) -> list[Problem]:
+def _doubtful_classes(root: Path, datasets: Mapping[str, Dataset]) -> list[Problem]:
+    used = {
+        split: {x.label for info in each.image_info for x in info["photo"].instances}
+        for split, each in datasets.items()
+    }
     names = sorted(set().union(*used.values()))
     spellings = Counter(name.casefold() for name in names)
     doubts = [("unlearnable", name) for name in names if name not in used.get("train", names)]
@@ -191,39 +221,76 @@ def _doubtful_classes(root: Path, used: Mapping[str, set[str]]) -> list[Problem]
 
 def choose_split(splits: Mapping[str, Dataset], split: str | None) -> Dataset:
     """`load`'s choice among the results of `load_splits`."""
-    first = next(iter(splits.values()))
     if split is None or split == UNSPLIT:
-        return with_images(first, [info for dataset in splits.values() for info in dataset.image_info])
-    name = split_named(split)
-    # Data of one split, whatever that is called, has to serve for both.
-    training = first if len(splits) == 1 else splits.get("train") or splits.get(UNSPLIT)
-    if name in ("train", "val") and training and (len(splits) == 1 or "val" not in splits):
-        return _divide(training)[name == "val"]
-    if name == "train" and training:
-        return training
+        return _joined(*splits.values())
+    name, training = split_named(split), _training_split(splits)
+    # Datasets of a user's own may depend on their image ids, so they cannot be joined to be compared.
+    is_given = name == "test" or has_validation(splits)
+    if name and name in splits and is_given and not all(map(draws_on_demand, splits.values())):
+        return splits[name]
+    if name in ("train", "val") and training:
+        pool = pooled(splits)
+        sides = sides_of(splits, pool)
+        if name == "val" and not sides.val:
+            raise ValueError(sides.obstacle)
+        for note in sides.notes:
+            warnings.warn(note, stacklevel=3)
+        return with_images(pool, [pool.image_info[x] for x in (sides.val if name == "val" else sides.train)])
     if name is None or name not in splits:
         raise ValueError(f"There is no split {split!r}. The data has {', '.join(splits)}. Leave it out for all images.")
-    return splits[name]
+    return _fit_for_scoring(splits[name], training if len(splits) > 1 else None)
 
 
 def held_out(splits: Mapping[str, Dataset]) -> Dataset:
-    """The images to score on: all of them if they are only a validation or a test split, and otherwise "val"."""
-    only = next(iter(splits)) if len(splits) == 1 else None
-    return splits[only] if only and only in ("val", "test") else choose_split(splits, "val")
+    """Return the images to score on: all of a dataset that is only a validation or a test set, and otherwise "val"."""
+    name, first = next(iter(splits.items()))
+    if len(splits) == 1 and (name in ("val", "test") or getattr(first, "is_held_out", False)):
+        return _fit_for_scoring(first, None)
+    return choose_split(splits, "val")
 
 
-def _divide(dataset: Dataset) -> tuple[Dataset, Dataset]:
+def pooled(splits: Mapping[str, Dataset]) -> Dataset:
+    """Return the images that can train or validate, with the data's own validation images last."""
+    if (training := _training_split(splits)) is None:
+        raise ValueError(f"There is no split 'train'. The data has {', '.join(splits)}. Add training images.")
+    return _joined(training, splits["val"]) if has_validation(splits) else training
+
+
+def sides_of(splits: Mapping[str, Dataset], pool: Dataset, keep_all: bool = False) -> Sides:
+    """Say which images of `pool`, which is `pooled(splits)`, train and which validate. `keep_all` is `divide`'s."""
+    if not has_validation(splits):
+        return divide(pool, keep_all)
+    return keep_apart(pool, pool.num_images - splits["val"].num_images, keep_all)
+
+
+def has_validation(splits: Mapping[str, Dataset]) -> bool:
+    return len(splits) > 1 and "val" in splits
+
+
+def _training_split(splits: Mapping[str, Dataset]) -> Dataset | None:
+    """Data of one split, whatever that is called, has to serve for both training and validation."""
+    return next(iter(splits.values())) if len(splits) == 1 else splits.get("train") or splits.get(UNSPLIT)
+
+
+def _joined(*datasets: Dataset) -> Dataset:
+    return with_images(datasets[0], [info for dataset in datasets for info in dataset.image_info])
+
+
+def _fit_for_scoring(dataset: Dataset, training: Dataset | None) -> Dataset:
+    """Leave out the images that a model labelled, and the copies of training images."""
     infos = dataset.image_info
-    if len(infos) < 2:
-        raise ValueError(f"One image, {infos[0]['path']}, cannot be divided for training and validation. Add more.")
-    held_out = validation_places([str(info["id"]) for info in infos])
-    parts = ([info for index, info in enumerate(infos) if (index in held_out) == wanted] for wanted in (False, True))
-    return with_images(dataset, next(parts)), with_images(dataset, next(parts))
-
-
-def with_images(dataset: Dataset, image_info: list[dict[str, Any]]) -> Dataset:
-    """A prepared copy of `dataset` with these images."""
-    result = copy.copy(dataset)
-    result.class_info, result.image_info = list(dataset.class_info), image_info
-    result.prepare()
-    return result
+    predicted = unchanged_predictions(dataset, range(len(infos)))
+    if infos and len(predicted) == len(infos):
+        raise ValueError(NO_TRUTH.format(len(predicted)))
+    leaked = leaks(_joined(dataset, training), range(len(infos)))[0] - predicted if training else set()
+    if infos and len(leaked | predicted) == len(infos):
+        raise ValueError(
+            f"All the images to score, such as {infos[min(leaked)]['path']}, are copies of training images. "
+            "Put other photos there, or choose the split val."
+        )
+    reasons = {"hold a model's outlines that nobody has changed": predicted, "are copies of training images": leaked}
+    for reason, ids in reasons.items():
+        if names := [str(infos[image_id]["id"]) for image_id in sorted(ids)]:
+            warnings.warn(f"{len(names)} image(s) {reason}, and are left out: {some(names)}", stacklevel=4)
+    kept = [info for image_id, info in enumerate(infos) if image_id not in leaked and image_id not in predicted]
+    return dataset if len(kept) == len(infos) else with_images(dataset, kept)

@@ -1,7 +1,6 @@
 """Reading each dataset that the user names, and merging several."""
 
 import dataclasses
-import hashlib
 import os
 import re
 from collections import defaultdict
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mrcnn.datasets import layout, vetting
+from mrcnn.datasets.archives import is_archive
 from mrcnn.datasets.format import FORMATS, Rank
 from mrcnn.datasets.options import Options, argument
 from mrcnn.datasets.photos import fold, split_named
@@ -17,8 +17,9 @@ from mrcnn.datasets.records import Annotations, Instance, Photo
 
 UNSPLIT = "all"
 _SPLITS = ("train", UNSPLIT, "val", "test")
-_VALIDATION_SHARE = 0.2
-_PAGE = re.compile(r", page \d+$")
+# Words that say nothing of what a dataset shows, as in test_images/ and valid/labels/.
+_PLAIN_WORDS = re.compile(r"(data)?(sets?)?|splits?|images?|imgs?|photos|labels?|masks?|annotations?|jsons?|coco|yolo")
+_PARTS_OF_A_DATASET = ("annotations", "annotation", "images", "json", "jsons", "labels", "masks")
 
 
 @dataclasses.dataclass
@@ -140,44 +141,40 @@ def report_unused_options(sources: Sequence[Source], options: Options) -> None:
             sources[0].files[0].report("unused_option", sources[0].path, argument(name))
 
 
-def merge(sources: Sequence[Source]) -> dict[str, list[Photo]]:
-    """The photos of each split. Among several datasets, one without validation images holds out its own."""
+def merge(sources: Sequence[Source]) -> tuple[dict[str, list[Photo]], list[Source]]:
+    """Return the photos of each split and, of several datasets, those from which some still have to be held out."""
     each = [{name: [x for file in files for x in file.photos] for name, files in s.splits.items()} for s in sources]
     each = [{name: photos for name, photos in splits.items() if photos} for splits in each]
     if len(sources) == 1:
         if "train" in each[0] and (unused := each[0].get(UNSPLIT)):
             sources[0].files[0].report("no_split", sources[0].path, some([photo.title for photo in unused]))
-        return each[0]
+        return each[0], []
     for source, splits in zip(sources, each, strict=True):
         # As in `mrcnn train data/train data/val`.
-        if list(splits) == [UNSPLIT] and (name := _split_called(source.path)):
+        if list(splits) == [UNSPLIT] and (name := split_called(source.path)):
             splits[name] = splits.pop(UNSPLIT)
-    validation_alone = any(list(splits) == ["val"] for splits in each)
     merged = defaultdict[str, list[Photo]](list)
-    for source, splits in zip(sources, each, strict=True):
-        is_divided = "val" in splits or validation_alone
-        training = splits.pop("train", []) + splits.pop(UNSPLIT, [])
-        places = set() if is_divided or len(training) < 2 else validation_places([x.title for x in training])
-        if places:
-            source.files[0].report("held_out", source.path)
-        for place, photo in enumerate(training):
-            merged["val" if place in places else "train"].append(photo)
+    for splits in each:
         for name, photos in splits.items():
-            merged[name] += photos
-    return {name: merged[name] for name in _SPLITS if name in merged}
+            merged["train" if name == UNSPLIT else name] += photos
+    undivided = [source for source, splits in zip(sources, each, strict=True) if "val" not in splits]
+    is_divided = "train" not in merged or any(list(splits) == ["val"] for splits in each)
+    return {name: merged[name] for name in _SPLITS if name in merged}, [] if is_divided else undivided
 
 
-def _split_called(path: Path) -> str | None:
-    """For val/, val2017/ and val.zip, and not for load_test.zip."""
-    name = re.sub(r"[\d_ -]+$", "", path.name.partition(".")[0])
-    return split_named(name) if name.isalpha() else None
+def split_called(path: Path, loosely: bool = False) -> str | None:
+    """Return the split that a dataset's path names, as val2017/, test_set.zip and valid/labels/all.json do.
 
-
-def validation_places(names: Sequence[str]) -> set[int]:
-    """A fifth of the places, by a hash of the names, so that neither their order nor where the data lies matters.
-
-    The planes of a stack look alike, and stay together as far as they can.
+    A name such as cells_test or load_test need not mean a test set, and counts only `loosely`.
     """
-    files = [fold(_PAGE.sub("", name).replace("\\", "/").rpartition("/")[2]) for name in names]
-    ranks = sorted(range(len(files)), key=lambda place: hashlib.sha256(files[place].encode(errors="replace")).digest())
-    return set(ranks[: max(round(len(files) * _VALIDATION_SHARE), 1)])
+    for place, each in enumerate((path, *path.parents)[:3]):
+        name = each.name.partition(".")[0] if each.is_file() else each.name
+        words = re.findall(r"[^\W\d_]+", fold(re.sub("(?<=[a-z])(?=[A-Z])", " ", name)))
+        telling = [word for word in words if not _PLAIN_WORDS.fullmatch(word)]
+        split = split_named(name)
+        if split and split_named(telling[-1]) and (len(telling) == 1 or split != "test" or loosely):
+            return split
+        is_annotation_file = place == 0 and each.is_file() and not is_archive(each)
+        if not (is_annotation_file or fold(name) in _PARTS_OF_A_DATASET):
+            break
+    return None

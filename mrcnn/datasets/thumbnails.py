@@ -7,9 +7,11 @@ from typing import TypeVar
 
 import cv2
 import numpy as np
+from PIL import Image, ImageOps
 
 from mrcnn.datasets.annotated import AnnotatedDataset
 from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.image_names import file_of
 
 _Result = TypeVar("_Result")
 
@@ -24,16 +26,19 @@ def reads_files(dataset: Dataset) -> bool:
 
 
 def map_images(
-    function: Callable[[int, np.ndarray], _Result], dataset: Dataset, image_ids: Sequence[int]
+    function: Callable[[int, np.ndarray], _Result],
+    dataset: Dataset,
+    image_ids: Sequence[int],
+    load: Callable[[int], np.ndarray] | None = None,
 ) -> Iterator[_Result | None]:
     """Yield `function(image_id, pixels [H, W, C])` for each image, or None for one that cannot be read."""
 
     def apply(image_id: int) -> _Result | None:
         try:
-            pixels = np.atleast_3d(dataset.load_image(image_id))
+            pixels = np.atleast_3d((load or dataset.load_image)(image_id))
         except Exception:  # Training and scoring report such an image themselves, with its cause.
             return None
-        return function(image_id, pixels) if pixels.size and pixels.dtype.kind in "biuf" else None
+        return function(image_id, pixels) if pixels.ndim == 3 and pixels.size and pixels.dtype.kind in "biuf" else None
 
     # A user's own `load_image` need not be safe to call from several threads.
     if not reads_files(dataset):
@@ -42,6 +47,21 @@ def map_images(
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         for start in range(0, len(image_ids), _IMAGES_AT_ONCE):
             yield from pool.map(apply, image_ids[start : start + _IMAGES_AT_ONCE])
+
+
+def rough_thumbnails(dataset: Dataset, image_ids: Sequence[int]) -> Iterator[np.ndarray | None]:
+    """Yield each image's `thumbnail`, for which a JPEG file is decoded at a fraction of its size."""
+
+    def load(image_id: int) -> np.ndarray:
+        info = dataset.image_info[image_id]
+        path = file_of(info) or ""
+        if reads_files(dataset) and path.lower().endswith((".jpg", ".jpeg")) and os.path.isfile(path):
+            with Image.open(path) as picture:
+                picture.draft("L", (4 * SIDE, 4 * SIDE))
+                return np.asarray(ImageOps.exif_transpose(picture.convert("L")))
+        return dataset.load_image(image_id)
+
+    return map_images(lambda _, pixels: thumbnail(pixels), dataset, image_ids, load)
 
 
 def thumbnail(pixels: np.ndarray) -> np.ndarray:

@@ -1,7 +1,9 @@
 """A run's training and validation images: dividing them once, and finding the same ones again."""
 
+import hashlib
 import itertools
-import os
+import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mrcnn.datasets.annotated import draws_on_demand, has_keypoints
-from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths, choose_split, load_splits, with_images
+from mrcnn.datasets.dataset import Dataset, with_images
+from mrcnn.datasets.image_names import file_of
+from mrcnn.datasets.loading import PATHS, Paths, has_validation, load_splits, pooled, sides_of
+from mrcnn.datasets.photos import fold
 from mrcnn.datasets.problems import some
+from mrcnn.datasets.splits import Sides, divide
 from mrcnn.pipeline.contract import check_prepared
 
 _SIDES = {"train": "training", "val": "validation"}
@@ -72,31 +77,35 @@ class Division:
 
     def __init__(self, data: Dataset | Paths, validation: Dataset | None, **options: Any) -> None:
         """`options` are those of `datasets.load`."""
+        self._own_count, self._sides = 0, Sides([], [])
         if isinstance(data, PATHS):
             if validation is not None:
                 raise TypeError("A path brings its own validation images. Pass two Datasets, as datasets.load gives.")
             found = load_splits(data, warn=False, **options)
-            training, validation = (choose_split(found, side) for side in _SIDES)
-            both = with_images(training, training.image_info + validation.image_info)
-            ids, count = list(range(both.num_images)), training.num_images
-            self._pools = [_Pool(both, {"train": ids[:count], "val": ids[count:]})]
-            self.held_out = validation is not found.get("val")
-            return
-        check_prepared(data, "training")
-        self.held_out = validation is None
-        if validation is None:
-            places = {id(info): image_id for image_id, info in enumerate(data.image_info)}
-            parts = {side: choose_split({UNSPLIT: data}, side).image_info for side in _SIDES}
-            self._pools = [_Pool(data, {side: [places[id(info)] for info in parts[side]] for side in _SIDES})]
+            data, self.held_out = pooled(found), not has_validation(found)
+            self._own_count, self._sides = 0 if self.held_out else found["val"].num_images, sides_of(found, data)
         else:
-            check_prepared(validation, "validation")
-            pairs = zip(_SIDES, (data, validation), strict=True)
-            self._pools = [_Pool(each, {side: list(range(each.num_images))}) for side, each in pairs]
+            check_prepared(data, "training")
+            self.held_out = validation is None
+            if validation is not None:
+                check_prepared(validation, "validation")
+                pairs = zip(_SIDES, (data, validation), strict=True)
+                self._pools = [_Pool(each, {side: list(range(each.num_images))}) for side, each in pairs]
+                return
+            self._sides = divide(data)
+        self._pools = [_Pool(data, {"train": self._sides.train, "val": self._sides.val})]
 
-    def names(self) -> dict[str, list[str]]:
-        """The split to store."""
+    def names(self, has_begun: bool = False) -> dict[str, list[str]]:
+        """Return the split to store. `has_begun` is for a run that has trained already, and stored no split."""
+        pools = self._pools
+        if has_begun and len(pools) == 1:
+            pools = [_Pool(pools[0].dataset, _split_by_rank(pools[0].dataset, self._own_count))]
+        elif self._sides.obstacle:
+            raise ValueError(self._sides.obstacle)
+        for note in () if has_begun else self._sides.notes:
+            warnings.warn(note, stacklevel=2)
         split: dict[str, list[str]] = {}
-        for dataset, offered in self._pools:
+        for dataset, offered in pools:
             names = _image_names(dataset)
             split |= {side: [names[image_id] for image_id in image_ids] for side, image_ids in offered.items()}
         return split
@@ -120,13 +129,24 @@ class Division:
                 if gone := [name for name in split[side] if name not in found]:
                     effect = ", so its scores are not comparable with earlier ones" if side == "val" else ""
                     changes.append(_sentence(gone, f"of {_SIDES[side]} are gone. The run goes on without them{effect}"))
-            if added := [name for image_id, name in enumerate(names) if image_id not in used]:
+            if added := [names[image_id] for image_id in sorted(set[int]().union(*offered.values()) - used)]:
                 changes.append(_sentence(added, "were added. This run leaves them out, and a new one would use them"))
             if moved:
                 changes.append(
                     _sentence(moved, "would now be on the other side of the split, and stay where they were")
                 )
         return datasets, changes
+
+
+def _split_by_rank(dataset: Dataset, own_count: int) -> dict[str, list[int]]:
+    """Repeat the split of the runs that stored none: their own last images, or the fifth with the least hashes."""
+    every = range(dataset.num_images)
+    names = (re.sub(r", page \d+$", "", str(info["id"])).replace("\\", "/") for info in dataset.image_info)
+    hashes = [hashlib.sha256(fold(name.rpartition("/")[2]).encode(errors="replace")).digest() for name in names]
+    held = set(
+        every[-own_count:] if own_count else sorted(every, key=hashes.__getitem__)[: max(round(len(every) / 5), 1)]
+    )
+    return {"train": [x for x in every if x not in held], "val": sorted(held)}
 
 
 def _sentence(names: Sequence[str], what: str) -> str:
@@ -147,10 +167,9 @@ def _image_names(dataset: Dataset) -> list[str]:
 
 
 def _path_or_id(info: Mapping[str, Any]) -> str:
-    # An image that lies inside its annotation file has the path "None".
-    if isinstance(path := info.get("path"), str | os.PathLike) and str(path) not in ("", "None"):
+    if path := file_of(info):
         page = getattr(info.get("photo"), "page", None)
-        return str(path).replace("\\", "/") + ("" if page is None else f", page {page}")
+        return path.replace("\\", "/") + ("" if page is None else f", page {page}")
     return f"{info['source']}.{info['id']}"
 
 

@@ -74,7 +74,7 @@ def test_a_missing_photo_is_not_replaced_by_a_namesake(tmp_path):
         exports.coco(tmp_path, split, scenes(0))
     (tmp_path / "val2017/фото 0-1.png").unlink()
     with pytest.warns(UserWarning, match="missing.*0-1"):
-        assert datasets.load(tmp_path, "val").num_images == 2
+        assert datasets.load_splits(tmp_path)["val"].num_images == 2
 
 
 def test_cocos_download_opens_with_the_photos_of_one_split(tmp_path):

@@ -18,7 +18,7 @@ def test_classes_merge_by_name_and_each_keeps_its_splits(tmp_path):
     for seed, split in enumerate(("train", "val", "test")):
         exports.coco(a, split, scenes(seed))
     exports.labelme(b, ".", scenes(3, 10))
-    exports.via(c, "train", renamed := {"x": [("écrou", (2, 2, 9, 9))]})
+    exports.via(c, "train", renamed := {"nut": [("écrou", (2, 2, 9, 9))]})
     own = {split: contents_of(datasets.load(b, split)) for split in ("train", "val")}
     splits = datasets.load_splits([c, a, b])
     assert contents_of(splits["train"]) == scenes(0) | own["train"] | renamed

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from mrcnn import datasets
 from mrcnn.training.split import Division
@@ -27,21 +28,20 @@ def test_added_images_are_left_out_and_removed_ones_named_and_none_changes_sides
     for file in tmp_path.glob(f"photos/{gone}.*"):
         file.unlink()
     exports.labelme(tmp_path, "photos", exports.scenes(2, 6))
-    crossing = set(before["val"]) & set(as_loaded(tmp_path)["train"])
-    assert crossing
 
-    splits, (removed, added, moved) = Division(tmp_path, None).keep_to(split)
+    splits, (removed, added) = Division(tmp_path, None).keep_to(split)
     assert stems(splits) == before
     assert removed == f"1 image(s) of training are gone. The run goes on without them: photos/{gone}.png"
     assert added.startswith("6 image(s) were added. This run leaves them out")
     assert all(stem in added for stem in exports.scenes(2, 6))
-    assert all(stem in moved for stem in crossing)
 
 
 def test_a_dataset_that_was_copied_elsewhere_and_divided_anew_keeps_the_split(tmp_path):
     # Both splits have files of the same names.
     exports.labelme(tmp_path / "a", "train", exports.scenes(0, 4))
     exports.labelme(tmp_path / "a", "val", exports.scenes(0, 2) | exports.scenes(1, 1))
+    for file in tmp_path.glob("a/val/*.png"):
+        Image.open(file).rotate(180).save(file)
     split, before = Division(tmp_path / "a", None).names(), as_loaded(tmp_path / "a")
     copy = shutil.copytree(tmp_path / "a", tmp_path / "scratch/b")
     splits, changes = Division(copy, None).keep_to(split)
@@ -53,6 +53,22 @@ def test_a_dataset_that_was_copied_elsewhere_and_divided_anew_keeps_the_split(tm
     splits, (moved,) = Division(copy, None).keep_to(split)
     assert stems(splits) == before
     assert moved.endswith("stay where they were: b/train/фото 1-0.png")
+
+
+def test_a_stored_split_is_kept_although_it_would_not_be_chosen_today(tmp_path):
+    for split in ("train", "val"):
+        exports.labelme(tmp_path / "a", split, exports.scenes(0, 2))
+    stored = {split: [f"a/{split}/фото 0-{n}.png" for n in range(2)] for split in ("train", "val")}
+    splits, _ = Division(tmp_path / "a", None).keep_to(stored)
+    assert {side: [Path(x["path"]).parent.name for x in each.image_info] for side, each in splits.items()} == {
+        "train": ["train", "train"],
+        "val": ["val", "val"],
+    }
+
+
+def test_a_run_that_stored_no_split_gets_the_one_that_it_began_with():
+    # These ids are what the last release held out.
+    assert Division(Counted(15), None).names(has_begun=True)["val"] == ["own.8", "own.9", "own.13"]
 
 
 def test_other_data_is_refused(tmp_path):

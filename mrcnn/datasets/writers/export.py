@@ -1,16 +1,20 @@
 """From any dataset to a folder in a labelling tool's format."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mrcnn.datasets.annotated import has_boxes_alone
-from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.loading import PATHS, Paths, as_paths, load_splits
+from mrcnn.datasets import origins
+from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_boxes_alone
+from mrcnn.datasets.dataset import Dataset, with_images
+from mrcnn.datasets.image_names import name_of
+from mrcnn.datasets.loading import PATHS, Paths, as_paths, choose_split, load_splits
 from mrcnn.datasets.photos import split_named
 from mrcnn.datasets.predictions import holds_predictions
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.sources import UNSPLIT
+from mrcnn.datasets.splits import Sides, divide, keep_apart
 from mrcnn.datasets.writers import WRITTEN_FORMATS, destination, names, photos, uncertainty
 from mrcnn.datasets.writers.coco import CocoWriter
 from mrcnn.datasets.writers.cvat import CvatWriter
@@ -57,6 +61,9 @@ def write(data: Data, out: str | os.PathLike[str], format: str, **options: str |
     entries = _entries(_splits(data, options))
     if inside := _first_photo_in(out, entries):
         raise ValueError(f"{out} holds the data's own photo {inside.name}, and would be replaced. Name a new folder.")
+    notes: list[str] = []
+    if format == "yolo":
+        entries, notes = _with_validation(entries)
     first = entries[0][1]
     boxes_alone = all(has_boxes_alone(dataset) for _, dataset, _ in entries)
     classes, written = names.writable_classes(first.class_names[1:]), Written(out, format)
@@ -66,11 +73,13 @@ def write(data: Data, out: str | os.PathLike[str], format: str, **options: str |
         writer.notes["class name(s) were blank, repeated or had control characters, and were changed"] = renamed
         held_out = sum(isinstance(x, Problem) and x.kind == "held_out" for x in getattr(first, "problems", ()))
         writer.notes["merged dataset(s) had no validation split, so a fifth of their images became val"] = held_out
-        _add_images(writer, entries, written)
+        predicted = [bool(origins.unchanged_predictions(dataset, [image_id])) for _, dataset, image_id in entries]
+        _add_images(writer, entries, predicted, written)
         written.advice = writer.finish()
+        _record_origins(writer, entries, predicted, [file.stem for file in written.files])
         if written.least_sure:
             uncertainty.write_ranking(scratch / uncertainty.FILE, written.least_sure)
-    written.notes = [f"{count} {text}." for text, count in writer.notes.items() if count]
+    written.notes = [f"{count} {text}." for text, count in writer.notes.items() if count] + notes
     written.vertex_counts = writer.vertex_counts
     return written
 
@@ -108,6 +117,49 @@ def _entries(splits: Mapping[str, Dataset]) -> list[_Entry]:
     return entries
 
 
+def _with_validation(entries: list[_Entry]) -> tuple[list[_Entry], list[str]]:
+    """Give each image the side that it has in `mrcnn train`, for a format whose trainer holds none out by itself."""
+    training, validation = ([x for x in entries if x[0] in own] for own in (("", "train"), ("val",)))
+    datasets = [dataset for _, dataset, _ in training + validation]
+    if not training:
+        return entries, []
+    if all(map(draws_on_demand, datasets)):
+        pool = with_images(datasets[0], [each.image_info[image_id] for _, each, image_id in training + validation])
+        sides = keep_apart(pool, len(training), keep_all=True) if validation else divide(pool, keep_all=True)
+    elif validation:  # As in `mrcnn.train`, two Datasets of a user's own are taken as they are.
+        return entries, []
+    else:
+        held = set(divide(datasets[0], keep_all=True).val)
+        is_held = [each is datasets[0] and image_id in held for _, each, image_id in training]
+        sides = Sides(*([place for place, x in enumerate(is_held) if x == wanted] for wanted in (False, True)))
+    if not sides.val:
+        return [(x[0] and "train", *x[1:]) if x[0] != "test" else x for x in entries], []
+    found = {image_id: side for side, ids in (("train", sides.train), ("val", sides.val)) for image_id in ids}
+    dealt = [(found[place], *entry[1:]) for place, entry in enumerate(training + validation) if place in found]
+    notes = sides.notes if validation else [f"{len(sides.val)} image(s) were held out as val, as `mrcnn train` does."]
+    return dealt + [entry for entry in entries if entry[0] == "test"], notes
+
+
+def _record_origins(writer: Writer, entries: Sequence[_Entry], predicted: Sequence[bool], stems: Sequence[str]) -> None:
+    """Write down the names and the model's outlines that a later split has to know."""
+    infos = [dataset.image_info[image_id] for _, dataset, image_id in entries]
+    namesakes = Counter(stem for _, stem in {name_of(info)[:2] for info in infos})
+    has_namesakes = max(namesakes.values()) > 1
+    is_divided = any(split == "val" for split, _, _ in entries)
+    images = {
+        stem: origins.Origin(None if is_divided else origins.earlier_name(info, stem, has_namesakes))
+        for info, stem in zip(infos, stems, strict=True)
+    }
+    if drawn := {stem for stem, is_predicted in zip(stems, predicted, strict=True) if is_predicted}:
+        # Tracing and overlaps change the outlines, so they are recorded as a reader will find them.
+        back = choose_split(load_splits(writer.folder, warn=False), None)
+        for image_id, info in enumerate(back.image_info):
+            if (stem := Path(info["path"]).stem) in drawn and isinstance(back, AnnotatedDataset):
+                images[stem].drawn = origins.drawn_objects(back, image_id)
+    if known := {stem: origin for stem, origin in images.items() if origin != origins.Origin()}:
+        origins.write_origins(writer.folder, writer.classes, known)
+
+
 def _check_apart(sources: Sequence[Path], out: Path) -> None:
     for source in (path.resolve() for path in sources):
         if source.is_relative_to(out.resolve()):
@@ -126,7 +178,7 @@ def _first_photo_in(out: Path, entries: Sequence[_Entry]) -> Path | None:
 def _scores(dataset: Dataset, image_id: int) -> list[float] | None:
     """None unless a model labelled the image."""
     info = dataset.image_info[image_id]
-    if not (info.get("predicted") and "photo" in info):
+    if not (info.get("predicted") and origins.unchanged_predictions(dataset, [image_id])):
         return None
     return [each.score for each in info["photo"].instances if each.score is not None]
 
@@ -136,10 +188,11 @@ def _ranked(entries: Sequence[_Entry], titles: Sequence[str]) -> list[uncertaint
     return uncertainty.ranked((title, own) for title, own in zip(titles, scores, strict=True) if own is not None)
 
 
-def _add_images(writer: Writer, entries: Sequence[_Entry], written: Written) -> None:
+def _add_images(writer: Writer, entries: Sequence[_Entry], predicted: Sequence[bool], written: Written) -> None:
     wanted = [photos.folder_and_stem(dataset, image_id) for _, dataset, image_id in entries]
     renamed = []
-    for (split, dataset, image_id), (_, old), stem in zip(entries, wanted, names.distinct_stems(wanted), strict=True):
+    images = zip(entries, wanted, names.distinct_stems(wanted), predicted, strict=True)
+    for (split, dataset, image_id), (_, old), stem, is_predicted in images:
         photo = photos.save_photo(dataset, image_id, writer.photo_folder(split), stem, writer.any_pixels)
         if photo.note:
             writer.notes[photo.note] += 1
@@ -148,7 +201,7 @@ def _add_images(writer: Writer, entries: Sequence[_Entry], written: Written) -> 
         objects, empty = objects_of(dataset, image_id, photo.size)
         writer.notes["object(s) cover no pixel, and were left out"] += empty
         objects = _held_by(writer, objects)
-        writer.add(LabelledImage(photo.path.name, split, photo.size, objects, _scores(dataset, image_id) is not None))
+        writer.add(LabelledImage(photo.path.name, split, photo.size, objects, is_predicted))
         written.files.append(written.folder / photo.path.relative_to(writer.folder))
         written.objects += len(objects)
     if renamed:

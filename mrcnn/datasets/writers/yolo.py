@@ -36,7 +36,7 @@ class YoloWriter(Writer):
 
     def finish(self) -> str:
         # Without a "path", the folders are found from where this file is, so that it can be moved.
-        description: dict[str, object] = {"train": None, "val": self._splits.get("train"), **self._splits}
+        description: dict[str, object] = {"train": None, "val": None, **self._splits}
         description["names"] = dict(enumerate(self.classes))
         task = "detect" if self.boxes_alone else "segment"
         if self.layout and self.holds_keypoints:
@@ -48,5 +48,8 @@ class YoloWriter(Writer):
         write_text(self.folder / "data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False))
         advice = f"Give the full path of data.yaml to Ultralytics, for its {task} task."
         if "train" in self._splits and "val" not in self._splits:
-            advice += " It needs a validation split, and there is none, so val names the training images."
+            advice += (
+                " It needs validation images, and none could be held out, as there are too few that people labelled. "
+                "Once you have corrected or added some, `mrcnn dataset` with --format yolo divides this folder."
+            )
         return advice
