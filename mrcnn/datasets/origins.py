@@ -79,16 +79,11 @@ def earlier_name(info: Mapping[str, object], new_stem: str, has_namesakes: bool)
 
 
 def drawn_objects(dataset: AnnotatedDataset, image_id: int) -> list[DrawnObject]:
-    return [
-        DrawnObject(
-            label,
-            int(top),
-            int(left),
-            *pixels.shape,
-            base64.b64encode(zlib.compress(np.packbits(pixels).data)).decode(),
-        )
-        for label, (top, left, pixels) in _objects(dataset, image_id)
-    ]
+    drawn = []
+    for label, (top, left, pixels) in _objects(dataset, image_id):
+        code = base64.b64encode(zlib.compress(np.packbits(pixels).data)).decode()
+        drawn.append(DrawnObject(label, int(top), int(left), pixels.shape[0], pixels.shape[1], code))
+    return drawn
 
 
 def add_origins(datasets: Iterable[Dataset]) -> None:

@@ -19,7 +19,7 @@ from mrcnn.datasets.thumbnails import rough_thumbnails
 _NUMBER = re.compile(r"([0-9]{1,18})")
 _VIDEO_WORD = re.compile(r"(frame|(^|_)(mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|mts))_?$")
 _LEAST_CORRELATION = 0.75
-_LARGEST_SHIFT = 2  # in a thumbnail's pixels, for a camera that moves
+_LARGEST_SHIFT = 4  # in a thumbnail's pixels, for a camera that moves
 # All of a series' first pairs of neighbours are compared. After those, one pair in so many is, until two look alike.
 _FIRST_PAIRS, _PAIRS_PER_PROBE = 64, 32
 _SHORTEST_SHOT = 5  # frames, in a series whose name says that it is a video

@@ -130,8 +130,8 @@ def _with_validation(entries: list[_Entry]) -> tuple[list[_Entry], list[str]]:
         return entries, []
     else:
         held = set(divide(datasets[0], keep_all=True).val)
-        is_held = [each is datasets[0] and image_id in held for _, each, image_id in training]
-        sides = Sides(*([place for place, x in enumerate(is_held) if x == wanted] for wanted in (False, True)))
+        places = {place for place, (_, each, x) in enumerate(training) if each is datasets[0] and x in held}
+        sides = Sides([place for place in range(len(training)) if place not in places], sorted(places))
     if not sides.val:
         return [(x[0] and "train", *x[1:]) if x[0] != "test" else x for x in entries], []
     found = {image_id: side for side, ids in (("train", sides.train), ("val", sides.val)) for image_id in ids}
