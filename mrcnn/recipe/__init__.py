@@ -1,6 +1,7 @@
 """The settings with which `mrcnn train` fine-tunes, from the weights and the data."""
 
 from mrcnn.recipe.keypoints import for_keypoint_classes, for_keypoints, keypoint_layers_to_restart
+from mrcnn.recipe.mirroring import reason_not_to_mirror
 from mrcnn.recipe.network import (
     BACKBONE,
     MODELS,
@@ -26,6 +27,7 @@ from mrcnn.recipe.training import (
     BATCH_SIZE,
     EPOCHS,
     FINE_TUNING,
+    FLIPS,
     LAYERS,
     LEAST_IMAGES_IN_AN_EPOCH,
     augmentation,
@@ -40,6 +42,7 @@ __all__ = [
     "BATCH_SIZE",
     "EPOCHS",
     "FINE_TUNING",
+    "FLIPS",
     "LAYERS",
     "LEAST_IMAGES_IN_AN_EPOCH",
     "MODELS",
@@ -65,6 +68,7 @@ __all__ = [
     "layers_to_restart",
     "measure",
     "most_in_a_tile",
+    "reason_not_to_mirror",
     "schedule",
     "sized_config",
 ]

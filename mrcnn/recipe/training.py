@@ -15,12 +15,14 @@ EPOCHS = 12
 LEAST_IMAGES_IN_AN_EPOCH = 128
 BATCH_SIZE = 1
 LAYERS = "3+"
+FLIPS = {"none": None, "horizontal": Flip(), "vertical": Flip(0, 0.5), "both": Flip(0.5, 0.5)}
 _MANY_OBJECTS = 25  # in the average image
 # For new heads, and up to two images a step.
 _RATES = {"sgd": 0.008, "adam": 0.0004, "adamw": 0.0004, "muon": 0.0015}
 
 FINE_TUNING = {
     "NAME": "train",
+    "KEEP_CHECKPOINTS": 1,
     "TRAIN_ON_EMPTY_IMAGES": True,
     "USE_GT_ROIS": True,
     "HEAD_INIT": "fine_tuning",
@@ -48,13 +50,16 @@ def for_design(config: Config, pretrained: bool) -> dict[str, object]:
     return settings
 
 
-def augmentation(config: Config) -> list[Any]:
+def augmentation(config: Config, flips: str | None = None) -> list[Flip | ScaleJitter]:
+    """`flips` is a key of FLIPS. By default the images are mirrored left to right, unless keypoints prevent that."""
     zoom = Zoom(0.7, 1.4) if is_own_design(config) else ScaleJitter(0.5, 1.25)
     layout = layout_of(config)
-    if layout and layout.flip_pairs is None and layout.count > 1:
+    if flips is None and layout and layout.flip_pairs is None and layout.count > 1:
         print("Images are not mirrored, as the keypoints' sides are unknown. Set KEYPOINT_FLIP_PAIRS to turn that on.")
         return [zoom]
-    return [zoom, Flip()] if is_own_design(config) else [Flip(), zoom]
+    if (flip := FLIPS[flips or "horizontal"]) is None:
+        return [zoom]
+    return [zoom, flip] if is_own_design(config) else [flip, zoom]
 
 
 def for_data(report: Report, new_heads: bool, most_in_a_tile: int | None = None) -> dict[str, Any]:
