@@ -8,6 +8,7 @@ Importing this package loads no library. TensorFlow is loaded by the first call 
 """
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 from mrcnn.version import __version__ as __version__
@@ -53,9 +54,11 @@ else:
     }
 
     def __getattr__(name):
-        if name not in _MODULES:
-            raise AttributeError(f"module 'mrcnn' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"mrcnn.{_MODULES[name]}"), name)
+        if name in _MODULES:
+            return getattr(importlib.import_module(f"mrcnn.{_MODULES[name]}"), name)
+        if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"mrcnn.{name}"):
+            return importlib.import_module(f"mrcnn.{name}")
+        raise AttributeError(f"module 'mrcnn' has no attribute {name!r}")
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -1,6 +1,8 @@
-"""Atomic file writing."""
+"""Writing files and folders atomically, and keeping two processes from writing the same ones."""
 
 import contextlib
+import errno
+import hashlib
 import json
 import os
 import shutil
@@ -8,7 +10,12 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 PARTIAL_PREFIX = ".partial-"
+_LOCK = "lock"
+# Lustre without its flock option, NFS without its lock service, and some FUSE mounts give these errors.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
 
 
 @contextlib.contextmanager
@@ -23,7 +30,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     scratch = target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{target.suffix}")
     try:
         yield scratch
-        _flush_to_disk(scratch)
+        flush_to_disk(scratch)
         os.replace(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
@@ -31,26 +38,87 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """`atomic_path` for a folder. An old one is moved aside first, so for a moment there is none."""
+    """Do for a folder what `atomic_path` does for a file.
+
+    An old folder is moved aside first, so for a moment there is none.
+    """
     target = Path(os.path.realpath(path))
-    scratch, old = (target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}") for _ in range(2))
-    scratch.mkdir(parents=True)
+    key = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
+    busy = RuntimeError(f"Another run is writing {path}. Wait for it, or name another folder.")
+    with scratch_folder(target.parent, key, busy) as scratch:
+        new, old = scratch / "new", scratch / "old"
+        new.mkdir()
+        try:
+            yield new
+            for name in filter(Path.is_file, new.rglob("*")):
+                flush_to_disk(name)
+            if target.exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+
+
+@contextlib.contextmanager
+def file_lock(path: Path, busy: Exception, wait_seconds: float = 0) -> Iterator[bool]:
+    """Hold the operating system's lock on `path`, which ends with this process however that ends.
+
+    It raises `busy` if another process holds the lock for longer than `wait_seconds`. It yields False on a file system
+    that has no locks.
+    """
+    # filelock's fallback is a marker file, which would outlive a job that is killed and requeued on another machine.
+    lock = filelock.FileLock(path, fallback_to_soft=False)
     try:
-        yield scratch
-        for name in filter(Path.is_file, scratch.rglob("*")):
-            _flush_to_disk(name)
-        if target.exists():
-            target.rename(old)
-        scratch.rename(target)
+        lock.acquire(timeout=wait_seconds)
+    except filelock.Timeout:
+        raise busy from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    try:
+        yield lock.is_locked
     finally:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        for folder in (scratch, old):
-            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
 
 
-def _flush_to_disk(path: Path) -> None:
-    """Without this, a power cut can leave the new name pointing at data that never reached the disk."""
+@contextlib.contextmanager
+def scratch_folder(parent: Path, key: str, busy: Exception, wait_seconds: float = 0) -> Iterator[Path]:
+    """Yield an empty hidden folder in `parent`, which only one process at a time can have under this `key`.
+
+    The folder is deleted when the block ends. So are the scratch folders that killed processes have left in `parent`.
+    """
+    for lock in list(parent.glob(f"{PARTIAL_PREFIX}*/{_LOCK}")):
+        with contextlib.suppress(OSError), file_lock(lock, BlockingIOError()) as is_abandoned:
+            if is_abandoned:
+                _remove_scratch(lock.parent)
+    folder = parent / f"{PARTIAL_PREFIX}{key}"
+    with file_lock(folder / _LOCK, busy, wait_seconds):
+        try:
+            _empty(folder)
+            yield folder
+        finally:
+            _remove_scratch(folder)
+
+
+def _empty(scratch: Path) -> None:
+    for entry in scratch.glob("*"):
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)
+        elif entry.name != _LOCK:
+            entry.unlink(missing_ok=True)
+
+
+def _remove_scratch(scratch: Path) -> None:
+    """The lock goes last, because another process may take the folder as soon as the lock is gone."""
+    with contextlib.suppress(OSError):  # Windows removes no open file.
+        _empty(scratch)
+        (scratch / _LOCK).unlink(missing_ok=True)
+        scratch.rmdir()
+
+
+def flush_to_disk(path: Path) -> None:
+    """Without this, a power cut can leave a new name pointing at data that never reached the disk."""
     with open(path, "r+b") as file:
         os.fsync(file.fileno())
 

@@ -14,8 +14,8 @@ from mrcnn.datasets.annotated import has_keypoints
 from mrcnn.drawing import sheets
 from mrcnn.drawing.images import viewable
 from mrcnn.drawing.overlay import draw_instances
-from mrcnn.files import atomic_path
 from mrcnn.geometry.keypoints import move_points
+from mrcnn.outputs.folder import output_file
 from mrcnn.pipeline import contract
 
 _MOST_TILES = 24
@@ -30,12 +30,10 @@ def draw_sheet(data: Any, path: str | os.PathLike[str], report: Report | None = 
     if not images:
         raise ValueError(f"No image can be loaded with its masks, so {os.fspath(path)} was not drawn.")
     paths = {(split, i): str(splits[split].image_info[i].get("path")) for split, i in images}
-    if os.path.exists(path) and os.path.realpath(path) in map(os.path.realpath, paths.values()):
-        raise ValueError(f"{os.fspath(path)} is one of the dataset's images. Choose another name for the sheet.")
     spread = [images[index] for index in np.linspace(0, len(images) - 1, _MOST_TILES).astype(int)]
     chosen = list(dict.fromkeys([image for image in images if paths[image] in flagged] + spread))[:_MOST_TILES]
     sheet = sheets.contact_sheet([_tile(splits[split], split, image_id) for split, image_id in chosen])
-    with atomic_path(path) as scratch:
+    with output_file(path, "check") as scratch:
         sheet.save(scratch, None if scratch.suffix else "PNG")
 
 

@@ -8,6 +8,7 @@ from mrcnn.checking import draw_sheet
 from mrcnn.config import Config
 from mrcnn.datasets import load_splits
 from mrcnn.datasets.problems import Problem
+from mrcnn.outputs.folder import check_file
 from mrcnn.scripting.options import add_data_arguments, add_size_option, data_options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 from mrcnn.workflows.data_check import check
@@ -23,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = parse_settings(arguments.settings, Config())
+    if arguments.sheet:
+        check_file(arguments.sheet, "check")
     try:
         splits = load_splits(arguments.data, **data_options(arguments), warn=False, strict=False)
     except (OSError, ValueError) as error:

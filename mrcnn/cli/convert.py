@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from mrcnn.config import LAYOUT_NAMES, Config, validate
+from mrcnn.outputs.folder import check_file, output_file
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 
 
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if all(map(os.path.exists, (arguments.source, arguments.out))) and arguments.out.samefile(arguments.source):
         raise ValueError(f"{arguments.out} is the source itself. Choose another name for the result.")
+    check_file(arguments.out, "convert")
     if arguments.epsilon is not None and not 0 <= arguments.epsilon < 1:
         raise ValueError(f"--epsilon is {arguments.epsilon}. Give a small number, such as 0 or 1e-5.")
     asked = parse_settings(arguments.settings, Config())
@@ -60,7 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
             stored.class_names = _class_names(arguments.classes, config)
     elif asked or arguments.classes or arguments.epsilon is not None:
         raise ValueError(f"{stored.source} is not a whole detector, so the options for one do not apply.")
-    write_h5(arguments.out, stored)
+    with output_file(arguments.out, "convert") as path:
+        write_h5(path, stored)
 
     arrays = [array for group in stored.groups.values() for array in group.values()]
     print(f"Wrote {len(arrays)} arrays, {sum(array.size for array in arrays):,} numbers, to {arguments.out}")

@@ -5,9 +5,14 @@ from pathlib import Path
 
 from mrcnn import datasets
 from mrcnn.config import Config
+from mrcnn.outputs.folder import OutputFolder
 from mrcnn.scripting.options import add_checkpoint_arguments, add_data_arguments, add_device_option, data_options
 from mrcnn.scripting.results import score_and_write
 from mrcnn.scripting.settings import add_settings_option, parse_settings
+from mrcnn.workflows.results import SCORE_FILES, show_latest
+from mrcnn.workflows.scoring import images_to_score
+
+_RUNS = Path("runs/evaluate")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for precision, recall, confusion and errors.csv (default: 0.5)",
     )
     parser.add_argument(
-        "--out", type=Path, default=Path("runs/evaluate"), metavar="DIR", help="where results go (default: %(default)s)"
+        "--include-trained", action="store_true", help="also score the images that the model was trained on"
     )
+    parser.add_argument("--out", type=Path, metavar="DIR", help=f"where results go (default: a new folder in {_RUNS})")
     add_device_option(parser)
     add_settings_option(parser)
 
@@ -31,10 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = {"DEVICE": arguments.device or Config().DEVICE} | parse_settings(arguments.settings, Config())
     splits = datasets.load_splits(arguments.data, **data_options(arguments))
-    dataset = datasets.choose_split(splits, arguments.split) if arguments.split else datasets.held_out(splits)
-    total = sum(split.num_images for split in splits.values())
-    print(f"Scoring {dataset.num_images} of {total} images. --split chooses among train, val, test and all.")
-    score_and_write(
-        arguments.checkpoint, dataset, arguments.out, arguments.min_score, class_names=arguments.class_names, **settings
-    )
+    chosen, total = images_to_score(splits, arguments.split), sum(split.num_images for split in splits.values())
+    print(f"Scoring {chosen.num_images} of {total} images. --split chooses among train, val, test and all.")
+    options = {name: getattr(arguments, name) for name in ("split", "include_trained", "class_names")}
+    out = arguments.out or OutputFolder.new(_RUNS, Path(arguments.checkpoint).stem, "evaluate")
+    score_and_write(arguments.checkpoint, splits, out, arguments.min_score, **options, **settings)
+    if not arguments.out:
+        show_latest(out, SCORE_FILES)
     return 0

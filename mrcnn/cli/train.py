@@ -9,7 +9,7 @@ from mrcnn.scripting import options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 from mrcnn.workflows.fine_tuning import train
 
-_PASSED_ON = ("config", "out", "resume", "model", "weights", "size", "epochs", "layers", "seed", "replicas", "device")
+_PASSED_ON = "config out resume model weights size epochs patience layers flips seed replicas device"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"passes over the data (default: {recipe.EPOCHS} epochs, which repeat a small dataset)",
     )
+    parser.add_argument(
+        "--patience",
+        type=options.positive_int,
+        metavar="N",
+        help="stop once the validation AP has not risen for this many epochs (default: train all the epochs)",
+    )
+    parser.add_argument(
+        "--flips",
+        choices=list(recipe.FLIPS),
+        help="how images are mirrored (default: horizontal, or none if that would turn one class into another)",
+    )
     parser.add_argument("--layers", help=f"heads, 3+, 4+, 5+, all or a regular expression (default: {recipe.LAYERS})")
     parser.add_argument(
         "--resume", action="store_true", help="continue the latest run in --out with its settings, or start one"
@@ -44,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = parse_settings(arguments.settings, Config())
-    flags = {name: getattr(arguments, name) for name in _PASSED_ON}
+    flags = {name: getattr(arguments, name) for name in _PASSED_ON.split()}
     done = train(arguments.data or None, **flags, **options.data_options(arguments), **settings)
     if done.metrics:
         print(f"\n{done}")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import mrcnn.datasets.formats  # noqa: F401  (registers them)
 from mrcnn.datasets import archives, limits
-from mrcnn.datasets.export_mark import is_as_written
 from mrcnn.datasets.format import FORMATS, Document, Rank
 from mrcnn.datasets.options import Options, argument
 from mrcnn.datasets.photos import (
@@ -21,11 +20,12 @@ from mrcnn.datasets.photos import (
     subfolders,
     with_suffix,
 )
-from mrcnn.datasets.predictions import COCO_FILE, holds_predictions, is_table
+from mrcnn.datasets.predictions import COCO_FILE, holds_predictions
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.records import Annotations, Found
 from mrcnn.datasets.regions import Outline, Part
 from mrcnn.datasets.yolo_description import read_description
+from mrcnn.outputs.written import is_as_written
 
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "json", "jsons", "labels")
 _ANNOTATION_WORDS = re.compile(rb'"(shapes|regions|images|annotations|objects|features)"\s*:|<annotations?[ >]')
@@ -130,8 +130,7 @@ class _Search:
             return found
         below = subfolders(folder)
         for place in (folder, *filter(self._holds_annotations, below)):
-            files = [file for file in contents(place) if not is_table(place, file.name)]
-            if found := self._read_files(files, place, self._above_annotations(folder)):
+            if found := self._read_files(contents(place), place, self._above_annotations(folder)):
                 return found
         for each in self._formats:
             if found := each(folder, folder, self._options).read_layout():

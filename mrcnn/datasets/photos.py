@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar, cast
 
 from mrcnn.datasets import limits
-from mrcnn.datasets.export_mark import EXPORT_MARK
-from mrcnn.datasets.predictions import COCO_FILE, holds_predictions, is_drawing, is_saved_frames, is_table
+from mrcnn.datasets.predictions import COCO_FILE, FRAMES_FOLDER, holds_predictions
 from mrcnn.datasets.records import as_text
 from mrcnn.datasets.text import read_text
+from mrcnn.outputs.written import is_written_dataset, results_in
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -49,8 +49,17 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
+def _results(folder: Path | str, names: Iterable[str]) -> set[str]:
+    """The paths from `folder` of our own results. A model's detections count even if they have been edited."""
+    listing = set(names)
+    has_detections = COCO_FILE in listing and holds_predictions(folder)
+    return results_in(Path(folder), listing) | ({COCO_FILE} if has_detections else set())
+
+
 def names_in(folder: Path | str) -> list[str]:
-    return [name for name in sorted(os.listdir(folder)) if not _is_hidden(name)]
+    """The names in a folder, without hidden files and our own results."""
+    results = _results(folder, names := os.listdir(folder))
+    return [name for name in sorted(names) if not _is_hidden(name) and name not in results]
 
 
 def contents(folder: Path) -> list[Path]:
@@ -95,14 +104,21 @@ def child(folder: Path, *names: str) -> Path | None:
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """The visible subfolders, without those whose images are all our own results."""
     with os.scandir(folder) as entries:
-        names = sorted(entry.name for entry in entries if not _is_hidden(entry.name) and entry.is_dir())
-    return [folder / x for x in names if not (is_saved_frames(folder, x) or is_export_of_results(folder, x))]
+        is_folder = {entry.name: entry.is_dir() for entry in entries}
+    results = _results(folder, is_folder)
+    ours = {name.partition("/")[0] for name in results}
+    for name in [name for name in ours if is_folder.get(name)]:
+        if any(x.relative_to(folder).as_posix() not in results for x in files_under(folder / name, *IMAGE_SUFFIXES)):
+            ours.remove(name)
+    names = sorted(name for name in is_folder if is_folder[name] and not _is_hidden(name) and name not in ours)
+    return [folder / name for name in names if not is_export_of_results(folder, name)]
 
 
 def is_export_of_results(folder: Path | str, name: str) -> bool:
     """For what `mrcnn detect --format` wrote, which is no part of a dataset that the results lie in."""
-    return os.path.exists(os.path.join(folder, name, EXPORT_MARK)) and holds_predictions(folder)
+    return is_written_dataset(Path(folder, name)) and holds_predictions(folder)
 
 
 def exports_of_results_under(folder: Path) -> list[Path]:
@@ -126,19 +142,21 @@ def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:
 def _walk(folder: Path, frames: bool = False) -> Iterator[tuple[str, str]]:
     """(folder, name) of every file. Links are followed, each once.
 
-    The results of `mrcnn detect` are left out, except with `frames` the folder of those that it saved.
+    Our own results are left out, except with `frames` the frames that `mrcnn detect` saved.
     """
-    seen = set()
+    seen, results = set(), set[str]()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(x for x in folders if not _is_hidden(x) and (frames or not is_saved_frames(parent, x)))
+        own = (x for x in _results(parent, names) if not (frames and x.startswith(f"{FRAMES_FOLDER}/")))
+        results.update(os.path.join(parent, *name.split("/")) for name in own)
+        folders[:] = sorted(x for x in folders if not _is_hidden(x))
         if COCO_FILE in names:
             folders[:] = [x for x in folders if not is_export_of_results(parent, x)]
         for name in sorted(names):
-            if not (_is_hidden(name) or is_table(parent, name) or is_drawing(parent, name, folder)):
+            if not (_is_hidden(name) or (results and os.path.join(parent, name) in results)):
                 yield parent, name
 
 
@@ -152,7 +170,7 @@ def holds_images(folder: Path) -> bool:
 
 
 def holds_only_results(folder: Path) -> bool:
-    return not any(_walk(folder)) and any(holds_predictions(parent) for parent, _, _ in os.walk(folder))
+    return not any(_walk(folder)) and any(_results(parent, names) for parent, _, names in os.walk(folder))
 
 
 def names_listed_in(*folders: Path, numbered: bool = True) -> list[str]:
@@ -201,6 +219,8 @@ class PhotoFolder:
 
         Among files of one name, it is the one whose path ends most like `written`, then the one in `split`'s folder.
         """
+        if exact := self._exactly(written):
+            return exact
         *folders, name = written.strip().replace("\\", "/").split("/")[-limits.DEEPEST_PATH :]
         unquoted = urllib.parse.unquote(name)
         for each in dict.fromkeys((name, unquoted, _UPLOAD_PREFIX.sub("", unquoted))):
@@ -208,6 +228,13 @@ class PhotoFolder:
                 if fold(each) in index:
                     return self._choose(index, [*folders, each], split, written)
         return None
+
+    def _exactly(self, written: str) -> Path | None:
+        """The one file whose real name has the spaces or the backslashes that `find` would tidy away."""
+        if written == written.strip() and "\\" not in written:
+            return None
+        entries = self._by_ending.get(fold(written), ())
+        return Path(*entries[0]) if len(entries) == 1 else None
 
     def _choose(
         self, index: dict[str, list[tuple[str, str]]], parts: list[str], split: str | None, written: str

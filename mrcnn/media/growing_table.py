@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from mrcnn.datasets.predictions import partial_name
-from mrcnn.files import atomic_path
 from mrcnn.markup import csv_text
+from mrcnn.outputs.folder import OutputFolder
 
 # Each column's name, and its value in each row.
 Columns = Sequence[tuple[str, Sequence[object]]]
@@ -43,16 +42,22 @@ def distinct(names: Iterable[str]) -> list[str]:
     return list(taken.values())
 
 
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with atomic_path(path) as scratch, _open(scratch, "w") as file:
+def partial_name(table: str) -> str:
+    """The name that a table has while it is being written."""
+    return table.replace(".csv", ".partial.csv")
+
+
+def write_table(out: OutputFolder, name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with out.writing(name) as scratch, _open(scratch, "w") as file:
         _write(file, [header, *rows])
 
 
 class GrowingTable:
     """Rows go to a file with "partial" in its name. A later image may bring columns that the earlier ones lacked."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._partial, self._header = path, path.with_name(partial_name(path.name)), list[str]()
+    def __init__(self, out: OutputFolder, name: str) -> None:
+        self._out, self._name, self._header = out, name, list[str]()
+        self._partial = out.path / partial_name(name)
 
     def add(self, columns: Columns) -> None:
         by_name = dict(zip(distinct(name for name, _ in columns), (values for _, values in columns), strict=True))
@@ -63,22 +68,21 @@ class GrowingTable:
             _write(file, zip(*(by_name.get(name, blank) for name in self._header), strict=True))
 
     def _widen(self, new: list[str]) -> None:
-        if not self._header:
-            self._partial.unlink(missing_ok=True)  # it may be a link
-        with atomic_path(self._partial) as scratch, _open(scratch, "w") as file:
+        with self._out.writing(self._partial.name) as scratch, _open(scratch, "w") as file:
             _write(file, [self._header + new])
             if self._header:
                 with _open(self._partial, "r") as narrow:
                     rows = _raw_rows(narrow)
                     next(rows)
                     file.writelines(row.removesuffix("\r\n") + ',""' * len(new) + "\r\n" for row in rows)
+        self._out.mark_as_growing(self._partial.name)
         self._header += new
 
     def finish(self) -> None:
         """Give the file its proper name, if it has been begun."""
         if self._header:
-            with atomic_path(self._path) as scratch:
-                self._partial.replace(scratch)
+            self._out.copy(self._partial, self._name)
+            self._out.remove(self._partial.name)
 
 
 def _raw_rows(lines: Iterable[str]) -> Iterator[str]:
@@ -92,6 +96,6 @@ def _raw_rows(lines: Iterable[str]) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def growing_table(path: Path) -> Iterator[GrowingTable]:
-    yield (table := GrowingTable(path))
+def growing_table(out: OutputFolder, name: str) -> Iterator[GrowingTable]:
+    yield (table := GrowingTable(out, name))
     table.finish()

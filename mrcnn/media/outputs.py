@@ -1,91 +1,71 @@
 """The folder that `mrcnn detect` writes."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from mrcnn.datasets.photos import holds_images
-from mrcnn.datasets.predictions import (
-    COCO_FILE,
-    COUNTS_FILE,
-    CSV_FILE,
-    DRAWN_FOLDER,
-    DRAWN_MARK,
-    FRAMES_FOLDER,
-    INCOMPLETE_FILE,
-    PARTIAL_TABLES,
-    RESULTS,
-    frames_marks,
-    is_saved_frames,
-    is_table,
-)
+from mrcnn.datasets.predictions import COCO_FILE, COUNTS_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES_FOLDER, INCOMPLETE_FILE
 from mrcnn.drawing.detections import draw_detections
 from mrcnn.drawing.images import to_rgb8
-from mrcnn.files import atomic_path
 from mrcnn.keypoint_layout import KeypointLayout
+from mrcnn.media.growing_table import partial_name
 from mrcnn.media.sources import Frame, Skipped, Source
 from mrcnn.media.tables import NO_EXTRAS, Extras, Writer, coco_writer, counts_writer, csv_writer
 from mrcnn.media.video import Append, video_writer
+from mrcnn.outputs.folder import OutputFolder
+
+PARTIAL_TABLES = partial_name(CSV_FILE), partial_name(COUNTS_FILE)
+# A drawing never has its photo's own name, or a reader of the JSON could take the drawing for the photo.
+_DRAWN_MARK = "_detected."
 
 
-def unused_folder(parent: Path, source: Path) -> Path:
-    """One that is named after `source`, with a number if that is taken."""
-    name = Path(os.path.abspath(source)).stem or "images"
-    folders = (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
-    return next(folder for folder in folders if not (folder.exists() and any(folder.iterdir())))
-
-
-def check_apart(out: Path, inputs: Iterable[Path], frames: bool, also: Sequence[str] = ()) -> None:
-    """Refuse an `out` in which an input or another of the user's files could be overwritten.
+def check_room(out: OutputFolder, inputs: Iterable[Path], also: Sequence[str], *, pictures: bool, frames: bool) -> None:
+    """Refuse a folder in which the results would replace an input or any other file of the user's.
 
     `also` names the tables and the folders that this run writes, besides those that every run does.
     """
-    real_out = Path(os.path.realpath(out))
-    written = [Path(os.path.realpath(out / name)) for name in (*RESULTS, *also)]
+    tables = [COCO_FILE, CSV_FILE, COUNTS_FILE, INCOMPLETE_FILE, *PARTIAL_TABLES, *also]
+    written = [Path(os.path.realpath(out.path / name)) for name in (*tables, DRAWN_FOLDER, FRAMES_FOLDER)]
+    real_out = Path(os.path.realpath(out.path))
     for given in inputs:
         path = Path(os.path.realpath(given))
         if real_out == path:
-            raise ValueError(f"--out {out} is the input itself. Choose another folder.")
+            raise ValueError(f"--out {out.path} is the input itself. Choose another folder.")
         if any(path.is_relative_to(each) or Path(os.path.abspath(given)).is_relative_to(each) for each in written):
             raise ValueError(f"The input {given} lies where the results go, and could be overwritten. Change --out.")
-    tables = COCO_FILE, CSV_FILE, COUNTS_FILE, INCOMPLETE_FILE, *PARTIAL_TABLES, *(x for x in also if x in RESULTS)
-    foreign = [name for name in tables if (out / name).exists() and not is_table(out, name)]
-    if frames and holds_images(out / FRAMES_FOLDER) and not is_saved_frames(out, FRAMES_FOLDER):
-        foreign.append(FRAMES_FOLDER)
-    if foreign:
-        raise ValueError(f"{out / foreign[0]} is not an earlier result, and could be overwritten. Change --out.")
+    out.check(name for name in tables if name.endswith((".json", ".csv", ".txt")))
+    out.check(out.names(f"{DRAWN_FOLDER}/**/*{_DRAWN_MARK}*") if pictures else ())
+    # Labels that were drawn on earlier frames would no longer fit the new ones.
+    out.check(out.names(f"{FRAMES_FOLDER}/**/*") if frames else ())
 
 
-def drawn_name(name: str) -> Path:
-    """Never a photo's own name, or a reader of the JSON could take the drawing for the photo."""
-    path = Path(name)
+def mark_incomplete(out: OutputFolder, explanation: str) -> None:
+    """The mark is written before the first result and removed after the last, so no way of ending can omit it."""
+    with out.writing(INCOMPLETE_FILE) as path:
+        path.write_text(f"These results of mrcnn detect are incomplete.\n{explanation}\n", "utf-8", "backslashreplace")
+
+
+def _drawn_name(name: str) -> str:
+    path = PurePosixPath(DRAWN_FOLDER, name)
     keeps_format = path.suffix.lower() in (".jpg", ".jpeg", ".png")
-    return path.with_name(f"{path.stem}{DRAWN_MARK}{path.suffix[1:]}{'' if keeps_format else '.png'}")
+    return str(path.with_name(f"{path.stem}{_DRAWN_MARK}{path.suffix[1:]}{'' if keeps_format else '.png'}"))
 
 
-def _unlinked(path: Path) -> Path:
-    """A link that is left in the results' place may point at an input."""
-    if path.is_symlink():
-        path.unlink()
-    return path
-
-
-def _save(pixels: np.ndarray, path: Path) -> None:
-    with atomic_path(_unlinked(path)) as scratch:
+def _save(pixels: np.ndarray, out: OutputFolder, name: str) -> None:
+    with out.writing(name) as scratch:
         Image.fromarray(pixels).save(scratch, quality=95, compress_level=3)
 
 
-def _save_plane(pixels: np.ndarray, path: Path) -> None:
-    """As a TIFF that keeps the depth and the channels of `pixels` [H, W, C]."""
+def _save_plane(pixels: np.ndarray, out: OutputFolder, name: str) -> None:
+    """Write a TIFF that keeps the depth and the channels of `pixels` [H, W, C]."""
     import tifffile  # late, as few sources need it
 
-    with atomic_path(_unlinked(path)) as scratch:
+    with out.writing(name) as scratch:
         if pixels.shape[2] == 3:
             tifffile.imwrite(scratch, pixels, photometric="rgb")
         else:
@@ -94,7 +74,7 @@ def _save_plane(pixels: np.ndarray, path: Path) -> None:
 
 @contextlib.contextmanager
 def writing_results(
-    out: Path,
+    out: OutputFolder,
     source: Source,
     class_names: Sequence[str],
     layout: KeypointLayout | None,
@@ -111,10 +91,9 @@ def writing_results(
     COCO file and `skipped` into the counts, as they stand when the block ends.
     """
     with (
-        csv_writer(out / CSV_FILE, class_names, layout, source.numbered) as write_csv,
-        counts_writer(out / COUNTS_FILE, class_names, source.numbered, skipped) as write_counts,
-        # Appears first, as it is what tells detections.csv from someone's own.
-        coco_writer(out / COCO_FILE, class_names, layout, info) as write_coco,
+        csv_writer(out, class_names, layout, source.numbered) as write_csv,
+        counts_writer(out, class_names, source.numbered, skipped) as write_counts,
+        coco_writer(out, class_names, layout, info) as write_coco,
         contextlib.ExitStack() as video,
     ):
         append: Append | None = None
@@ -122,21 +101,19 @@ def writing_results(
         def write_pictures(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any], extras: Extras) -> None:
             nonlocal append, pictures
             if frames and frame.path is None:
-                (out / FRAMES_FOLDER).mkdir(exist_ok=True)
-                for mark in frames_marks(out):
-                    _unlinked(mark).touch()
+                name = f"{FRAMES_FOLDER}/{frame.name}"
                 if frame.plane:
-                    _save_plane(pixels, out / FRAMES_FOLDER / frame.name)
+                    _save_plane(pixels, out, name)
                 else:
-                    _save(to_rgb8(np.atleast_3d(pixels)[..., :3]), out / FRAMES_FOLDER / frame.name)
+                    _save(to_rgb8(np.atleast_3d(pixels)[..., :3]), out, name)
             if not pictures:
                 return
             drawn = draw_detections(pixels, found, class_names, layout, track_ids=extras.track_ids)
             if source.video is None:
-                return _save(drawn, out / DRAWN_FOLDER / drawn_name(frame.name))
+                return _save(drawn, out, _drawn_name(frame.name))
             if append is None:
-                path = _unlinked(out / DRAWN_FOLDER / f"{source.video.path.stem}{DRAWN_MARK}mp4")
                 pictures = False  # if it fails to open, once is enough
+                path = video.enter_context(out.writing(f"{DRAWN_FOLDER}/{source.video.path.stem}{_DRAWN_MARK}mp4"))
                 append, pictures = video.enter_context(video_writer(path, source.video.rate, drawn.shape)), True
             append(drawn, frame.time)
 

@@ -5,17 +5,16 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mrcnn.datasets.predictions import DESCRIPTION
-from mrcnn.files import atomic_path
+from mrcnn.datasets.predictions import COCO_FILE, COUNTS_FILE, CSV_FILE, DESCRIPTION
 from mrcnn.geometry.mask_forms import run_lengths
 from mrcnn.keypoint_layout import KeypointLayout
 from mrcnn.media.growing_table import Columns, growing_table
 from mrcnn.media.sources import Frame, Skipped
+from mrcnn.outputs.folder import OutputFolder
 from mrcnn.version import __version__
 
 
@@ -63,7 +62,7 @@ def rounded_time(time: float | None) -> float | None:
 
 @contextlib.contextmanager
 def csv_writer(
-    path: Path, class_names: Sequence[str], layout: KeypointLayout | None = None, numbered: bool = False
+    out: OutputFolder, class_names: Sequence[str], layout: KeypointLayout | None = None, numbered: bool = False
 ) -> Iterator[Writer]:
     """With a `layout`, keypoints that have a visibility get three columns each. `numbered` adds frame and time."""
 
@@ -85,13 +84,13 @@ def csv_writer(
                 columns.append((name, [float(f"{x:.8g}") if isinstance(x, float) else x for x in measured.tolist()]))
         table.add(columns)
 
-    with growing_table(path) as table:
+    with growing_table(out, CSV_FILE) as table:
         yield write
 
 
 @contextlib.contextmanager
 def counts_writer(
-    path: Path, class_names: Sequence[str], numbered: bool = False, skipped: Sequence[Skipped] = ()
+    out: OutputFolder, class_names: Sequence[str], numbered: bool = False, skipped: Sequence[Skipped] = ()
 ) -> Iterator[Writer]:
     """A row for each image. The classes come last, so that one called "total" is the one that is renamed.
 
@@ -106,7 +105,7 @@ def counts_writer(
         own: Columns = [("total", [len(found["scores"])]), ("capped", [extras.capped])]
         table.add([*names(frame), *own, *zip(class_names[1:], counts, strict=True)])
 
-    with growing_table(path) as table:
+    with growing_table(out, COUNTS_FILE) as table:
         yield write
         for image in skipped:
             table.add(names(image))
@@ -139,10 +138,12 @@ def _annotations(found: Mapping[str, Any], size: tuple[int, ...]) -> Iterator[di
 
 @contextlib.contextmanager
 def coco_writer(
-    path: Path, class_names: Sequence[str], layout: KeypointLayout | None, info: Mapping[str, object] | None = None
+    out: OutputFolder,
+    class_names: Sequence[str],
+    layout: KeypointLayout | None,
+    info: Mapping[str, object] | None = None,
 ) -> Iterator[Writer]:
     """`info` is read when the block ends, and the file is written then."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     images = annotations = 0
 
     def write(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any], extras: Extras = NO_EXTRAS) -> None:
@@ -164,11 +165,11 @@ def coco_writer(
         images, annotations = images + 1, annotations + len(lines)
 
     with (
-        tempfile.TemporaryFile("w+", dir=path.parent) as image_list,
-        tempfile.TemporaryFile("w+", dir=path.parent) as annotation_list,
+        tempfile.TemporaryFile("w+", dir=out.path) as image_list,
+        tempfile.TemporaryFile("w+", dir=out.path) as annotation_list,
     ):
         yield write
-        with atomic_path(path) as scratch, open(scratch, "w") as file:
+        with out.writing(COCO_FILE) as scratch, open(scratch, "w") as file:
             about = {"description": f"{DESCRIPTION} {__version__}", **(info or {})}
             file.write(f'{{"info": {json.dumps(about)},')
             file.write(f'\n"categories": {json.dumps(_categories(class_names, layout))}')

@@ -1,9 +1,11 @@
 """Scoring a model for a command: the table on the terminal, and the files in a folder."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mrcnn.datasets import Dataset
+from mrcnn.outputs.folder import OutputFolder
 from mrcnn.workflows.results import ERRORS_FILE, METRICS_FILE, PICTURE_FILES, REPORT_FILE
 from mrcnn.workflows.scoring import evaluate
 
@@ -12,10 +14,15 @@ if TYPE_CHECKING:
 
 
 def score_and_write(
-    model: "MaskRCNN | str", dataset: Dataset, out: Path, min_score: float = 0.5, **options: Any
+    model: "MaskRCNN | str",
+    data: Dataset | Mapping[str, Dataset],
+    out: Path | OutputFolder,
+    min_score: float = 0.5,
+    **options: Any,
 ) -> None:
     """Call `mrcnn.evaluate` with these arguments, and print the table and what was written to `out`."""
-    print(f"\n{evaluate(model, dataset, min_score=min_score, out=out, **options)}\n")
+    print(f"\n{evaluate(model, data, min_score=min_score, out=out, **options)}\n")
+    out = out.path if isinstance(out, OutputFolder) else out
     print(f"Wrote {METRICS_FILE}, {ERRORS_FILE}, {', '.join(PICTURE_FILES)} to {out}")
     print(f"Where it is wrong: {Path(out, REPORT_FILE)}")
 

@@ -1,21 +1,17 @@
 """Choosing a run's folder, and keeping other processes out of it."""
 
 import contextlib
-import errno
 import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
+from mrcnn.files import file_lock
 from mrcnn.training import runs
 from mrcnn.training.run_record import RECORD_FILE, RunRecord, write_record
 
 LOCK_FILE = ".lock"
 _SECONDS_TO_CHOOSE = 60
-# Lustre without its flock option, NFS without its lock service, and some FUSE mounts.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
 
 
 class RunInUseError(RuntimeError):
@@ -25,25 +21,11 @@ class RunInUseError(RuntimeError):
 @contextlib.contextmanager
 def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
     """Hold the operating system's lock on `folder`, which ends with this process however that ends."""
-    # Not filelock's fallback, a marker file, which would outlive a job that is killed and requeued on another machine.
-    lock = filelock.FileLock(folder / LOCK_FILE, fallback_to_soft=False)
-    try:
-        lock.acquire(timeout=wait_seconds)
-    except filelock.Timeout:
-        raise RunInUseError(
-            f"Another process is training in {folder}. Wait for it or stop it. For a second run, choose another --out."
-        ) from None
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-        warnings.warn(
-            f"The file system has no locks ({error.strerror}). See to it that only one process resumes a run.",
-            stacklevel=1,
-        )
-    try:
+    busy = f"Another process is training in {folder}. Wait for it or stop it. For a second run, choose another --out."
+    with file_lock(folder / LOCK_FILE, RunInUseError(busy), wait_seconds) as is_locked:
+        if not is_locked:
+            warnings.warn("The file system has no locks. See to it that only one process resumes a run.", stacklevel=1)
         yield
-    finally:
-        lock.release()
 
 
 def _latest_run(out: Path, name: str) -> Path | None:

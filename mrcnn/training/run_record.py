@@ -3,25 +3,34 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from mrcnn.config import Config
+from mrcnn.datasets.options import OPTION_NAMES
 from mrcnn.files import write_json
 
 RECORD_FILE = "run.json"
-FORMAT_VERSION = 1
+# Format 2 added `unlabelled`, `flips`, `mirrors`, `patience` and `samples`.
+FORMAT_VERSION = 2
 # A run may continue on another machine. IMAGES_PER_GPU follows from the record's batch size.
 _OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
+
+
+class Sample(NamedTuple):
+    """One of a run's images. A string is empty if the file could not be read."""
+
+    fingerprint: str
+    labels: str  # a digest
 
 
 class RunRecord(msgspec.Struct, kw_only=True):
     """Enough to start the run again and, with its last checkpoint, to continue it.
 
     Attributes:
-        weights, size, seed, layers, epochs: the arguments of `mrcnn.train`.
+        weights, size, seed, layers, epochs, patience, flips: the arguments of `mrcnn.train`.
         class_attribute, label_values, masks, run_order, stack, unlabelled: those that it passes to `datasets.load`.
         batch_size: the images of a step on one machine.
         least_images_in_an_epoch: an epoch repeats fewer images until it has shown this many.
@@ -30,6 +39,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
         schedule: the warm-up and decay that the recipe chose for `epochs`; None until it has.
         finished_epochs: the epochs after which the final scores were written; 0 while the run is unfinished.
         split: the names of the "train" and the "val" images, in order; None until the data has been read.
+        mirrors: whether the recipe found that the classes may be mirrored; None until it has looked.
+        samples: by name, the images by which resuming recognises the data. A run that began in format 1 has None.
     """
 
     format: int = FORMAT_VERSION
@@ -38,6 +49,8 @@ class RunRecord(msgspec.Struct, kw_only=True):
     seed: int = 0
     layers: str
     epochs: int
+    patience: int | None = None
+    flips: str | None = None
     class_attribute: str | None = None
     label_values: str | None = None
     masks: str | None = None
@@ -51,6 +64,16 @@ class RunRecord(msgspec.Struct, kw_only=True):
     schedule: dict[str, Any] | None = None
     finished_epochs: int = 0
     split: dict[str, list[str]] | None = None
+    mirrors: bool | None = None
+    samples: dict[str, Sample] | None = None
+
+    def data_options(self) -> dict[str, str | None]:
+        """The keywords of `datasets.load`."""
+        options = {name: getattr(self, name) for name in OPTION_NAMES}
+        if self.split and self.samples is None:
+            # Format 1 could take photos without a label file for background. The split says which ones it took.
+            options["unlabelled"] = self.unlabelled or "background"
+        return options
 
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         for name, value in settings.items():
@@ -85,7 +108,9 @@ def read_record(folder: Path) -> RunRecord | None:
         return None
     try:
         stored = json.loads(file.read_bytes())
-        if stored["format"] <= FORMAT_VERSION:
+        if stored["format"] == 1:  # Such a run mirrored the images of any classes.
+            stored |= {"format": FORMAT_VERSION, "mirrors": True}
+        if stored["format"] == FORMAT_VERSION:
             return msgspec.convert(stored, RunRecord)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         raise ValueError(

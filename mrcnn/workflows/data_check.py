@@ -6,6 +6,7 @@ from typing import Any
 from mrcnn import checking, datasets, recipe
 from mrcnn.checking.checker import as_splits, declared_keypoints
 from mrcnn.datasets.loading import PATHS, Paths
+from mrcnn.outputs.folder import check_file
 from mrcnn.pipeline.contract import check_prepared
 from mrcnn.workflows.arguments import FilePath, check_counts, check_setting_names
 
@@ -38,6 +39,8 @@ def check(
     """
     check_setting_names("check", settings)
     check_counts(size=size)
+    if sheet is not None:
+        check_file(sheet, "check")
     if isinstance(data, PATHS):
         options: dict[str, Any] = {"class_attribute": class_attribute, "label_values": label_values}
         options |= {"masks": masks, "run_order": run_order, "stack": stack, "unlabelled": unlabelled}

@@ -17,14 +17,14 @@ from mrcnn import datasets
 from mrcnn.config import Config
 from mrcnn.datasets.calibration import PixelSize, as_pixel_size
 from mrcnn.datasets.photos import is_export_of_results
-from mrcnn.datasets.predictions import COCO_FILE, COUNTS_FILE
+from mrcnn.datasets.predictions import COCO_FILE, COUNTS_FILE, INCOMPLETE_FILE
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.stacks import check_stack_value
 from mrcnn.datasets.writers import WRITTEN_FORMATS
-from mrcnn.datasets.writers.destination import check_destination
+from mrcnn.datasets.writers.destination import destination
 from mrcnn.geometry.tiles import tile_boxes
 from mrcnn.media import outputs, sources
-from mrcnn.media.incomplete import IncompleteMark, alone_in
+from mrcnn.outputs.folder import OutputFolder
 from mrcnn.pipeline.placement import tile_side
 from mrcnn.results import tracks
 from mrcnn.signals import deferred_stop, stop_for
@@ -117,8 +117,9 @@ def detect(
         measure: add each object's position, shape and intensities to detections.csv.
         pixel_size: measure, and in real units too: micrometres, (width, height), or text such as "2 mm".
         track: give the objects of a video or a time series lasting ids, and count each once.
-        track_gap: for how many frames an object may go undetected and keep its id. The default is 30.
-        track_min_frames: in how many frames in a row an object has to be detected to count. The default is 5.
+        track_gap: for how many frames an object may go undetected and keep its id. By default it is one second.
+        track_min_frames: in how many frames in a row an object has to be detected to count. By default it is
+            a sixth of a second.
         class_names: as for `load`.
         settings: any of Config's, as for `load`.
     """
@@ -161,36 +162,37 @@ def run_detection(
     request: Request, open_model: Callable[[], "MaskRCNN"], tell: Report, checkpoint: FilePath | None = None
 ) -> Detected:
     """All that can be refused is refused before `open_model` is called. `tell` gets each fault as it arises."""
-    with _pixel_limit(request.max_megapixels):
+    with _pixel_limit(request.max_megapixels), contextlib.ExitStack() as stack:
         source = sources.open_source(Path(request.source), request.split, request.stack)
-        out = Path(request.out).expanduser() if request.out else outputs.unused_folder(RUNS, Path(request.source))
-        wanted = _wanted(request, source)
+        wanted, name = _wanted(request, source), source.files[0].stem or "images"
+        out = OutputFolder(request.out, "detect") if request.out else OutputFolder.new(RUNS, name, "detect")
+        stack.enter_context(out.claimed())
         checkpoints = [Path(checkpoint)] if checkpoint and is_local(os.fspath(checkpoint)) else []
-        exports = [request.format] if request.format else []
-        outputs.check_apart(out, [*source.files, *checkpoints], wanted.frames, [*wanted.tables, *exports])
+        also = [*wanted.tables, *filter(None, [request.format])]
+        outputs.check_room(out, [*source.files, *checkpoints], also, pictures=wanted.pictures, frames=wanted.frames)
         if request.format:
-            check_destination(out / request.format)
+            destination(out.path / request.format).check_whole()
         model = open_model()
         if request.overlap is not None and not request.tile:
             if not (side := tile_side(model.config)):
                 raise ValueError("--overlap is that of tiles. Give their side too, as in --tile 1024.")
             tile_boxes((1, 1), side, request.overlap)
 
-        run = Detected(out)
+        run = Detected(out.path)
         try:
-            _search_all(model, source, request, wanted, run, tell)
+            _search_all(model, source, request, wanted, out, run, tell)
         finally:
             _warn_of_capped(run.capped, model.config)
         if request.format and run.stop_signal:
             run.notes.append(f"Nothing was written as {request.format}. `mrcnn dataset` writes what {COCO_FILE} has.")
         elif request.format:
-            _export(run, request.format, request.stack, tell)
+            _export(out, run, request.format, request.stack, tell)
         elif not wanted.frames and (source.video or any(frame.path is None for frame in source.frames())):
             run.notes.append("These images have no files. To open the JSON as a dataset, run again with --save-frames.")
         run.notes += [
-            f"{out / name} is from an earlier run, so its objects and ids are not those of these tables."
+            f"{out.path / name} is from an earlier run, so its objects and ids are not those of these tables."
             for name in WRITTEN_FORMATS
-            if is_export_of_results(out, name) and not (run.export and name == request.format)
+            if is_export_of_results(out.path, name) and not (run.export and name == request.format)
         ]
         return run
 
@@ -210,16 +212,20 @@ def _wanted(request: Request, source: sources.Source) -> Wanted:
     pixel_size, tracker = None if request.pixel_size is None else as_pixel_size(request.pixel_size), None
     if request.track:
         sources.check_ordered(source)
-        # A series of three time points could otherwise confirm nothing.
-        min_frames = request.track_min_frames or min(tracks.MIN_FRAMES, source.count or tracks.MIN_FRAMES)
         rate = source.video.rate if source.video else None
-        tracker = tracks.Tracker[Searched](request.track_gap or tracks.GAP, min_frames, rate)
+        tracker = tracks.Tracker[Searched](request.track_gap, request.track_min_frames, rate)
     frames, measurements = request.save_frames or bool(request.format), request.measure or bool(pixel_size)
     return Wanted(request.pictures, frames, measurements, pixel_size, tracker, ranking=source.video is None)
 
 
 def _search_all(
-    model: "MaskRCNN", source: sources.Source, request: Request, wanted: Wanted, run: Detected, tell: Report
+    model: "MaskRCNN",
+    source: sources.Source,
+    request: Request,
+    wanted: Wanted,
+    out: OutputFolder,
+    run: Detected,
+    tell: Report,
 ) -> None:
     def report(fault: str) -> None:
         run.faults.append(fault)
@@ -233,7 +239,7 @@ def _search_all(
         report(fault)
     with (
         deferred_stop("Writing the results so far. Ctrl-C again stops at once, without them.") as stop,
-        recording(run, source, wanted, model.known_class_names(), model.keypoint_layout, report) as recorder,
+        recording(out, run, source, wanted, model.known_class_names(), model.keypoint_layout, report) as recorder,
         tqdm(total=source.count, unit=" images", mininterval=0.2 if sys.stderr.isatty() else 30) as progress,
     ):
         done = -len(source.faults)
@@ -250,14 +256,13 @@ def _search_all(
     run.stop_signal = stop.number
 
 
-def _export(run: Detected, format: str, stack: str | None, tell: Report) -> None:
-    with alone_in(run.folder):
-        mark = IncompleteMark(run.folder)
-        mark.explain(f"The tables are whole, but {format}/ has not been written. Any that is here is an earlier run's.")
-        # Without the reader's warnings, which would be of the other photos in the source's folder.
-        found = datasets.load_splits(run.folder / COCO_FILE, stack=stack, warn=False)
-        run.export = datasets.write(found, run.folder / format, format)
-        mark.clear()
+def _export(out: OutputFolder, run: Detected, format: str, stack: str | None, tell: Report) -> None:
+    unwritten = f"The tables are whole, but {format}/ has not been written. Any that is here is an earlier run's."
+    outputs.mark_incomplete(out, unwritten)
+    # Without the reader's warnings, which would be of the other photos in the source's folder.
+    found = datasets.load_splits(out.path / COCO_FILE, stack=stack, warn=False)
+    run.export = datasets.write(found, out.path / format, format)
+    out.remove(INCOMPLETE_FILE)
     if missing := run.images - len(run.export.files):
         run.faults.append(f"{missing} image(s) in the {format} export, as their files could not be read again.")
         tell(run.faults[-1])

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import math
 import os
+import textwrap
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,18 +19,21 @@ import numpy as np
 from mrcnn import recipe
 from mrcnn.config import Config
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.loading import Paths
-from mrcnn.datasets.options import OPTION_NAMES
+from mrcnn.datasets.fingerprints import fingerprints
+from mrcnn.datasets.loading import PATHS, Paths
+from mrcnn.outputs.folder import SECONDS_TO_WAIT, OutputFolder
 from mrcnn.startup import start_tensorflow
 from mrcnn.training import runs
 from mrcnn.training.run_lock import own_run_folder
 from mrcnn.training.run_record import RunRecord, read_record, write_record
 from mrcnn.training.split import Division, subset
 from mrcnn.weights.sources import is_local
-from mrcnn.workflows import results, run_config, scoring
+from mrcnn.weights.stored import Provenance
+from mrcnn.workflows import results, resuming, run_config, scoring
 from mrcnn.workflows.arguments import FilePath, check_counts, check_setting_names
 from mrcnn.workflows.results import Run
 from mrcnn.workflows.stored_threshold import detection_settings, store_settings
+from mrcnn.workflows.trained_images import trained_on, without_seen
 
 if TYPE_CHECKING:
     import keras
@@ -52,7 +56,9 @@ def train(
     weights: FilePath | None = None,
     size: int | None = None,
     epochs: int | None = None,
+    patience: int | None = None,
     layers: str | None = None,
+    flips: str | None = None,
     seed: int | None = None,
     replicas: int | None = None,
     device: str | None = None,
@@ -84,7 +90,10 @@ def train(
             name keep their outputs and their order, and new ones follow.
         size: the images' long side, in pixels. By default the scale is chosen from the objects' sizes.
         epochs: counted from the start of the run. By default 12, each of which repeats a small dataset.
+        patience: stop once the validation AP has not risen for this many epochs.
         layers: "heads", "3+" (the default), "4+", "5+", "all", or a regular expression for whole layer names.
+        flips: "none", "horizontal", "vertical" or "both". By default images are mirrored horizontally, unless that
+            would turn one class into another.
         seed: fixes the start and the data's order; 0 by default.
         replicas: the devices of this machine to train on; 1 by default.
         device: "cpu" runs the replicas on the CPU, and "auto" on GPUs if there are any.
@@ -108,7 +117,7 @@ def train(
     arguments |= {"model": model, "weights": weights, "size": size, "epochs": epochs, "layers": layers, "seed": seed}
     arguments |= {"class_attribute": class_attribute, "label_values": label_values}
     arguments |= {"masks": masks, "run_order": run_order, "stack": stack, "unlabelled": unlabelled}
-    arguments |= {"augmentation": augmentation, "callbacks": callbacks}
+    arguments |= {"patience": patience, "flips": flips, "augmentation": augmentation, "callbacks": callbacks}
     given = {name: value for name, value in arguments.items() if value is not None} | settings
     if config is not None:
         given = run_config.completed(given, config)
@@ -116,7 +125,11 @@ def train(
         given["weights"] = _weights_of_preset(given.pop("model"), given)
     if "data" not in given:
         raise ValueError(f"There is no data to train on. Give a dataset, or a run's {run_config.CONFIG_FILE}.")
-    check_counts(**{name: given.get(name) for name in ("size", "epochs", "replicas")})
+    check_counts(**{name: given.get(name) for name in ("size", "epochs", "patience", "replicas")})
+    if flips not in (None, *recipe.FLIPS):
+        raise ValueError(f"flips: expected one of {', '.join(recipe.FLIPS)}, received {flips!r}.")
+    if flips is not None and augmentation is not None:
+        raise ValueError("flips= changes the recipe's augmentation, which augmentation= replaces. Give one of them.")
     given = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
     settings = {name: given.pop(name) for name in list(given) if name.isupper()}
     return _fine_tune(resume=resume, settings=settings, **given)
@@ -155,33 +168,45 @@ def _fine_tune(
         earlier = record if is_new else _stored_record(folder, checkpoint)
         record = _amended(earlier, given, settings, augmentation)
         finished = record.epochs <= record.finished_epochs and (folder / results.RESULT_FILE).exists()
+        # A run that ran out of patience goes on if it is given more.
+        finished &= not (checkpoint and earlier.patience and (record.patience or 0) > earlier.patience)
         if checkpoint is None and not finished and (folder / runs.BEST_FILE).exists():
             raise FileNotFoundError(
                 f"The checkpoints of the run in {folder} are gone, and starting it again would replace its best.h5. "
                 f"To go on from there in a new run, leave --resume out and pass --weights {folder / runs.BEST_FILE}."
             )
-        if resume:
-            _say_what_resumes(folder, is_new, checkpoint, finished)
         splits = _divide(data, validation, record, say_if_unknown=checkpoint is not None)
+        resuming.check_same_classes(folder, checkpoint, splits["train"].class_names)
+        is_same = record.samples is None or resuming.check_same_data(
+            folder, record.samples, splits, finished=finished, is_generated=not isinstance(data, PATHS)
+        )
+        if resume:
+            resuming.say_what_resumes(folder, is_new, checkpoint, finished)
         if finished:
-            _warn_of_unused(earlier, record, ("weights", "seed", "size", "layers", *record.settings), "is finished")
+            unused = ("weights", "seed", "size", "layers", "flips", *record.settings)
+            resuming.warn_of_unused(earlier, record, unused, "is finished")
             return results.read_run(folder)
+        if not is_same or (earlier.split is None and checkpoint is None):
+            record.samples = resuming.samples_of(splits)
         passed = {*settings, *(() if augmentation is None else ("augmentation",))}
         if missing := [each for each in record.python_objects if each not in passed]:
             raise ValueError(f"The run in {folder} was given {', '.join(missing)} from Python. Pass the same again.")
         if checkpoint:
-            _keep_the_start(earlier, record, settings)
+            resuming.keep_the_start(earlier, record, settings)
         if record.epochs != earlier.epochs or checkpoint is None:
             record.schedule = None
 
-        start_tensorflow(settings["DEVICE"])
-        from mrcnn.workflows.recipe_model import build_model
+        is_chief = cluster is None or cluster.is_chief
+        with _claimed_results(folder) if is_chief else contextlib.nullcontext() as own:
+            start_tensorflow(settings["DEVICE"])
+            from mrcnn.workflows.recipe_model import build_model
 
-        model = build_model(folder, checkpoint, record, splits, settings)
-        if cluster is None or cluster.is_chief:
-            return _train_and_score(model, record, splits, augmentation, callbacks, unrecorded)
-        _train(model, record, splits, augmentation, callbacks)
-        return Run(folder, Path(model.last_good_checkpoint or folder))
+            model = build_model(folder, checkpoint, record, splits, settings)
+            _record_provenance(model, record, splits)
+            if own:
+                return _train_and_score(model, own, record, splits, augmentation, callbacks, unrecorded)
+            _train(model, record, splits, augmentation, callbacks)
+            return Run(folder, Path(model.last_good_checkpoint or folder))
 
 
 def _weights_of_preset(model: object, given: Mapping[str, object]) -> str:
@@ -263,25 +288,11 @@ def _stored_record(folder: Path, checkpoint: Path | None) -> RunRecord:
     return record_from_checkpoint(checkpoint)
 
 
-def _say_what_resumes(folder: Path, is_new: bool, checkpoint: Path | None, finished: bool) -> None:
-    if is_new:
-        print(f"There is no run to resume, so one starts in {folder}.", flush=True)
-    elif finished:
-        print(f"The run in {folder} is finished, and stays as it is. More epochs would continue it.", flush=True)
-    elif checkpoint:
-        print(f"Resuming from {checkpoint}.", flush=True)
-    else:
-        print(
-            f"The run in {folder} has no checkpoint, so it starts again. Delete it to resume an earlier one.",
-            flush=True,
-        )
-
-
 def _divide(
     data: Dataset | Paths, validation: Dataset | None, record: RunRecord, say_if_unknown: bool
 ) -> dict[str, Dataset]:
     """The record's "train" and "val" images. A record without a split gets today's."""
-    division = Division(data, validation, **{name: getattr(record, name) for name in OPTION_NAMES})
+    division = Division(data, validation, **record.data_options())
     is_first = record.split is None
     record.split = record.split or division.names()
     splits, changes = division.keep_to(record.split)
@@ -297,47 +308,51 @@ def _divide(
     return splits
 
 
-def _warn_of_unused(earlier: RunRecord, record: RunRecord, names: Sequence[str], reason: str) -> None:
-    def value(source: RunRecord, name: str) -> Any:
-        if name == "weights":
-            return source.weights or recipe.WEIGHTS
-        return source.settings.get(name) if name.isupper() else getattr(source, name)
-
-    if changed := [name for name in names if value(earlier, name) != value(record, name)]:
+def _record_provenance(model: "MaskRCNN", record: RunRecord, splits: dict[str, Dataset]) -> None:
+    """Tell the checkpoints what trains them, and take the images that do, or did, out of the validation set."""
+    inherited = model.inner_model.provenance
+    earlier = trained_on(inherited, record.weights)
+    images = tuple(filter(None, dict.fromkeys([*earlier, *fingerprints(splits["train"])])))
+    model.inner_model.provenance = Provenance(images, tuple(sorted(record.settings)))
+    if record.samples is None:  # A run of an earlier release keeps the images on which its epochs were compared.
+        return
+    unseen, seen = without_seen(splits["val"], images)
+    if unseen is None:
         warnings.warn(
-            f"The run {reason}, so the new {', '.join(changed)} will have no effect. Leave --resume out for a new run.",
-            stacklevel=3,
+            "Every validation image is trained on, in this run or by its starting weights, so the scores will say "
+            "nothing about new images. Add validation images that the model has not seen.",
+            stacklevel=4,
         )
+    elif seen:
+        print(f"Validation leaves out {seen}, as this run or its starting weights trained on them.", flush=True)
+        splits["val"] = unseen
 
 
-def _keep_the_start(earlier: RunRecord, record: RunRecord, settings: Mapping[str, Any]) -> None:
-    """Once there is a checkpoint, the starting weights and the seed are past, and a new size only resizes."""
-    _warn_of_unused(earlier, record, ("weights", "seed"), "has begun")
-    record.weights, record.seed = earlier.weights, earlier.seed
-    if record.size != earlier.size:
-        record.add_settings(
-            {
-                "IMAGE_MIN_DIM": record.size,
-                "IMAGE_MAX_DIM": record.size,
-                "IMAGE_SCALE": None,
-                "TRAIN_CROP_DIM": None,
-                **settings,
-            }
-        )
+def _augmentation(model: "MaskRCNN", record: RunRecord, training: Dataset) -> Sequence[object]:
+    """The recipe's augmentation, with the flips that were asked for or else those that suit the classes."""
+    if record.mirrors is None and record.flips is None:
+        record.mirrors = not (reason := recipe.reason_not_to_mirror(training, model.config))
+        if reason:
+            print(f"Images are not mirrored, as {reason}. --flips horizontal would mirror them.", flush=True)
+    return recipe.augmentation(model.config, record.flips or (None if record.mirrors else "none"))
 
 
 def _train(
     model: "MaskRCNN", record: RunRecord, splits: Mapping[str, Dataset], augmentation: Any, callbacks: Callbacks
 ) -> None:
     if model.epoch < record.epochs:
+        augmentation = _augmentation(model, record, splits["train"]) if augmentation is None else augmentation
+        print(f"Augmentation: {textwrap.shorten(str(augmentation), 300)}", flush=True)
         started, rate = time.perf_counter(), model.config.LEARNING_RATE
-        augmentation = recipe.augmentation(model.config) if augmentation is None else augmentation
         model.train(splits["train"], splits["val"], rate, record.epochs, record.layers, augmentation, callbacks)
+        # As in matterport's code, `train` counts the epochs that an early stop left out.
+        model.epoch = model.training_state.epoch if model.training_state else model.epoch
         print(f"Trained in {time.perf_counter() - started:.0f} s.", flush=True)
 
 
 def _train_and_score(
     model: "MaskRCNN",
+    out: OutputFolder,
     record: RunRecord,
     splits: Mapping[str, Dataset],
     augmentation: Any,
@@ -349,7 +364,7 @@ def _train_and_score(
 
     from mrcnn.workflows.tracking import TrackValidation
 
-    folder, validation = Path(model.log_dir), splits["val"]
+    folder, validation = out.path, splits["val"]
     runs.remove_partial_files(str(folder))
     record.finished_epochs = 0
     if record.least_images_in_an_epoch and record.epochs != recipe.EPOCHS:
@@ -358,35 +373,47 @@ def _train_and_score(
 
     def store_arguments(logs: object) -> None:
         write_record(folder, record)
-        # Of a run that began without the file, too little is known to repeat it.
+        # Runs from format 1 have no config.yaml, and their record is too short to write one.
         if model.last_good_checkpoint is None or (folder / run_config.CONFIG_FILE).exists():
-            run_config.write_config(folder, record, unrecorded)
+            run_config.write_config(out, record, unrecorded)
 
     # Not sooner, or a mistyped argument that `train` refuses would be stored as the run's.
     recorder = keras.callbacks.LambdaCallback(on_train_begin=store_arguments)
     tracked = subset(
         validation, range(0, validation.num_images, math.ceil(validation.num_images / _TRACKED_IMAGES) or 1)
     )
-    plan = {"epochs": record.epochs, "layers": record.layers}
-    tracker = TrackValidation(model, tracked, folder.parent / results.CURVES_FILE, plan)
+    tracker = TrackValidation(model, tracked, out, record)
     _train(model, record, splits, augmentation, [recorder, tracker, *callbacks])
 
     tracker.catch_up()
-    if not tracker.epochs:
+    if not (tracker.epochs and model.last_good_checkpoint):
         raise RuntimeError(f"A callback stopped the run in {folder} before an epoch ended, so nothing can be scored.")
-    epoch, last = model.epoch, Path(model.checkpoint_for(model.epoch))
+    epoch, last = model.epoch, Path(model.last_good_checkpoint)
     best, best_epoch, detector = folder / runs.BEST_FILE, tracker.best["epoch"], tracker.detector_for(last)
-    metrics = best_metrics = scoring.score_with_pictures(detector, validation, folder, title=last.name)
-    settings = {last: detection_settings(detector, validation, metrics, record.settings)}
+    metrics = best_metrics = scoring.score_with_pictures(detector, validation, out, title=last.name)
+    last_settings = best_settings = detection_settings(detector, validation, metrics, record.settings)
     if best_epoch != epoch:
         best_metrics = scoring.score(detector := tracker.detector_for(best), validation)[0]
-        settings[best] = detection_settings(detector, validation, best_metrics, record.settings)
+        best_settings = detection_settings(detector, validation, best_metrics, record.settings)
     # A run that began without that file may have been given a threshold, of which only its checkpoints know.
     if (folder / run_config.CONFIG_FILE).exists():
-        for checkpoint in (last, best):
-            store_settings(checkpoint, settings.get(checkpoint, settings[last]))
+        store_settings(last, last_settings)
+        store_settings(best, best_settings, out)
     run = Run(folder, last, metrics, best_epoch, best_metrics)
-    results.write_run(run, epoch)
+    results.write_run(out, run, epoch)
     record.finished_epochs = max(model.epoch, record.epochs)
     write_record(folder, record)
     return run
+
+
+@contextlib.contextmanager
+def _claimed_results(folder: Path) -> Iterator[OutputFolder]:
+    """Claim a run's results, and refuse to go on if that would replace one that somebody has changed."""
+    # An earlier release's copies are recognised only while their run has no manifest, so their folder comes first.
+    with OutputFolder(folder.parent, "train").claimed(SECONDS_TO_WAIT):
+        pass
+    with OutputFolder(folder, "train", "start a new run without --resume").claimed() as out:
+        out.check(
+            [*results.SCORE_FILES, results.CURVES_FILE, results.RESULT_FILE, runs.BEST_FILE, run_config.CONFIG_FILE]
+        )
+        yield out

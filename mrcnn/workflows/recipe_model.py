@@ -153,15 +153,9 @@ def _assign(model: MaskRCNN, weights: StoredWeights, class_names: list[str]) -> 
 
 
 def _resumed(checkpoint: Path, splits: dict[str, Dataset], asked: Mapping[str, Any]) -> MaskRCNN:
-    stored, names = open_weights(checkpoint), splits["train"].class_names
-    if not stored.config or not stored.class_names or sorted(stored.class_names) != sorted(names):
-        raise ValueError(
-            f"{checkpoint} has the classes {stored.class_names}, and the data has {names}. "
-            "To start a new run from it, pass it as --weights, without --resume."
-        )
     model = MaskRCNN.from_checkpoint(checkpoint, "training", checkpoint.parent.parent, **asked)
     _check_data(splits, model.config)
-    _renumber(splits, stored.class_names)
+    _renumber(splits, model.known_class_names())
     return model
 
 
@@ -178,4 +172,5 @@ def record_from_checkpoint(checkpoint: Path) -> RunRecord:
         batch_size=config["IMAGES_PER_GPU"] * max(config["GPU_COUNT"], 1),
         # The checkpoint's own schedule stays, as long as the planned length does.
         schedule={} if "epochs" in plan else None,
+        mirrors=True,
     )

@@ -14,17 +14,22 @@ from mrcnn.datasets.writers import uncertainty
 from mrcnn.geometry.patches import Patches
 from mrcnn.keypoint_layout import KeypointLayout
 from mrcnn.media.growing_table import write_table
-from mrcnn.media.incomplete import IncompleteMark, alone_in
-from mrcnn.media.outputs import writing_results
+from mrcnn.media.outputs import PARTIAL_TABLES, mark_incomplete, writing_results
 from mrcnn.media.planes import Plane
 from mrcnn.media.sources import Skipped, Source, calibration_of
 from mrcnn.media.tables import Extras, Writer, rounded_time
+from mrcnn.outputs.folder import OutputFolder
 from mrcnn.results.measurements import measure
 from mrcnn.results.tracks import Moment, Track, Tracker
 from mrcnn.workflows.detected import Detected
 from mrcnn.workflows.searching import Report, Searched
 
 _TRACK_COLUMNS = "track_id class_id class first_frame last_frame first_time last_time frames mean_score"
+_OPTIONAL_TABLES = predictions.LABEL_NEXT_FILE, predictions.TRACKS_FILE, predictions.TRACK_COUNTS_FILE
+_RUNNING = (
+    f"The run is still going, or was killed. Its rows so far are in {' and '.join(PARTIAL_TABLES)}. "
+    "Any other table here is from an earlier run."
+)
 
 
 @dataclass
@@ -41,16 +46,14 @@ class Wanted:
     @property
     def tables(self) -> list[str]:
         tracks = [predictions.TRACKS_FILE, predictions.TRACK_COUNTS_FILE] if self.tracker else []
-        return [predictions.COUNTS_FILE, *([predictions.LABEL_NEXT_FILE] if self.ranking else []), *tracks]
+        return [*([predictions.LABEL_NEXT_FILE] if self.ranking else []), *tracks]
 
 
 class Recorder:
     """Takes the frames in order, and keeps `run` up to date. Those that could not be used are added to `skipped`."""
 
-    def __init__(
-        self, run: Detected, wanted: Wanted, write: Writer, mark: IncompleteMark, skipped: list[Skipped]
-    ) -> None:
-        self._run, self._wanted, self._write, self._mark, self.skipped = run, wanted, write, mark, skipped
+    def __init__(self, run: Detected, wanted: Wanted, write: Writer, out: OutputFolder, skipped: list[Skipped]) -> None:
+        self._run, self._wanted, self._write, self._out, self.skipped = run, wanted, write, out, skipped
         self._calibration = functools.lru_cache(1)(lambda path, stack: calibration_of(Plane(path, stack=stack)))
         self.scores: list[tuple[str, list[float]]] = []
 
@@ -70,7 +73,8 @@ class Recorder:
         for searched, track_ids in settled:
             frame, pixels, found, capped = searched
             extras = Extras(capped, track_ids, self._measure(searched) if self._wanted.measurements else {})
-            self._mark.set()
+            if not self._run.images:
+                mark_incomplete(self._out, _RUNNING)
             self._write(frame, pixels, found, extras)
             self._run.images += 1
             self._run.objects += len(found["scores"])
@@ -88,53 +92,57 @@ class Recorder:
 
 @contextlib.contextmanager
 def recording(
-    run: Detected, source: Source, wanted: Wanted, names: Sequence[str], layout: KeypointLayout | None, report: Report
+    out: OutputFolder,
+    run: Detected,
+    source: Source,
+    wanted: Wanted,
+    names: Sequence[str],
+    layout: KeypointLayout | None,
+    report: Report,
 ) -> Iterator[Recorder]:
     """Write the folder when the block ends. It is marked as incomplete after an error, or with `run.interruption`."""
-    out, mark, failure = run.folder, IncompleteMark(run.folder), None
-    info, skipped = dict[str, object](), list(source.skipped)
-    with alone_in(out):
-        outdated = [x for x in predictions.SUMMARY_TABLES if x not in wanted.tables and predictions.is_table(out, x)]
-        kinds = {"pictures": wanted.pictures, "frames": wanted.frames}
-        with writing_results(out, source, names, layout, report, info=info, skipped=skipped, **kinds) as write:
-            recorder = Recorder(run, wanted, write, mark, skipped)
+    info, skipped, failure = dict[str, object](), list(source.skipped), None
+    kinds = {"pictures": wanted.pictures, "frames": wanted.frames}
+    with writing_results(out, source, names, layout, report, info=info, skipped=skipped, **kinds) as write:
+        recorder = Recorder(run, wanted, write, out, skipped)
+        try:
             try:
-                try:
-                    yield recorder
-                finally:
-                    recorder.finish()
-            except Exception as error:
-                if not run.images:
-                    raise
-                failure, run.interruption = error, f"It ended in an error: {type(error).__name__}: {error}"
+                yield recorder
+            finally:
+                recorder.finish()
+        except Exception as error:
             if not run.images:
-                raise ValueError(f"No image of {source.files[0]} could be used, so nothing was written.")
-            info["complete"] = not run.interruption
-            for name in outdated:
-                (out / name).unlink(missing_ok=True)
-        if wanted.tracker:
-            _write_tracks(run, wanted.tracker.tracks, names)
-        if wanted.ranking:
-            uncertainty.write_ranking(out / predictions.LABEL_NEXT_FILE, uncertainty.ranked(recorder.scores))
-        if run.interruption:
-            total = source.count or "all the"
-            mark.explain(f"They cover {run.images} of {total} images of {source.files[0]}. {run.interruption}")
-        else:
-            mark.clear()
+                raise
+            failure, run.interruption = error, f"It ended in an error: {type(error).__name__}: {error}"
+        if not run.images:
+            raise ValueError(f"No image of {source.files[0]} could be used, so nothing was written.")
+        info["complete"] = not run.interruption
+        for name in set(_OPTIONAL_TABLES) - set(wanted.tables):
+            out.remove(name)
+    if wanted.tracker:
+        _write_tracks(out, run, wanted.tracker.tracks, names)
+    if wanted.ranking:
+        with out.writing(predictions.LABEL_NEXT_FILE) as path:
+            uncertainty.write_ranking(path, uncertainty.ranked(recorder.scores))
+    if run.interruption:
+        total = source.count or "all the"
+        mark_incomplete(out, f"They cover {run.images} of {total} images of {source.files[0]}. {run.interruption}")
+    else:
+        out.remove(predictions.INCOMPLETE_FILE)
     if failure:
-        report(f"all after the first {run.images} image(s), whose results are in {out}, marked as incomplete.")
+        report(f"all after the first {run.images} image(s), whose results are in {out.path}, marked as incomplete.")
         raise failure
 
 
-def _write_tracks(run: Detected, tracks: Sequence[Track], names: Sequence[str]) -> None:
+def _write_tracks(out: OutputFolder, run: Detected, tracks: Sequence[Track], names: Sequence[str]) -> None:
     def row(track: Track) -> list[object]:
         span = track.first.frame, track.last.frame, rounded_time(track.first.time), rounded_time(track.last.time)
         return [track.id, track.class_id, names[track.class_id], *span, track.frames, round(track.mean_score, 5)]
 
-    write_table(run.folder / predictions.TRACKS_FILE, _TRACK_COLUMNS.split(), map(row, tracks))
+    write_table(out, predictions.TRACKS_FILE, _TRACK_COLUMNS.split(), map(row, tracks))
     counts = Counter(track.class_id for track in tracks)
     totals = [(class_id, name, counts[class_id]) for class_id, name in enumerate(names) if class_id]
-    write_table(run.folder / predictions.TRACK_COUNTS_FILE, ("class_id", "class", "count"), totals)
+    write_table(out, predictions.TRACK_COUNTS_FILE, ("class_id", "class", "count"), totals)
     run.tracked = dict.fromkeys(names[1:], 0)
     for _, name, count in totals:
         run.tracked[name] += count

@@ -1,7 +1,8 @@
 """A finished run, and the files that hold its scores. Importing this loads no TensorFlow."""
 
 import json
-import shutil
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,18 @@ from mrcnn import markup
 from mrcnn.evaluation.analysis import Mistake
 from mrcnn.evaluation.report import Evaluation
 from mrcnn.evaluation.threshold import OperatingPoint
-from mrcnn.files import atomic_path, write_json
+from mrcnn.outputs.folder import OutputFolder, copy_latest
 from mrcnn.training.runs import BEST_FILE
 
 CURVES_FILE = "curves.png"
 METRICS_FILE = "metrics.json"
 PICTURE_FILES = ("detections.png", "precision_recall.png", "confusion.png")
 REPORT_FILE, ERRORS_FILE = REPORT_FILES = ("report.html", "errors.csv")
+SCORE_FILES = (METRICS_FILE, *PICTURE_FILES, *REPORT_FILES)
 # All of a Run, with the curves that metrics.json leaves out.
 RESULT_FILE = "evaluations.json"
 # Stored apart, since earlier versions refuse an Evaluation with fields that they do not know.
-_LATER_FIELDS = ("notes", "errors", "error_costs", "best_f1", "uncapped")
+_LATER_FIELDS = ("notes", "errors", "error_costs", "best_f1", "uncapped", "unscored", "left_out")
 
 
 @dataclass(frozen=True)
@@ -67,22 +69,35 @@ class Run:
         return "".join([markup.lines(self._places()), self.metrics._repr_html_() if self.metrics else "", *pictures])
 
 
-def write_run(run: Run, epoch: int) -> None:
+def write_metrics(out: OutputFolder, scores: dict[str, object]) -> None:
+    with out.writing(METRICS_FILE) as path:
+        path.write_text(json.dumps(scores, indent=2) + "\n")
+
+
+def show_latest(out: OutputFolder, names: Sequence[str]) -> None:
+    """Copy results to the folder above, except where that would replace a file of somebody else's."""
+    if taken := copy_latest(out, names):
+        warnings.warn(
+            f"{out.path.parent} keeps its own {', '.join(taken)}, which mrcnn {out.command} did not write as they are. "
+            f"This run's are only in {out.path}.",
+            stacklevel=1,
+        )
+
+
+def write_run(out: OutputFolder, run: Run, epoch: int) -> None:
     """Store the scores beside the pictures and the report in the run's folder, and copy all to the folder above."""
     if run.metrics is None or run.best_metrics is None:
         raise ValueError(f"The run in {run.folder} has no scores to write. Only the first machine has them.")
     best = {"epoch": run.best_epoch, "checkpoint": BEST_FILE, **run.best_metrics.to_dict()}
     last = {"epoch": epoch, "checkpoint": run.last.name, **run.metrics.to_dict()}
-    write_json(run.folder / METRICS_FILE, last | {"best": best})
+    write_metrics(out, last | {"best": best})
     whole: dict[str, Any] = {"last": run.last.name, "best_epoch": run.best_epoch}
     for name, scores in {"metrics": run.metrics, "best_metrics": run.best_metrics}.items():
         whole[name] = dict(vars(scores))
         whole[f"{name}_analysis"] = {key: whole[name].pop(key) for key in _LATER_FIELDS}
-    with atomic_path(run.folder / RESULT_FILE) as path:
+    with out.writing(RESULT_FILE) as path:
         path.write_text(json.dumps(whole, default=lambda array: array.tolist()))
-    for name in (METRICS_FILE, *PICTURE_FILES, *REPORT_FILES):
-        with atomic_path(run.folder.parent / name) as path:
-            shutil.copyfile(run.folder / name, path)
+    show_latest(out, SCORE_FILES)
 
 
 def read_run(folder: Path) -> Run:

@@ -19,7 +19,7 @@ from mrcnn.config import SETTING_NAMES, SETTINGS, Config
 from mrcnn.datasets.loading import PATHS, as_paths
 from mrcnn.datasets.options import OPTION_NAMES
 from mrcnn.datasets.text import read_text
-from mrcnn.files import atomic_path
+from mrcnn.outputs.folder import OutputFolder
 from mrcnn.setting import describe_type, is_of_type
 from mrcnn.training.run_record import RunRecord
 from mrcnn.weights.sources import is_local
@@ -34,7 +34,8 @@ _Count = Annotated[int, msgspec.Meta(ge=1)]
 _ARGUMENTS: dict[str, Any] = {
     **dict.fromkeys(("out", "model", "weights", "layers", "class_attribute", "masks"), str),
     "data": str | Annotated[list[str], msgspec.Meta(min_length=1)],
-    **dict.fromkeys(("size", "epochs", "replicas"), _Count),
+    **dict.fromkeys(("size", "epochs", "patience", "replicas"), _Count),
+    "flips": Literal["none", "horizontal", "vertical", "both"],
     "seed": Annotated[int, msgspec.Meta(ge=0)],
     "device": Literal["auto", "cpu"],
     "label_values": Literal["objects", "classes"],
@@ -54,6 +55,8 @@ _SAME_AS = {
     "size": ["IMAGE_MIN_DIM", "IMAGE_MAX_DIM", "IMAGE_SCALE"],
     "model": ["weights", "BACKBONE"],
     "weights": ["model"],
+    "flips": ["augmentation"],
+    "augmentation": ["flips"],
 }
 # YAML 1.2's. PyYAML follows 1.1, in which `no` is false, `010` is 8 and `1e-4` is text.
 _SCALARS = {
@@ -162,10 +165,10 @@ def _checked(file: Path, key: str, value: object) -> object:
         raise ValueError(f"{file}: {key} is {value!r}. {error}.") from None
 
 
-def write_config(folder: Path, record: RunRecord, unrecorded: Mapping[str, Any]) -> None:
+def write_config(out: OutputFolder, record: RunRecord, unrecorded: Mapping[str, Any]) -> None:
     """`unrecorded` has the arguments of `train` that `record` does not hold."""
     data, replicas, augmentation = (unrecorded[name] for name in ("data", "replicas", "augmentation"))
-    recorded = ("weights", "size", "epochs", "layers", "seed", *OPTION_NAMES)
+    recorded = ("weights", "size", "epochs", "patience", "layers", "seed", "flips", *OPTION_NAMES)
     paths = list(map(str, as_paths(data))) if isinstance(data, PATHS) else []
     entries: dict[str, Any] = {"data": paths[0] if len(paths) == 1 else paths or None}
     entries |= {name: getattr(record, name) for name in recorded}
@@ -183,5 +186,5 @@ def write_config(folder: Path, record: RunRecord, unrecorded: Mapping[str, Any])
     # By way of JSON, which turns NumPy's numbers into Python's.
     plain = json.loads(json.dumps(entries | record.settings, default=lambda number: number.item()))
     text = yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
-    with atomic_path(folder / CONFIG_FILE) as path:
+    with out.writing(CONFIG_FILE) as path:
         path.write_text(_HEADING + text, encoding="utf-8")

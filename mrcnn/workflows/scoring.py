@@ -5,7 +5,6 @@ import copy
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from PIL import Image
 from mrcnn import datasets
 from mrcnn.config import RESIZING_NAMES, Config
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.loading import PATHS, Paths
+from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths
+from mrcnn.datasets.photos import split_named
 from mrcnn.drawing import sheets
 from mrcnn.drawing.scores import confusion_matrix, precision_recall_curves
 from mrcnn.evaluation.analysis import Analysis
@@ -22,9 +22,9 @@ from mrcnn.evaluation.collecting import collect
 from mrcnn.evaluation.report import Evaluation, check_min_score, evaluation_of
 from mrcnn.evaluation.scenes import count_labels
 from mrcnn.evaluation.stated import Record
-from mrcnn.files import atomic_path, write_json
 from mrcnn.geometry.tiles import tile_boxes
 from mrcnn.keypoint_layout import layout_of
+from mrcnn.outputs.folder import OutputFolder
 from mrcnn.pipeline.placement import tile_side
 from mrcnn.results.detections import Detections
 from mrcnn.results.error_report.page import write_report
@@ -33,7 +33,8 @@ from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored_config import config_to_json, replaced_resizing
 from mrcnn.workflows.arguments import FilePath, check_setting_names
 from mrcnn.workflows.loaded_model import Model, load
-from mrcnn.workflows.results import ERRORS_FILE, METRICS_FILE, PICTURE_FILES, REPORT_FILE
+from mrcnn.workflows.results import ERRORS_FILE, PICTURE_FILES, REPORT_FILE, SCORE_FILES, write_metrics
+from mrcnn.workflows.trained_images import trained_on, without_seen
 
 if TYPE_CHECKING:
     from mrcnn.matterport.mask_rcnn import MaskRCNN
@@ -53,10 +54,12 @@ _copies = weakref.WeakKeyDictionary["MaskRCNN", tuple[dict[str, Any], "MaskRCNN"
 
 def evaluate(
     model: "Model | MaskRCNN | FilePath",
-    data: Dataset | Paths,
+    data: Dataset | Mapping[str, Dataset] | Paths,
     *,
+    split: str | None = None,
+    include_trained: bool = False,
     min_score: float = 0.5,
-    out: FilePath | None = None,
+    out: FilePath | OutputFolder | None = None,
     class_names: Sequence[str] | None = None,
     **settings: Any,
 ) -> Evaluation:
@@ -70,28 +73,55 @@ def evaluate(
 
     Args:
         model: what `load` returns, a MaskRCNN in either mode, or a checkpoint. A model is left as it is.
-        data: a prepared Dataset, or a path or several, of which the validation images are scored, as after `train`.
+        data: a prepared Dataset, a path or several, or the result of `datasets.load_splits`.
+        split: "train", "val", "test" or "all". By default a path's validation images are scored, as after `train`.
+        include_trained: also score the images that the model was trained on. They are left out by default, unless the
+            split is "train" or "all", or `data` is a Dataset of nothing else. The result's `notes` name them.
         min_score: the lowest score that counts for precision, recall, confusion and the list of errors.
         out: a folder for report.html, errors.csv, metrics.json, the plots, and a picture of detections.
         class_names: for a checkpoint that has none, as for `load`.
         settings: any of Config's, in capitals, for this evaluation alone.
     """
     check_setting_names("evaluate", settings)
-    if isinstance(data, PATHS):
-        data = datasets.held_out(datasets.load_splits(data))
-    if isinstance(model, str | os.PathLike):
-        detector = open_for_scoring(model, class_names=class_names, **settings)
-    elif class_names is not None:
+    if class_names is not None and not isinstance(model, str | os.PathLike):
         raise TypeError("class_names is for a checkpoint. For a model, pass it to mrcnn.load.")
-    else:
-        detector = _for_scoring(model.mask_rcnn if isinstance(model, Model) else model, settings)
-    notes = _notes_on_settings(detector)
-    if out is None:
-        return score(detector, data, min_score, notes=notes)[0]
-    folder, title = Path(out).expanduser(), os.path.basename(detector.last_good_checkpoint or "The model")
-    result = score_with_pictures(detector, data, folder, min_score, title=title, notes=notes)
-    write_json(folder / METRICS_FILE, result.to_dict())
-    return result
+    folder = OutputFolder(out, "evaluate") if isinstance(out, str | os.PathLike) else out
+    with folder.claimed() if folder else contextlib.nullcontext():
+        if folder:
+            folder.check(SCORE_FILES)
+        splits = datasets.load_splits(data) if isinstance(data, PATHS) else data
+        dataset = images_to_score(splits, split)
+        if isinstance(model, str | os.PathLike):
+            detector = open_for_scoring(model, class_names=class_names, **settings)
+        else:
+            detector = _for_scoring(model.mask_rcnn if isinstance(model, Model) else model, settings)
+        notes = _notes_on_settings(detector)
+        whole = datasets.choose_split(splits, None) if isinstance(splits, Mapping) else None
+        trained = trained_on(detector.inner_model.provenance, detector.last_good_checkpoint, whole)
+        unseen, seen = without_seen(dataset, trained)
+        is_asked = include_trained or split == UNSPLIT or split_named(split or "") == "train"
+        if seen and (is_asked or (unseen is None and whole is None)):
+            notes.append(f"The model was trained on {seen}, so these scores are higher than new images would give.")
+        elif unseen is None:
+            raise ValueError(
+                f"The model was trained on {seen}, so none is left to score. Evaluate on other images, or pass "
+                "--include-trained (include_trained=True) to score these all the same."
+            )
+        elif seen:
+            dataset = unseen
+            notes.append(f"The model was trained on {seen}, which were left out. --include-trained scores them too.")
+        if folder is None:
+            return score(detector, dataset, min_score, notes=notes)[0]
+        title = os.path.basename(detector.last_good_checkpoint or "The model")
+        result = score_with_pictures(detector, dataset, folder, min_score, title=title, notes=notes)
+        write_metrics(folder, result.to_dict())
+        return result
+
+
+def images_to_score(data: Dataset | Mapping[str, Dataset], split: str | None) -> Dataset:
+    if split:
+        return datasets.choose_split(data if isinstance(data, Mapping) else {UNSPLIT: data}, split)
+    return datasets.held_out(data) if isinstance(data, Mapping) else data
 
 
 def open_for_scoring(checkpoint: FilePath, **settings: Any) -> "MaskRCNN":
@@ -124,6 +154,7 @@ def _for_scoring(model: "MaskRCNN", settings: Mapping[str, Any]) -> "MaskRCNN":
     detector = _copies[model][1]
     copy_weights(model.inner_model, detector.inner_model)
     detector.class_names, detector.last_good_checkpoint = model.class_names, model.last_good_checkpoint
+    detector.inner_model.provenance = model.inner_model.provenance
     return detector
 
 
@@ -134,7 +165,7 @@ def score(
     pictures: int = 0,
     *,
     analyse: bool = True,
-    folder: Path | None = None,
+    folder: OutputFolder | None = None,
     title: str = "The model",
     notes: Sequence[str] = (),
 ) -> tuple[Evaluation, list[Image.Image]]:
@@ -143,6 +174,7 @@ def score(
     With `analyse` the errors are sorted too, and a `folder` gets REPORT_FILES, in which the model is called `title`.
     """
     from mrcnn.inference.limit import recording_capped
+    from mrcnn.matterport.mask_rcnn import MaskRCNN
 
     check_min_score(min_score)
     tiles, names = list[Image.Image](), model.class_names or dataset.class_names
@@ -150,11 +182,14 @@ def score(
     if len(names) < model.config.NUM_CLASSES:
         names = model.known_class_names()
 
+    # Full masks would not fit for a crowded image, but the methods of a matterport subclass know no other form.
+    is_plain = all(getattr(type(model), name) is getattr(MaskRCNN, name) for name in ("detect", "unmold_detections"))
+    form: dict[str, Any] = {"masks": "patches"} if is_plain or model.config.IMAGE_SCALE else {}
+
     def detect(image: np.ndarray) -> dict[str, np.ndarray]:
         # Unsure detections fill the slots as a matter of course, so a warning would say nothing.
         with recording_capped(warn=False) as capped:
-            # Tiles give thousands of detections, whose full masks would not fit. A subclass may not know the argument.
-            found = (model.detect([image], masks="patches") if model.config.IMAGE_SCALE else model.detect([image]))[0]
+            found = model.detect([image], **form)[0]
         filled.append(any(capped))
         if len(tiles) < pictures:
             sure = Detections(np.asarray(image), found, names, layout)[found["scores"] >= min_score]
@@ -168,23 +203,23 @@ def score(
     result = evaluation_of(collected, min_score, analysis)
     result.notes += [*notes, *(_notes_on_slots(analysis, model.config, min_score) if any(filled) else ())]
     if folder:
-        write_errors(folder / ERRORS_FILE, result.errors)
-        write_report(folder / REPORT_FILE, title, result, analysis, dataset.load_image)
+        with folder.writing(ERRORS_FILE) as path:
+            write_errors(path, result.errors)
+        with folder.writing(REPORT_FILE) as path:
+            write_report(path, title, result, analysis, dataset.load_image)
     return result, tiles
 
 
 def score_with_pictures(
     model: "MaskRCNN",
     dataset: Dataset,
-    folder: Path,
+    folder: OutputFolder,
     min_score: float = 0.5,
     *,
     title: str = "The model",
     notes: Sequence[str] = (),
 ) -> Evaluation:
     """Score `model`, and write PICTURE_FILES and REPORT_FILES to `folder`."""
-    # Before the long part, in case it cannot be made.
-    folder.mkdir(parents=True, exist_ok=True)
     result, tiles = score(model, dataset, min_score, _ON_THE_SHEET, folder=folder, title=title, notes=notes)
     savers: list[Any] = [
         sheets.contact_sheet(tiles).save,
@@ -192,7 +227,7 @@ def score_with_pictures(
         confusion_matrix(result).savefig,
     ]
     for name, save in zip(PICTURE_FILES, savers, strict=True):
-        with atomic_path(folder / name) as path:
+        with folder.writing(name) as path:
             save(path)
     return result
 

@@ -1,11 +1,13 @@
 """Giving a finished run's checkpoints the score from which they detect best."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.evaluation.report import SURELY_LIKELIEST, Evaluation
+from mrcnn.outputs.folder import OutputFolder
 from mrcnn.weights.h5 import read_h5, read_training_state, write_h5
 from mrcnn.workflows import scoring
 
@@ -24,14 +26,18 @@ def detection_settings(
         return settings
     # Scoring keeps every class of an ROI. Under a half, that finds more than keeping its likeliest class does.
     if best.threshold < SURELY_LIKELIEST and settings.setdefault(CLASSES, "every") != "every":
-        best = scoring.evaluate(detector, validation, DETECTION_CLASSES=settings[CLASSES]).best_f1
+        best = scoring.evaluate(detector, validation, include_trained=True, DETECTION_CLASSES=settings[CLASSES]).best_f1
     return settings | ({THRESHOLD: best.threshold} if best else {})
 
 
-def store_settings(checkpoint: Path, settings: Mapping[str, object]) -> None:
-    """Replace the file by one with these settings, and the same weights and training state."""
+def store_settings(checkpoint: Path, settings: Mapping[str, object], out: OutputFolder | None = None) -> None:
+    """Replace the file by one with these settings, and the same weights and training state.
+
+    Pass the folder as `out` if its manifest lists the file.
+    """
     stored = read_h5(checkpoint)
     if stored.config and stored.config != (config := stored.config | dict(settings)):
         stored.config = config
-        write_h5(checkpoint, stored, read_training_state(checkpoint))
+        with out.writing(checkpoint.name) if out else contextlib.nullcontext(checkpoint) as path:
+            write_h5(path, stored, read_training_state(checkpoint))
         print(f"{checkpoint.name} now detects from a score of {config.get(THRESHOLD)}.", flush=True)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,18 @@ import keras
 from mrcnn.config import PART_NAMES, Config, loss_names
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.drawing.scores import training_curves
-from mrcnn.files import atomic_path, write_json
+from mrcnn.files import write_json
 from mrcnn.matterport.mask_rcnn import MaskRCNN
 from mrcnn.network.variables import flat_variables
+from mrcnn.outputs.folder import OutputFolder
+from mrcnn.training.run_record import RunRecord
 from mrcnn.training.runs import BEST_FILE, HISTORY_FILE
 from mrcnn.training.state import TrainingState
 from mrcnn.training.tensorboard_log import TensorBoardLog
 from mrcnn.weights.h5 import read_h5, read_training_state, write_h5
 from mrcnn.workflows import scoring
 from mrcnn.workflows.arguments import FilePath
-from mrcnn.workflows.results import CURVES_FILE
+from mrcnn.workflows.results import CURVES_FILE, show_latest
 
 _IN_TENSORBOARD = 4  # images
 
@@ -46,13 +47,14 @@ def _stored_logs(checkpoint: Path, config: Config) -> Mapping[str, float]:
 class TrackValidation(keras.callbacks.Callback):
     """After each epoch, log its checkpoint's AP on `dataset`, redraw the curves, and give TensorBoard pictures.
 
-    The run folder gets HISTORY_FILE, CURVES_FILE, and as BEST_FILE the weights with the highest `criterion`, across
-    resuming too. `curves` gets a copy of the picture. `plan` is kept in the history: the run's epochs and layers.
+    The run's folder `out` gets HISTORY_FILE, CURVES_FILE, and as BEST_FILE the weights with the highest `criterion`,
+    across resuming too. The history keeps the run's epochs and layers, and training stops when its patience ends.
     """
 
-    def __init__(self, trained: MaskRCNN, dataset: Dataset, curves: Path, plan: dict[str, Any]) -> None:
+    def __init__(self, trained: MaskRCNN, dataset: Dataset, out: OutputFolder, record: RunRecord) -> None:
         super().__init__()
-        self.trained, self.dataset, self.curves, self.plan = trained, dataset, curves, plan
+        self.trained, self.dataset, self.out, self.patience = trained, dataset, out, record.patience
+        self.plan = {"epochs": record.epochs, "layers": record.layers}
         self.criterion = "keypoint" if trained.config.NUM_KEYPOINTS else "mask" if trained.config.USE_MASKS else "box"
         self.detector: MaskRCNN | None = None
         self._detector_config: dict[str, Any] | None = None
@@ -61,7 +63,10 @@ class TrackValidation(keras.callbacks.Callback):
     @property
     def best(self) -> dict[str, Any]:
         """The logs of the best epoch; of equals, the latest."""
-        return max(reversed(self.epochs), key=lambda row: row.get(f"val_{self.criterion}_AP") or 0)
+        return max(reversed(self.epochs), key=self._ap)
+
+    def _ap(self, logs: Mapping[str, float | None]) -> float:
+        return logs.get(f"val_{self.criterion}_AP") or 0
 
     def detector_for(self, checkpoint: Path) -> MaskRCNN:
         """`open_for_scoring`, with one model for all the checkpoints that have the same settings."""
@@ -93,9 +98,18 @@ class TrackValidation(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.catch_up()
+        self._stop_without_progress()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         logs.update({name: value for name, value in self._score(epoch + 1, logs).items() if value is not None})
+        self._stop_without_progress()
+
+    def _stop_without_progress(self) -> None:
+        if self.patience and self.epochs:
+            last_rise = max(self.epochs, key=self._ap)["epoch"]
+            if self.epochs[-1]["epoch"] - last_rise >= self.patience:
+                print(f"Stopping, as the validation {self.criterion} AP has not risen since epoch {last_rise}.")
+                self.model.stop_training = True
 
     def _checkpoint(self, epoch: int) -> Path:
         return Path(self.trained.checkpoint_for(epoch))
@@ -112,10 +126,9 @@ class TrackValidation(keras.callbacks.Callback):
         self.epochs = sorted([*self.epochs, {"epoch": epoch, **losses, **scores}], key=lambda row: row["epoch"])
         if is_best := self.best["epoch"] == epoch:
             self._keep_as_best(epoch)
-        with atomic_path(own_curves := Path(self.trained.log_dir, CURVES_FILE)) as path:
+        with self.out.writing(CURVES_FILE) as path:
             training_curves(self.epochs).savefig(path)
-        with atomic_path(self.curves) as path:
-            shutil.copyfile(own_curves, path)
+        show_latest(self.out, [CURVES_FILE])
         # Last, so that after a kill anywhere above the epoch is scored again.
         self._write_history()
         summary = " ".join(f"{name[4:]} {value or 0:.3f}" for name, value in scores.items())
@@ -123,7 +136,8 @@ class TrackValidation(keras.callbacks.Callback):
         return scores
 
     def _keep_as_best(self, epoch: int) -> None:
-        write_h5(Path(self.trained.log_dir, BEST_FILE), read_h5(self._checkpoint(epoch)))
+        with self.out.writing(BEST_FILE) as path:
+            write_h5(path, read_h5(self._checkpoint(epoch)))
 
     def _write_history(self) -> None:
         write_json(Path(self.trained.log_dir, HISTORY_FILE), {"plan": self.plan, "epochs": self.epochs})

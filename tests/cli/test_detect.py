@@ -132,7 +132,8 @@ def test_an_input_is_never_overwritten(detect, photos, tmp_path, capsys):
     assert contents(tmp_path) == before
     (link := tmp_path / "out/drawn/=a_detected.png").unlink()
     link.symlink_to(photos / "b/a.png")
-    assert detect(photos) == 0
+    assert detect(photos) == 1
+    assert link.is_symlink()
     assert contents(photos).items() <= before.items()
 
 

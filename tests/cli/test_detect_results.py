@@ -21,8 +21,8 @@ from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.drawing.colors import class_color
 from mrcnn.inference.limit import InstanceLimitWarning
 from mrcnn.media.growing_table import growing_table
-from mrcnn.media.incomplete import alone_in
 from mrcnn.media.sources import open_source
+from mrcnn.outputs.folder import OutputFolder
 from tests.clips import Mover, draw, write_clip
 from tests.datasets import exports
 from tests.support import ROOT, TRAINED_BY_RECIPE, Data
@@ -172,7 +172,7 @@ def test_an_export_that_is_not_this_runs_is_pointed_out(model, photos, out, monk
 
 
 def test_a_table_that_widens_keeps_its_earlier_rows(tmp_path):
-    with growing_table(tmp_path / "a.csv") as table:
+    with OutputFolder(tmp_path, "detect").claimed() as out, growing_table(out, "a.csv") as table:
         table.add([("image", ['a "\r\n b', "=c"]), ("x", [1, 2.5])])
         table.add([("image", ["d"]), ("y", [3])])
     rows = [list(row.values()) for row in rows_of(tmp_path / "a.csv")]
@@ -226,7 +226,7 @@ def test_what_cannot_work_is_refused_before_the_model_is_opened(refusal, photos,
     exports.write(out / "via/mine.json", "mine")
     assert "mine.json" in refusal(photos, "--format", "via")
     exports.write(out / "counts.csv", "image,total\n")
-    assert "counts.csv is not an earlier result" in refusal(photos)
+    assert "counts.csv was not written by mrcnn detect" in refusal(photos)
 
 
 @pytest.mark.parametrize("format", WRITTEN_FORMATS)
@@ -274,7 +274,8 @@ def test_a_run_that_ends_early_is_kept_and_marked_until_one_finishes(
     assert detect(clip) == 0
     assert document(out)["info"]["complete"] is True
     assert document(out)["info"]["description"].endswith(f"mask-rcnn {mrcnn.__version__}")
-    assert sorted(x.name for x in out.iterdir()) == ["counts.csv", "detections.csv", "detections.json", "drawn"]
+    left = sorted(x.name for x in out.iterdir())
+    assert left == [".written-by-mrcnn-detect", "counts.csv", "detections.csv", "detections.json", "drawn"]
 
 
 def test_from_python_ctrl_c_is_raised_once_the_results_are_safe(model, photos, out, monkeypatch):
@@ -288,7 +289,7 @@ def test_from_python_ctrl_c_is_raised_once_the_results_are_safe(model, photos, o
 
 
 def test_two_runs_do_not_share_a_folder(model, photos, out):
-    with alone_in(out), pytest.raises(RuntimeError, match="Another run"):
+    with OutputFolder(out, "detect").claimed(), pytest.raises(RuntimeError, match="Another run"):
         mrcnn.detect(model, photos, out)
 
 
@@ -312,4 +313,4 @@ def test_a_killed_run_leaves_its_rows_and_the_mark_and_the_next_one_clears_up(de
     assert detect(clip) == 0
     assert rows_of(out / "detections.csv")[: len(rows)] == rows
     left = sorted(x.name for x in out.rglob("*") if x.is_file())
-    assert left == ["a_detected.mp4", "counts.csv", "detections.csv", "detections.json"]
+    assert left == [".written-by-mrcnn-detect", "a_detected.mp4", "counts.csv", "detections.csv", "detections.json"]

@@ -32,7 +32,7 @@ def test_corrections_are_never_replaced(tmp_path, name):
     (out / "notes").mkdir()
     (out / name).write_text("corrected")
     before = snapshot(tmp_path)
-    with pytest.raises(FileExistsError, match=f"may be corrections: {name}"):
+    with pytest.raises(FileExistsError, match=f"{name} (has been changed|was not written).*not replaced"):
         datasets.write(Given([AWKWARD]), out, "labelme")
     assert snapshot(tmp_path) == before
 
@@ -46,7 +46,7 @@ def test_the_source_and_other_folders_are_left_alone(tmp_path, monkeypatch):
     for data, out, message in [
         (source, source, "holds the source"),
         (source, source / "yolo", "would be read as part of it"),
-        (source, other, "already holds a.png"),
+        (source, other, "a.png was not written by mrcnn"),
         (source, other / "a.png", "is a file"),
         (source, ".", "current folder"),
         (datasets.load(export), export, "the data's own photo"),

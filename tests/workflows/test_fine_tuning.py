@@ -27,6 +27,7 @@ def run(tmp_path_factory):
     ruin = keras.callbacks.LearningRateScheduler(lambda epoch: [1e-6, 0.05][epoch])
     options = {"weights": TRAINED, "size": 64, "epochs": 2, "layers": "mrcnn_.*", "TRAIN_ROIS_PER_IMAGE": 16}
     options |= {"OPTIMIZER": "adamw", "LR_SCHEDULE": "cosine", "EMA_DECAY": 0.5, "IMAGES_PER_GPU": 2}
+    options |= {"KEEP_CHECKPOINTS": None}
     out = tmp_path_factory.mktemp("out")
     return train(Data(6), Data(4), out=out, augmentation=[], callbacks=[ruin], **options, **SETTINGS)
 
