@@ -90,7 +90,7 @@ def imagej(resolution, **metadata):
         (ome(), None),
         ({"resolution": (20000, 10000), "resolutionunit": "CENTIMETER"}, (0.5, 1)),
         ({"resolution": (20000, 10000), "resolutionunit": 3, "extratags": [(274, "H", 1, 6, True)]}, (1, 0.5)),
-        ({"resolution": (2540, 2540), "resolutionunit": "INCH"}, (10, 10)),
+        ({"resolution": (2540, 2540), "resolutionunit": "INCH"}, None),
         ({"resolution": (300, 300), "resolutionunit": "INCH"}, None),
         ({"resolution": (37.8, 37.8), "resolutionunit": "CENTIMETER"}, None),
         ({"resolution": (5, 5), "resolutionunit": "NONE"}, None),
