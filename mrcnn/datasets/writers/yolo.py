@@ -50,6 +50,7 @@ class YoloWriter(Writer):
         if "train" in self._splits and "val" not in self._splits:
             advice += (
                 " It needs validation images, and none could be held out, as there are too few that people labelled. "
-                "Once you have corrected or added some, `mrcnn dataset` with --format yolo divides this folder."
+                "Correct or add some, in a video all the frames of a scene, and write this folder again with "
+                "`mrcnn dataset --format yolo`."
             )
         return advice
