@@ -24,6 +24,8 @@ nav:
       - Python API: api.md
       - settings.md
       - datasets.md
+      - splits.md
+      - outputs.md
       - augmentation.md
       - backbones.md
       - optimizers.md

@@ -77,7 +77,8 @@ KILLED = """
 import pathlib, signal, sys
 from mrcnn.outputs.folder import OutputFolder
 root = pathlib.Path(sys.argv[1])
-with OutputFolder(root / "results", "detect").claimed() as out, OutputFolder(root / "set", "dataset").replacing() as new:
+results, dataset = OutputFolder(root / "results", "detect"), OutputFolder(root / "set", "dataset")
+with results.claimed() as out, dataset.replacing() as new:
     (new / "photo.png").write_text("half of a dataset")
     with out.writing("done.png") as path:
         path.write_text("whole")
