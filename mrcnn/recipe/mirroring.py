@@ -34,8 +34,13 @@ _CLEAR_MAJORITY = 0.7
 _ROUNDING = 0.02  # Rounding an outline to pixels gives thumbnails up to this mean squared difference.
 
 
-def reason_not_to_mirror(dataset: Dataset, config: Config) -> str | None:
-    """The end of a sentence that names the classes which a left-right mirror would mix up, or None."""
+def reason_not_to_mirror(dataset: Dataset, config: Config, own_labels: Sequence[str] = ()) -> str | None:
+    """The end of a sentence that says what a left-right mirror would mix up, or None.
+
+    `own_labels` names the labels that a user's own heads read.
+    """
+    if own_labels:
+        return f"nothing says how the labels of your own head change in a mirror: {some(own_labels)}"
     names = list(dataset.class_names)
     if sided := _sided_names(names[1:]):
         return f"the names of these classes depend on left and right: {some(sided)}"

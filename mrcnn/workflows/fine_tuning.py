@@ -202,9 +202,9 @@ def _fine_tune(
             from mrcnn.workflows.recipe_model import build_model
 
             model = build_model(folder, checkpoint, record, splits, settings)
-            _record_provenance(model, record, splits)
+            notes = _record_provenance(model, record, splits)
             if own:
-                return _train_and_score(model, own, record, splits, augmentation, callbacks, unrecorded)
+                return _train_and_score(model, own, record, splits, augmentation, callbacks, unrecorded, notes)
             _train(model, record, splits, augmentation, callbacks)
             return Run(folder, Path(model.last_good_checkpoint or folder))
 
@@ -308,30 +308,35 @@ def _divide(
     return splits
 
 
-def _record_provenance(model: "MaskRCNN", record: RunRecord, splits: dict[str, Dataset]) -> None:
-    """Tell the checkpoints what trains them, and take the images that do, or did, out of the validation set."""
+def _record_provenance(model: "MaskRCNN", record: RunRecord, splits: dict[str, Dataset]) -> list[str]:
+    """Tell the checkpoints what trains them, and take the images that do, or did, out of the validation set.
+
+    Returns the notes that belong with the run's scores.
+    """
     inherited = model.inner_model.provenance
     earlier = trained_on(inherited, record.weights)
     images = tuple(filter(None, dict.fromkeys([*earlier, *fingerprints(splits["train"])])))
     model.inner_model.provenance = Provenance(images, tuple(sorted(record.settings)))
     if record.samples is None:  # A run of an earlier release keeps the images on which its epochs were compared.
-        return
+        return []
     unseen, seen = without_seen(splits["val"], images)
+    if not seen:
+        return []
     if unseen is None:
-        warnings.warn(
-            "Every validation image is trained on, in this run or by its starting weights, so the scores will say "
-            "nothing about new images. Add validation images that the model has not seen.",
-            stacklevel=4,
-        )
-    elif seen:
-        print(f"Validation leaves out {seen}, as this run or its starting weights trained on them.", flush=True)
-        splits["val"] = unseen
+        note = f"The model was trained on {seen} of validation, so these scores are higher than new images would give."
+        warnings.warn(note, stacklevel=4)
+    else:
+        note = f"Validation leaves out {seen}, as this run or its starting weights trained on them."
+        print(note, flush=True)
+        splits.update(val=unseen, scored=without_seen(splits["scored"], images)[0] or unseen)
+    return [note]
 
 
 def _augmentation(model: "MaskRCNN", record: RunRecord, training: Dataset) -> Sequence[object]:
     """The recipe's augmentation, with the flips that were asked for or else those that suit the classes."""
     if record.mirrors is None and record.flips is None:
-        record.mirrors = not (reason := recipe.reason_not_to_mirror(training, model.config))
+        labels = [name for name in model.network.labels if name != "keypoints"]
+        record.mirrors = not (reason := recipe.reason_not_to_mirror(training, model.config, labels))
         if reason:
             print(f"Images are not mirrored, as {reason}. --flips horizontal would mirror them.", flush=True)
     return recipe.augmentation(model.config, record.flips or (None if record.mirrors else "none"))
@@ -358,13 +363,14 @@ def _train_and_score(
     augmentation: Any,
     callbacks: Callbacks,
     unrecorded: Mapping[str, Any],
+    notes: Sequence[str],
 ) -> Run:
     """The first machine's part. The record says "finished" only when all results have been written."""
     import keras
 
     from mrcnn.workflows.tracking import TrackValidation
 
-    folder, validation = out.path, splits["val"]
+    folder, validation = out.path, splits["scored"]
     runs.remove_partial_files(str(folder))
     record.finished_epochs = 0
     if record.least_images_in_an_epoch and record.epochs != recipe.EPOCHS:
@@ -379,9 +385,8 @@ def _train_and_score(
 
     # Not sooner, or a mistyped argument that `train` refuses would be stored as the run's.
     recorder = keras.callbacks.LambdaCallback(on_train_begin=store_arguments)
-    tracked = subset(
-        validation, range(0, validation.num_images, math.ceil(validation.num_images / _TRACKED_IMAGES) or 1)
-    )
+    count = splits["val"].num_images
+    tracked = subset(splits["val"], range(0, count, math.ceil(count / _TRACKED_IMAGES) or 1))
     tracker = TrackValidation(model, tracked, out, record)
     _train(model, record, splits, augmentation, [recorder, tracker, *callbacks])
 
@@ -390,10 +395,10 @@ def _train_and_score(
         raise RuntimeError(f"A callback stopped the run in {folder} before an epoch ended, so nothing can be scored.")
     epoch, last = model.epoch, Path(model.last_good_checkpoint)
     best, best_epoch, detector = folder / runs.BEST_FILE, tracker.best["epoch"], tracker.detector_for(last)
-    metrics = best_metrics = scoring.score_with_pictures(detector, validation, out, title=last.name)
+    metrics = best_metrics = scoring.score_with_pictures(detector, validation, out, title=last.name, notes=notes)
     last_settings = best_settings = detection_settings(detector, validation, metrics, record.settings)
     if best_epoch != epoch:
-        best_metrics = scoring.score(detector := tracker.detector_for(best), validation)[0]
+        best_metrics = scoring.score(detector := tracker.detector_for(best), validation, notes=notes)[0]
         best_settings = detection_settings(detector, validation, best_metrics, record.settings)
     # A run that began without that file may have been given a threshold, of which only its checkpoints know.
     if (folder / run_config.CONFIG_FILE).exists():

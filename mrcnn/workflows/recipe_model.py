@@ -37,14 +37,19 @@ def _update(config: Config, *layers: Mapping[str, Any]) -> None:
 
 
 def _check_data(splits: dict[str, Dataset], config: Config) -> Report:
-    """Report what is wrong before the first step, and take the images that cannot be loaded out of `splits`."""
+    """Report what is wrong before the first step, and take the images that cannot be loaded out of `splits`.
+
+    The validation images as they were are added under "scored", so that the final scores count those as missed.
+    """
     report = check(splits, config, limit=_CHECKED_IMAGES)
     for line in summarise(problem for problem in report.problems if problem.kind not in _HARMLESS):
         warnings.warn(line, stacklevel=1)
+    scored = splits["val"]
     for split, dataset in splits.items():
         if unusable := set(report.unusable[split]):
             splits[split] = subset(dataset, (x for x in range(dataset.num_images) if x not in unusable))
             print(f"Left out {len(unusable)} image(s) of {split} that cannot be loaded. See mrcnn check.")
+    splits["scored"] = scored
     if report.splits["train"].instances == report.splits["train"].crowds:
         raise ValueError("The training images have no objects. See mrcnn check; a Caffe database holds no masks.")
     return report
