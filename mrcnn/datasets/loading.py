@@ -17,7 +17,7 @@ from mrcnn.datasets.dataset import Dataset, with_images
 from mrcnn.datasets.options import Options
 from mrcnn.datasets.origins import add_origins, unchanged_predictions
 from mrcnn.datasets.photos import listings_remembered, split_named
-from mrcnn.datasets.predictions import is_table
+from mrcnn.datasets.predictions import is_predictions
 from mrcnn.datasets.problems import Problem, some, summarise
 from mrcnn.datasets.records import Annotations, Photo
 from mrcnn.datasets.sources import UNSPLIT
@@ -174,7 +174,7 @@ def _with_more_held_out(
 def _is_predicted(annotations: Annotations) -> bool:
     """A model may have found nothing at all."""
     has_scores = any(each.score is not None for photo in annotations.photos for each in photo.instances)
-    return has_scores or is_table(annotations.source.parent, annotations.source.name)
+    return has_scores or is_predictions(annotations.source)
 
 
 def _common_layout(files: Sequence[Annotations], problems: list[Problem]) -> KeypointLayout | None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from mrcnn.evaluation.overlaps import MATCHING_IOU, Touching, greedy_matches, touching_of
-from mrcnn.evaluation.overlaps import overlaps_of as overlaps_of
 from mrcnn.evaluation.records import Records
 from mrcnn.evaluation.stated import Record
 

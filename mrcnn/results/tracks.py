@@ -10,7 +10,6 @@ import numpy as np
 
 from mrcnn.geometry.patches import Patches
 
-GAP = None  # as a Tracker's `gap`, it asks for the default
 _GAP_SECONDS, _SHORTEST_GAP = 1.0, 3  # the default gap, and the fewest frames that it has
 # The motion model was tuned at this rate, at which an object is confirmed by this many frames.
 _USUAL_RATE, MIN_FRAMES = 30.0, 5

@@ -21,7 +21,7 @@ from mrcnn.datasets.predictions import COCO_FILE, COUNTS_FILE, INCOMPLETE_FILE
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.stacks import check_stack_value
 from mrcnn.datasets.writers import WRITTEN_FORMATS
-from mrcnn.datasets.writers.destination import destination
+from mrcnn.datasets.writers.destination import check_destination
 from mrcnn.geometry.tiles import tile_boxes
 from mrcnn.media import outputs, sources
 from mrcnn.outputs.folder import OutputFolder
@@ -171,7 +171,7 @@ def run_detection(
         also = [*wanted.tables, *filter(None, [request.format])]
         outputs.check_room(out, [*source.files, *checkpoints], also, pictures=wanted.pictures, frames=wanted.frames)
         if request.format:
-            destination(out.path / request.format).check_whole()
+            check_destination(out.path / request.format, [out.path / COCO_FILE])
         model = open_model()
         if request.overlap is not None and not request.tile:
             if not (side := tile_side(model.config)):

@@ -294,14 +294,14 @@ def _divide(
     """The record's "train" and "val" images. A record without a split gets today's."""
     division = Division(data, validation, **record.data_options())
     is_first = record.split is None
-    record.split = record.split or division.names()
+    record.split = record.split or division.names(has_begun=say_if_unknown)
     splits, changes = division.keep_to(record.split)
     how = ", held out as `mrcnn evaluate --split val` does" if division.held_out and not changes else ""
     counts = f"{splits['train'].num_images} training and {splits['val'].num_images} validation images{how}"
     print(f"{counts}. Classes: {', '.join(splits['train'].class_names[1:])}", flush=True)
     if is_first and say_if_unknown:
         changes.append(
-            "The run did not store its split. It keeps today's, which is its own if the images are the same."
+            "The run did not store its split, so it is divided as it was when it began, if the images are the same."
         )
     for change in changes:
         warnings.warn(change, stacklevel=3)

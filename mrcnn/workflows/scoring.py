@@ -14,6 +14,7 @@ from mrcnn import datasets
 from mrcnn.config import RESIZING_NAMES, Config
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths
+from mrcnn.datasets.origins import unchanged_predictions
 from mrcnn.datasets.photos import split_named
 from mrcnn.drawing import sheets
 from mrcnn.drawing.scores import confusion_matrix, precision_recall_curves
@@ -110,6 +111,8 @@ def evaluate(
         elif seen:
             dataset = unseen
             notes.append(f"The model was trained on {seen}, which were left out. --include-trained scores them too.")
+        if predicted := unchanged_predictions(dataset, range(dataset.num_images)):
+            notes.append(f"The labels of {len(predicted)} image(s) are a model's own outlines, and nobody's truth.")
         if folder is None:
             return score(detector, dataset, min_score, notes=notes)[0]
         title = os.path.basename(detector.last_good_checkpoint or "The model")

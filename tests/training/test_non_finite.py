@@ -104,6 +104,6 @@ def test_a_validation_image_with_nan_is_named_and_left_out_of_the_loss(tmp_path,
 
 def test_an_image_with_nan_is_named_and_the_rest_are_scored():
     model, data = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu"), Data(3, {2: "nan"})
-    with pytest.warns(UserWarning, match=r"not scored: image 2 \(shapes 2\).*NaN"):
+    with pytest.warns(UserWarning, match=r"count as missed: image 2: .*NaN"):
         result = evaluate(model, data)
-    assert result.to_dict() == evaluate(model, Data(2)).to_dict()
+    assert (result.images, list(result.unscored)) == (3, ["2"])

@@ -11,7 +11,6 @@ from mrcnn.datasets.dataset import Dataset, with_images
 from mrcnn.datasets.image_names import name_of
 from mrcnn.datasets.loading import PATHS, Paths, as_paths, choose_split, load_splits
 from mrcnn.datasets.photos import split_named
-from mrcnn.datasets.predictions import holds_predictions
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.sources import UNSPLIT
 from mrcnn.datasets.splits import Sides, divide, keep_apart
@@ -46,28 +45,27 @@ def write(data: Data, out: str | os.PathLike[str], format: str, **options: str |
 
     Args:
         data: what `load` takes, which may be a detections.json; a prepared Dataset; or several by their splits' names.
-        out: a folder that is new, empty, or an earlier export that nobody has changed. It is written atomically.
+        out: a folder that is new, empty, or an unchanged export of the same data. It is written atomically.
         format: "coco-polygons", "labelme", "yolo", "via", "cvat", "label-studio" or "labels".
         options: the keywords of `load`, if `data` is a path.
 
     Raises:
-        FileExistsError: `out` holds other files, or labels that were edited.
+        FileExistsError: `out` holds other files, labels that were edited, or an export of other data.
     """
     if format not in WRITTEN_FORMATS:
         raise ValueError(f"format: expected one of {', '.join(WRITTEN_FORMATS)}, received {format!r}.")
     out = Path(os.path.abspath(os.path.expanduser(out)))
-    if isinstance(data, PATHS):
-        _check_apart(as_paths(data), out)
+    if sources := as_paths(data) if isinstance(data, PATHS) else []:
+        destination.check_destination(out, sources)
     entries = _entries(_splits(data, options))
-    if inside := _first_photo_in(out, entries):
-        raise ValueError(f"{out} holds the data's own photo {inside.name}, and would be replaced. Name a new folder.")
+    files = [file for _, dataset, image_id in entries if (file := photos.source_file(dataset, image_id))]
     notes: list[str] = []
     if format == "yolo":
         entries, notes = _with_validation(entries)
     first = entries[0][1]
     boxes_alone = all(has_boxes_alone(dataset) for _, dataset, _ in entries)
     classes, written = names.writable_classes(first.class_names[1:]), Written(out, format)
-    with destination.replacing(out) as scratch:
+    with destination.replacing(out, sources, files) as scratch:
         writer = _WRITERS[format](scratch, out, classes, first.keypoint_layout, boxes_alone)
         renamed = sum(old != new for old, new in zip(first.class_names[1:], classes, strict=True))
         writer.notes["class name(s) were blank, repeated or had control characters, and were changed"] = renamed
@@ -158,21 +156,6 @@ def _record_origins(writer: Writer, entries: Sequence[_Entry], predicted: Sequen
                 images[stem].drawn = origins.drawn_objects(back, image_id)
     if known := {stem: origin for stem, origin in images.items() if origin != origins.Origin()}:
         origins.write_origins(writer.folder, writer.classes, known)
-
-
-def _check_apart(sources: Sequence[Path], out: Path) -> None:
-    for source in (path.resolve() for path in sources):
-        if source.is_relative_to(out.resolve()):
-            raise ValueError(f"{out} holds the source {source.name}, and would be replaced. Name a new folder.")
-        if out.resolve().is_relative_to(source) and not holds_predictions(out.parent):
-            raise ValueError(f"{out} is inside {source}, and would be read as part of it. Name a folder outside it.")
-
-
-def _first_photo_in(out: Path, entries: Sequence[_Entry]) -> Path | None:
-    files = filter(None, (photos.source_file(dataset, image_id) for _, dataset, image_id in entries))
-    return (
-        next((file for file in files if file.resolve().is_relative_to(out.resolve())), None) if out.exists() else None
-    )
 
 
 def _scores(dataset: Dataset, image_id: int) -> list[float] | None:
