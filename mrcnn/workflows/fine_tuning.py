@@ -381,7 +381,8 @@ def _train_and_score(
         write_record(folder, record)
         # Runs from format 1 have no config.yaml, and their record is too short to write one.
         if model.last_good_checkpoint is None or (folder / run_config.CONFIG_FILE).exists():
-            run_config.write_config(out, record, unrecorded)
+            with out.writing(run_config.CONFIG_FILE) as path:
+                run_config.write_config(path, record, unrecorded)
 
     # Not sooner, or a mistyped argument that `train` refuses would be stored as the run's.
     recorder = keras.callbacks.LambdaCallback(on_train_begin=store_arguments)

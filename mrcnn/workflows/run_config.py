@@ -19,7 +19,6 @@ from mrcnn.config import SETTING_NAMES, SETTINGS, Config
 from mrcnn.datasets.loading import PATHS, as_paths
 from mrcnn.datasets.options import OPTION_NAMES
 from mrcnn.datasets.text import read_text
-from mrcnn.outputs.folder import OutputFolder
 from mrcnn.setting import describe_type, is_of_type
 from mrcnn.training.run_record import RunRecord
 from mrcnn.weights.sources import is_local
@@ -165,7 +164,7 @@ def _checked(file: Path, key: str, value: object) -> object:
         raise ValueError(f"{file}: {key} is {value!r}. {error}.") from None
 
 
-def write_config(out: OutputFolder, record: RunRecord, unrecorded: Mapping[str, Any]) -> None:
+def write_config(file: Path, record: RunRecord, unrecorded: Mapping[str, Any]) -> None:
     """`unrecorded` has the arguments of `train` that `record` does not hold."""
     data, replicas, augmentation = (unrecorded[name] for name in ("data", "replicas", "augmentation"))
     recorded = ("weights", "size", "epochs", "patience", "layers", "seed", "flips", *OPTION_NAMES)
@@ -186,5 +185,4 @@ def write_config(out: OutputFolder, record: RunRecord, unrecorded: Mapping[str, 
     # By way of JSON, which turns NumPy's numbers into Python's.
     plain = json.loads(json.dumps(entries | record.settings, default=lambda number: number.item()))
     text = yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
-    with out.writing(CONFIG_FILE) as path:
-        path.write_text(_HEADING + text, encoding="utf-8")
+    file.write_text(_HEADING + text, encoding="utf-8")

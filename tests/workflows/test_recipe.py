@@ -128,7 +128,9 @@ def test_a_run_without_a_size_stores_its_scale_and_detection_then_cuts_tiles_una
 
 def test_a_config_names_a_preset_and_keeps_a_length_that_the_recipe_chose_open(tmp_path):
     record = RunRecord(size=None, layers="3+", epochs=12, batch_size=1, least_images_in_an_epoch=128)
-    run_config.write_config(tmp_path, record, {"data": "photos", "replicas": 1, "augmentation": None, "device": None})
+    run_config.write_config(
+        tmp_path / "config.yaml", record, {"data": "photos", "replicas": 1, "augmentation": None, "device": None}
+    )
     assert not {"epochs", "size", "STEPS_PER_EPOCH"} & run_config.read_config(tmp_path / "config.yaml").keys()
     (tmp_path / "config.yaml").write_text("model: quick")
     with pytest.raises(ValueError, match="received 'quick'"):

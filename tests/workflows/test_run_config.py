@@ -61,7 +61,9 @@ def test_what_is_written_comes_back_here_and_in_pyyaml(tmp_path, name):
     settings = {"NAME": name, "LEARNING_RATE": 1e-5, "EXTRA_HEADS": [{"name": "on", "width": 3}], "TRAIN_BN": None}
     record = RunRecord(size=64, layers="3+", epochs=2, batch_size=6)
     record.add_settings(settings | {"MEAN_PIXEL": np.ones(3), "BACKBONE": len})
-    write_config(tmp_path, record, {"data": tmp_path / "a b", "replicas": 2, "device": None, "augmentation": []})
+    write_config(
+        tmp_path / "config.yaml", record, {"data": tmp_path / "a b", "replicas": 2, "device": None, "augmentation": []}
+    )
     want = {"data": str(tmp_path / "a b"), "size": 64, "epochs": 2, "layers": "3+", "seed": 0, "replicas": 2}
     want |= {"augmentation": [], "from_python": ["BACKBONE"], "IMAGES_PER_GPU": 3, "MEAN_PIXEL": [1, 1, 1], **settings}
     np.testing.assert_equal(read_config(tmp_path / "config.yaml"), want)
@@ -71,7 +73,7 @@ def test_what_is_written_comes_back_here_and_in_pyyaml(tmp_path, name):
 def test_several_datasets_and_how_to_read_them_are_kept(tmp_path):
     record = RunRecord(size=None, layers="3+", epochs=2, batch_size=1, masks="_gt", run_order="rows", stack="images")
     write_config(
-        tmp_path,
+        tmp_path / "config.yaml",
         record,
         {"data": [tmp_path / "a", tmp_path / "b"], "replicas": 1, "device": None, "augmentation": None},
     )

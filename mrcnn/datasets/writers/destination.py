@@ -1,4 +1,4 @@
-"""Where a dataset may be written. An earlier export can be the only copy of its data, so other data never replaces it."""
+"""Where a dataset may be written. An export may be its data's only copy, so other data never replaces it."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ def _folder(out: Path) -> OutputFolder:
 
 
 def _source_name(out: Path, sources: Sequence[Path]) -> str | None:
-    """The paths as seen from `out`, which stay the same when a project is moved. One on another drive is given whole."""
+    """The paths as seen from `out`, which stay the same when a project is moved. One on another drive is whole."""
     out, paths = out.resolve(), sorted(path.resolve() for path in sources)
     return ", ".join(os.path.relpath(path, out) if path.drive == out.drive else str(path) for path in paths) or None
 
