@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -97,16 +97,24 @@ def check(data: Any, config: Config | None = None, *, limit: int | None = None) 
     if total.instances == total.crowds:
         # One line says more than one for each image. A Caffe database is meant to have none.
         problems = [problem for problem in problems if problem.kind != "no_objects"]
-        if not all(type(dataset) is datasets.CaffeDataset for dataset in splits.values()):
+        if total.crowds:
+            problems.append(Problem("only_crowds", " and ".join(splits), "", f"{total.crowds} crowd(s)"))
+        elif not all(type(dataset) is datasets.CaffeDataset for dataset in splits.values()):
             problems.append(Problem("nothing_to_learn", " and ".join(splits), "", f"{total.images} images"))
+    elif learned := counts.get("train", total if len(splits) == 1 else None):
+        names = [name for name, count in learned.crowds_by_class.items() if count == learned.classes[name]]
+        problems += [Problem("crowd_class", "train" if "train" in splits else next(iter(splits)), "", x) for x in names]
     return Report(total, counts, problems, fit_anchors(np.concatenate(boxes), config), dict(unusable))
 
 
 def _count(tally: Counts, class_ids: Sequence[int], names: Sequence[str]) -> None:
     tally.images += 1
-    tally.crowds += sum(class_id < 0 for class_id in class_ids)
     tally.most_in_one_image = max(tally.most_in_one_image, len(class_ids))
-    tally.classes.update(Counter(names[abs(x)] if abs(x) < len(names) else str(abs(x)) for x in class_ids))
+    for class_id in class_ids:
+        name = names[abs(class_id)] if abs(class_id) < len(names) else str(abs(class_id))
+        tally.classes[name] += 1
+        if class_id < 0:
+            tally.crowds_by_class[name] += 1
 
 
 def _examine_all(dataset: Any, config: Config, split: str, limit: int | None) -> list[tuple[int, _Findings]]:

@@ -12,10 +12,14 @@ from mrcnn.datasets.problems import KINDS, Problem, grouped
 @dataclass
 class Counts:
     images: int = 0
-    crowds: int = 0
     most_in_one_image: int = 0
     classes: Counter[str] = field(default_factory=Counter)  # instances by class name, crowds included
+    crowds_by_class: Counter[str] = field(default_factory=Counter)
     keypoints: int = 0  # labelled ones
+
+    @property
+    def crowds(self) -> int:
+        return self.crowds_by_class.total()
 
     @property
     def instances(self) -> int:

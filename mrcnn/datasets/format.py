@@ -8,7 +8,7 @@ from typing import ClassVar
 from xml.etree import ElementTree
 
 from mrcnn.datasets.options import Options
-from mrcnn.datasets.records import Annotations, Found
+from mrcnn.datasets.records import Annotations, Found, Listing
 from mrcnn.datasets.text import read_json, read_xml
 
 
@@ -58,6 +58,7 @@ class Format:
         suffixes: those of its annotation files, in lower case.
         folders: names under which its annotation files lie beside the photos, other than annotations/ and the like.
         options_used: the fields of Options that mean something to it.
+        listing: how its files say which photos they cover.
         source: the folder that is read, or the file that the user named.
         root: the folder under which the photos are.
         found: what `read` has added.
@@ -70,6 +71,7 @@ class Format:
     suffixes: ClassVar[tuple[str, ...]] = ()
     folders: ClassVar[tuple[str, ...]] = ()
     options_used: ClassVar[tuple[str, ...]] = ()
+    listing: ClassVar[Listing] = Listing.CHOSEN
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -82,7 +84,7 @@ class Format:
 
     def annotations(self, source: Path | None = None) -> Annotations:
         """An empty result, for one file or else for the whole place."""
-        return Annotations(self.name, source or self.source, self.root, self.noun)
+        return Annotations(self.name, source or self.source, self.root, self.noun, listing=self.listing)
 
     def read_declared(self) -> Found:
         """Read `source` if it, or a file in it, declares the whole dataset. This is tried first."""
@@ -110,6 +112,8 @@ class Format:
 
 class FilePerPhoto(Format):
     """A format whose files make one result together. A fault in one file leaves the others readable."""
+
+    listing = Listing.FILE_EACH
 
     @cached_property
     def result(self) -> Annotations:

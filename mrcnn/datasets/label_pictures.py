@@ -12,28 +12,33 @@ from PIL import Image
 
 from mrcnn.datasets import limits
 from mrcnn.datasets.image_files import explaining
-from mrcnn.datasets.images import read_image, read_palette_indices
+from mrcnn.datasets.images import read_image
+from mrcnn.datasets.mask_pixels import read_mask, spread_sample
 from mrcnn.datasets.regions import Runs
 from mrcnn.datasets.stacks import describe_stack
 
 BACKGROUND = re.compile("_*(background|bg|unlabell?ed|void|none)_*", re.IGNORECASE)
+BRUSH_EXPORT = re.compile(r"task-\d+-annotation-\d+-by-.*\.(png|npy)$")  # Label Studio's name for a brush region
 LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_FILES_LOOKED_AT = 5
 # Of the pixels outside the background, the share that equal the one above or to the left. Noise makes it far less.
 _FLAT = 0.75
 _VOID = 255
 
 
-def read_labels(file: Path, page: int | None = None) -> np.ndarray:
-    """Return int [H, W]: grey values, palette indices, or colours as 0xRRGGBB. `page` is a plane of a stack."""
+def read_labels(file: Path, on_white: bool = False) -> np.ndarray:
+    """Return int [H, W]: grey values, palette indices, or colours as 0xRRGGBB. `on_white` swaps black and white."""
     if file.suffix.lower() in LOSSY_SUFFIXES:
         raise ValueError(f"The label image {file} is a JPEG, which blurs one value into many. Export it again as PNG.")
-    if page is None and (indices := read_palette_indices(file)) is not None:
+    values, palette = read_mask(file)
+    if palette is not None:
         # VOC's borders, where the picture has other values for its objects.
-        is_void = indices == _VOID
+        is_void = (indices := values[..., 0]) == _VOID
         return np.where(is_void, 0, indices) if 0 < indices[~is_void].max(initial=0) < _VOID - 1 else indices
-    return as_labels(read_image(file, page=page, stack="channels" if page is None else "images"), file)
+    if on_white:
+        is_swapped = (values == 255).all(2) | ~values.any(2)
+        values = np.where(is_swapped[..., None], 255 - values, values)
+    return as_labels(values, file)
 
 
 def as_labels(values: np.ndarray, file: Path) -> np.ndarray:
@@ -52,10 +57,11 @@ def as_labels(values: np.ndarray, file: Path) -> np.ndarray:
 def look_like_labels(files: Sequence[Path], if_blank: bool = False) -> bool:
     """Whether a few of the files, evenly spread, are made of flat areas. `if_blank` is for files that show nothing."""
     verdicts = []
-    for file in files[:: -(-len(files) // _FILES_LOOKED_AT)]:
+    for file in spread_sample(files):
         with contextlib.suppress(OSError):  # reported when it is read
             stack = describe_stack(file, "images")
-            values = read_image(file, page=stack.images // 2 if stack else None, stack="images").sum(2, np.float64)
+            pixels = read_image(file, page=stack.images // 2, stack="images") if stack else read_mask(file).values
+            values = pixels.sum(2, np.float64)
             if file.suffix.lower() in LOSSY_SUFFIXES:  # black and white, so that the error can say what is wrong
                 verdicts.append(((values < 3 * 16) | (values > 3 * 239)).mean() > 0.95 and values.max() > 3 * 239)
             elif (inside := values != np.median(values)).any():

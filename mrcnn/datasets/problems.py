@@ -11,10 +11,12 @@ class Kind(NamedTuple):
     severity: str  # an "error" spoils training or its scores; a "warning" may; a "note" is not even warned of
     text: str
     counted: bool = True  # whether each problem is one case
+    stops: bool = False  # whether no result could be trusted, so that `load` refuses the data
 
 
 KINDS = {
     "malformed": Kind("error", "annotations cannot be read"),
+    "many_unlabelled": Kind("error", "many photos may be unlabelled", counted=False, stops=True),
     "unreadable": Kind("error", "images or masks cannot be read. Copy them again, or remove them"),
     "size_mismatch": Kind("error", "images are not of the size of their masks. Restore the originals, or label these"),
     "contract": Kind("error", "the dataset gives what training cannot take"),
@@ -22,12 +24,32 @@ KINDS = {
     "outside": Kind("error", "objects lie outside their image, cover no pixel and are left out. Draw them again"),
     "sideways": Kind(
         "error",
-        "images have regions that fit only if EXIF rotation is ignored, as browsers did before 2020. "
-        "It is applied here, so their masks are misplaced: remove the EXIF orientation tag from these files",
+        "images may have been labelled without their EXIF rotation, as browsers did before 2020. "
+        "If `mrcnn check --sheet` shows their masks misplaced, remove the EXIF orientation tag from these files",
+    ),
+    "normalised": Kind(
+        "error",
+        "images have all their outlines within one pixel, as if these were shares of the sides from 0 to 1. "
+        "The format takes pixels: multiply x by the width and y by the height",
+        stops=True,
+    ),
+    "swapped_axes": Kind(
+        "error", "images have outlines that fit them only with x and y swapped. Write x first, or turn the images back"
+    ),
+    "box_elsewhere": Kind(
+        "error",
+        "objects reach far out of their own box, so the box or the outline is wrong. "
+        "The outline is used: see whether it is right with `mrcnn check --sheet`",
     ),
     "bad_keypoints": Kind("error", "objects have malformed keypoints, which cannot be used. Label them again"),
     "in_two_splits": Kind("error", "photos are in two splits, which flatters the scores. Keep each in one"),
     "nothing_to_learn": Kind("error", "there is no object at all. Check that these are the right annotations"),
+    "only_crowds": Kind(
+        "error",
+        "every object is marked as a crowd, and crowds are neither learned nor scored. "
+        'Set "iscrowd" to 0 for single objects, also where their masks are run lengths',
+        counted=False,
+    ),
     "whole_stack": Kind(
         "error", "images are stacks, and were left out as their labels name no plane. Label each plane, or project them"
     ),
@@ -42,11 +64,24 @@ KINDS = {
         counted=False,
     ),
     "empty_file": Kind("warning", "annotation files are empty. Export them again, or delete them"),
+    "wrong_box": Kind(
+        "warning",
+        "objects have a box that is not [x, y, width, height] of their outline in pixels. "
+        "The outline's own box and area are used",
+    ),
+    "crowd_class": Kind(
+        "warning", 'classes have only crowds, so they are not learned. Set "iscrowd" to 0 for single objects'
+    ),
     "duplicate": Kind("warning", "objects are listed twice, and both were kept. Delete the copies"),
     "unused_option": Kind("warning", "an option has no effect on data of this format", counted=False),
     "unsupported_shape": Kind("warning", "labels are of a kind that gives no mask, and were left out"),
     "missing": Kind("warning", "listed images are missing and were left out. Copy them in, or remove their entries"),
     "unlisted": Kind("warning", "images in the folder are not listed and were left out. Label them, or move them away"),
+    "unlabelled": Kind(
+        "warning",
+        "photos have no label file and were left out as unlabelled. "
+        'If they hold no object, set unlabelled= (--unlabelled on the command line) to "background"',
+    ),
     "orphan": Kind("warning", "annotations belong to no listed image and were left out. List it, or delete them"),
     "classless_mask": Kind(
         "warning",
@@ -59,7 +94,7 @@ KINDS = {
         "If they were resized or rotated since, their masks are misplaced: restore the originals",
     ),
     "no_area": Kind("warning", "points and lines have no area and were left out. Draw outlines, or delete them"),
-    "ignored": Kind("warning", "shapes labelled __ignore__ or _background_ are no objects, and were left out"),
+    "ignored": Kind("warning", "shapes mark a region to ignore, or background that is no hole, and were left out"),
     "not_an_object": Kind("warning", "regions only mark where the tool worked, and were left out"),
     "spare_file": Kind("warning", "other annotation files were left out. To read one, pass it or its folder too"),
     "boxes_only": Kind("warning", "objects have only a box, which became a rectangular mask", counted=False),
@@ -83,6 +118,7 @@ KINDS = {
     "held_out": Kind(
         "note", "datasets have no validation split, so a fifth of their images were held out", counted=False
     ),
+    "skipped": Kind("note", "photos are unlabelled and were left out"),
     "past_border": Kind("note", "objects reach past the border of their image, and are cut off there"),
 }
 
@@ -123,6 +159,12 @@ def describe(cases: Sequence[Problem], limit: int = 5) -> str:
     """One line for problems of one kind and source."""
     kind, details = KINDS[cases[0].kind], some([case.detail for case in cases], limit).rstrip(".")
     return f"{cases[0].source}: {kind.text}{f'. Found {len(cases)}' if kind.counted else ''}: {details}."
+
+
+def refuse(problems: Iterable[Problem]) -> None:
+    """Raise ValueError if there is a problem of a kind that stops `load`."""
+    for cases in grouped(problem for problem in problems if KINDS[problem.kind].stops).values():
+        raise ValueError(describe(cases))
 
 
 def summarise(problems: Iterable[Problem]) -> list[str]:

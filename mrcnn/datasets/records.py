@@ -1,6 +1,7 @@
 """What every format's reader returns."""
 
 import contextlib
+import enum
 import reprlib
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,14 @@ from mrcnn.datasets.regions import Box, Part
 from mrcnn.keypoint_layout import KeypointLayout
 
 Shape = TypeVar("Shape")
+
+
+class Listing(enum.Enum):
+    """How annotations say which photos they cover, and so what it means that a photo has no objects in them."""
+
+    CHOSEN = enum.auto()  # They list the labelled photos, and one without objects is a true negative.
+    FILE_EACH = enum.auto()  # Each photo has a label file, and one without a file may or may not hold objects.
+    PROJECT = enum.auto()  # A tool lists every photo that was added, whether or not anyone has opened it.
 
 
 @dataclass(slots=True)
@@ -48,6 +57,7 @@ class Photo:
     stack: str | None = None  # what a TIFF's pages are, where the file does not say
     number: int | None = None  # its id in a COCO file
     left_out: Sequence[Instance] = ()  # those with a stated box whose outline covers no pixel
+    has_label_file: bool = True
 
     @property
     def title(self) -> str:
@@ -70,6 +80,7 @@ class Annotations:
     mask_files: set[str] = field(default_factory=set)  # paths of pictures that are labels, and so are no photos
     files: set[Path] = field(default_factory=set)  # annotation files that the format found and read by itself
     is_original: bool = False  # it is read in preference to the same work in another format
+    listing: Listing = Listing.CHOSEN
 
     def where(self, photo: Photo, instance: Instance) -> str:
         return f"{self.noun} {instance.number} of {photo.title}"

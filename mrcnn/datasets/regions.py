@@ -18,10 +18,11 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from mrcnn.datasets import limits, polygons
-from mrcnn.datasets.images import read_image
+from mrcnn.datasets.mask_pixels import object_pixels
 from mrcnn.geometry.patches import NOTHING, Patches, Placed
 
 _FAR = 10  # times an image's longer side
+Extent = tuple[float, float, float, float]  # (x1, y1, x2, y2) in pixels
 
 
 class SizeMismatchError(OSError):
@@ -131,6 +132,27 @@ class Rings:
         return np.sort(np.concatenate([outline.switches(height, width) for outline in self.outlines]))
 
 
+@dataclass(frozen=True, slots=True)
+class Holed:
+    """A part without the pixels of its `holes`, which count along the same direction as it does."""
+
+    whole: Part
+    holes: Sequence[Part]
+
+    @property
+    def by_column(self) -> bool:
+        return self.whole.by_column
+
+    def switches(self, height: int, width: int) -> np.ndarray:
+        own = self.whole.switches(height, width)
+        runs = np.concatenate([hole.switches(height, width) for hole in self.holes]).reshape(-1, 2)
+        places = np.union1d(own, runs).astype(np.int64)
+        # Holes can overlap, so a pixel is outside them all when as many of their runs have ended as have begun.
+        begun, ended = (np.searchsorted(np.sort(side), places, "right") for side in runs.T)
+        inside = (np.searchsorted(own, places, "right") % 2 == 1) & (begun == ended)
+        return places[np.diff(inside, prepend=False)]
+
+
 def decode_counts(text: bytes) -> np.ndarray:
     """Return the run lengths in COCO's compressed string. pycocotools keeps them to itself, and trusts the string."""
     digits = np.frombuffer(text, np.uint8).astype(np.int64) - 48
@@ -208,20 +230,38 @@ class Bitmap:
 
 @dataclass(frozen=True, slots=True)
 class MaskFile:
-    """A picture of one object, which is its brighter half of the values."""
+    """A picture of one object, which is the higher half of its values, or the lower if it is drawn `on_white`."""
 
     path: Path
+    on_white: bool = False
     by_column = False
 
     def switches(self, height: int, width: int) -> np.ndarray:
-        values = read_image(self.path)
-        if values.shape[:2] != (height, width):
+        mask = object_pixels(self.path)
+        if mask.shape != (height, width):
             raise SizeMismatchError(
-                f"The mask {self.path} is {values.shape[1]} x {values.shape[0]} pixels, and its image is {width} x "
+                f"The mask {self.path} is {mask.shape[1]} x {mask.shape[0]} pixels, and its image is {width} x "
                 f"{height}. Make it again at the image's size."
             )
-        grey = np.maximum(np.maximum(values[..., 0], values[..., 1]), values[..., 2])
-        return Runs.of(grey > grey.max() / 2).known
+        return Runs.of(~mask if self.on_white else mask).known
+
+
+def extent_of(part: Part, size: tuple[int, int] | None) -> Extent:
+    """The box around a part, in an image of `size` (height, width). It has no end if only the size would tell."""
+    if isinstance(part, Holed):
+        return extent_of(part.whole, size)
+    if isinstance(part, Outline):
+        return part.bounds
+    if size is None:
+        return -math.inf, -math.inf, math.inf, math.inf
+    runs, length = part.switches(*size).reshape(-1, 2).astype(np.int64), size[not part.by_column]
+    if not len(runs := runs[runs[:, 1] > runs[:, 0]]):
+        return 0, 0, 0, 0
+    (first_lines, starts), (last_lines, ends) = np.divmod(runs[:, 0], length), np.divmod(runs[:, 1] - 1, length)
+    # A run that goes on into the next line touches both sides of the image.
+    low, high = (0, length) if (first_lines < last_lines).any() else (int(starts.min()), int(ends.max()) + 1)
+    first, last = int(first_lines[0]), int(last_lines[-1]) + 1
+    return (first, low, last, high) if part.by_column else (low, first, high, last)
 
 
 def covers_pixels(part: Part, height: int, width: int) -> bool:

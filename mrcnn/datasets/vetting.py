@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
+from mrcnn.datasets import box_faults, undecodable
 from mrcnn.datasets.annotated import header_of
+from mrcnn.datasets.box_faults import BORDER_SLACK
 from mrcnn.datasets.images import read_header
 from mrcnn.datasets.photos import (
     IMAGE_SUFFIXES,
@@ -18,10 +20,9 @@ from mrcnn.datasets.photos import (
 )
 from mrcnn.datasets.predictions import is_table
 from mrcnn.datasets.records import Annotations, Instance, Photo
-from mrcnn.datasets.regions import Bitmap, CocoRuns, MaskFile, Outline, Part, Rings, Runs, covers_pixels
+from mrcnn.datasets.regions import Bitmap, CocoRuns, Holed, MaskFile, Outline, Part, Rings, Runs, covers_pixels
 from mrcnn.datasets.stacks import describe_stack
 
-_BORDER_SLACK = 2  # pixels; clicks on the border land just past it
 # A slip in a stated size could make drawing slow, so one with a longer side is compared with the file first.
 _UNUSUAL_SIDE = 20_000
 _photo_folder, _describe_stack, _read_header = (
@@ -41,6 +42,8 @@ def vet(annotations: Annotations, split: str | None, root: Path, stack: str | No
         annotations.image_folder = annotations.image_folder.parent
     for photo in annotations.photos:
         photo.path = photo.path or _where_it_was(photo)
+        if photo.path and undecodable.is_undecodable(photo.path):  # A copy in another format may lie beside it.
+            photo.path = None
     _find_photos(annotations, split)
     if beside and not any(photo.path for photo in annotations.photos):
         annotations.image_folder = beside
@@ -54,7 +57,14 @@ def vet(annotations: Annotations, split: str | None, root: Path, stack: str | No
             listed[key] = photo
         elif photo.instances:
             raise ValueError(f"{annotations.source} has two entries with objects for {path}. Remove the outdated one.")
-    annotations.photos = [photo for (path, _), photo in listed.items() if _vet_photo(annotations, photo, path, stack)]
+    measured = [(photo, _measure(annotations, photo, path, stack)) for (path, _), photo in listed.items()]
+    annotations.photos = [photo for photo, orientation in measured if orientation]
+    _settle_rotation(annotations, [(photo, turn) for photo, turn in measured if turn > 1 and photo.instances])
+    for photo in annotations.photos:
+        _vet_objects(annotations, photo)
+    undecodable.explain_missing(annotations)
+    box_faults.distrust_other_boxes(annotations)
+    box_faults.report_swapped_axes(annotations)
 
 
 def _find_photos(annotations: Annotations, split: str | None) -> None:
@@ -62,7 +72,8 @@ def _find_photos(annotations: Annotations, split: str | None) -> None:
         predicted = is_table(annotations.source.parent, annotations.source.name)
         folder = _photo_folder(annotations.image_folder, predicted, frozenset(annotations.mask_files))
         for photo in unplaced:
-            photo.path = folder.find(photo.name, split)
+            name = os.path.splitext(photo.name)[0] if undecodable.is_undecodable(photo.name) else photo.name
+            photo.path = folder.find(name, split)
 
 
 def _where_it_was(photo: Photo) -> Path | None:
@@ -88,11 +99,12 @@ def _is_one_image(annotations: Annotations, photo: Photo, path: Path, stack: str
     return True
 
 
-def _vet_photo(annotations: Annotations, photo: Photo, path: Path, stack: str | None) -> bool:
+def _measure(annotations: Annotations, photo: Photo, path: Path, stack: str | None) -> int:
+    """Give the photo its size. Returns its EXIF orientation, 1 if the size was stated, or 0 if it cannot be used."""
     orientation = 1
     try:
         if not _is_one_image(annotations, photo, path, stack):
-            return False
+            return 0
         if photo.size is None:
             # All the planes of a stack have one header.
             height, width, orientation = (
@@ -101,29 +113,50 @@ def _vet_photo(annotations: Annotations, photo: Photo, path: Path, stack: str | 
             photo.size, photo.size_verified = (height, width), True
         elif max(photo.size) > _UNUSUAL_SIDE and sorted(header_of(photo, path)[:2]) != sorted(photo.size):
             annotations.report("size_mismatch", path, f"{photo.name} is not {photo.size[1]} x {photo.size[0]} pixels")
-            return False
+            return 0
     except OSError as error:
         annotations.report("unreadable", path, str(error))
-        return False
-    height, width = photo.size
-    if orientation >= 5:
-        bounds = [part.bounds for x in photo.instances for part in x.parts if isinstance(part, Outline)]
-        right, bottom = (max((each[side] for each in bounds), default=0) - _BORDER_SLACK for side in (2, 3))
-        if (right > width or bottom > height) and right <= height and bottom <= width:
-            annotations.report("sideways", path, photo.name)
+        return 0
     if photo.instances and photo.byte_size is not None and photo.byte_size != os.path.getsize(path):
         annotations.report("changed", path, photo.name)
+    return orientation
 
+
+def _settle_rotation(annotations: Annotations, turned: Sequence[tuple[Photo, int]]) -> None:
+    """Find out whether the tool ignored EXIF orientation, as browsers did before 2020, and if so turn the masks too.
+
+    `turned` has each photo that has an orientation and no stated size, with that orientation.
+    """
+    sideways = [photo for photo, orientation in turned if orientation >= 5]
+    # For each of them, the shares by which its outlines pass the border of the upright and of the stored pixels.
+    passing = [[box_faults.overshoot(photo, transposed) for transposed in (False, True)] for photo in sideways]
+    is_ignored = any(upright > box_faults.FAR_PAST for upright, _ in passing) and not any(x for _, x in passing)
+    for photo, (upright, stored) in zip(sideways, passing, strict=True):
+        if photo.size and (is_ignored or (upright > box_faults.FAR_PAST and not stored)):
+            photo.size, photo.size_verified = (photo.size[1], photo.size[0]), False
+            annotations.report("assumed", photo.path, f"{photo.name} was labelled without its EXIF rotation")
+        elif upright and not stored:
+            annotations.report("sideways", photo.path, photo.name)
+    for photo in (photo for photo, orientation in turned if is_ignored and orientation < 5):
+        annotations.report("sideways", photo.path, photo.name)
+
+
+def _vet_objects(annotations: Annotations, photo: Photo) -> None:
+    path, (height, width) = photo.path, photo.size or (0, 0)
+    # A YOLO line is in shares by its format, and was scaled.
+    if annotations.format != "yolo" and box_faults.is_normalised(photo):
+        annotations.report("normalised", path, photo.title)
+        photo.instances = []
     kept, left_out = [], []
     for instance in photo.instances:
         if fault := _fault(instance, height, width):
             annotations.report(fault, path, annotations.where(photo, instance))
         if fault in (None, "past_border"):
+            box_faults.vet_box(annotations, photo, instance)
             kept.append(instance)
         elif instance.box:
             left_out.append(instance)
     photo.instances, photo.left_out = kept, tuple(left_out)
-    return True
 
 
 def _fault(instance: Instance, height: int, width: int) -> str | None:
@@ -139,7 +172,7 @@ def _fault(instance: Instance, height: int, width: int) -> str | None:
     if any(isinstance(part, Runs) and part.known.size and part.known[-1] > height * width for part in parts):
         return "size_mismatch"
     bounds = [part.bounds for part in parts if isinstance(part, Outline) and part.points]
-    past = any(min(x1, y1, width - x2, height - y2) < -_BORDER_SLACK for x1, y1, x2, y2 in bounds)
+    past = any(min(x1, y1, width - x2, height - y2) < -BORDER_SLACK for x1, y1, x2, y2 in bounds)
     solid = any(isinstance(part, Outline) and part.is_plainly_solid(height, width) for part in parts)
     if solid or any(covers_pixels(part, height, width) for part in parts):
         return "past_border" if past else None
@@ -154,8 +187,9 @@ def report_unlisted(files: Sequence[Annotations]) -> None:
     listed = listed.union(*(each.mask_files for each in files))
     # An embedded photo often lies beside its annotations too.
     embedded = {os.path.splitext(path)[0] for _, photo, path in photos if photo.embedded}
-    folders = {os.path.dirname(path): each for each, _, path in photos if each.format != "yolo"}
-    for folder, annotations in folders.items():
+    # Where splits share a folder, its other images go to the first, which is for training.
+    folders = {os.path.dirname(path): each for each, _, path in reversed(photos) if each.format != "yolo"}
+    for folder, annotations in sorted(folders.items()):
         for name in names_in(folder):
             stem, suffix = os.path.splitext(image := os.path.join(folder, name))
             if image not in listed and suffix.lower() in IMAGE_SUFFIXES and stem not in embedded:
@@ -199,6 +233,8 @@ def _content(part: Part) -> Hashable:
             return part.points.tobytes()
         case Rings():
             return tuple(map(_content, part.outlines))
+        case Holed():
+            return tuple(map(_content, (part.whole, *part.holes)))
         case Runs():
             return part.known.tobytes()
         case Bitmap():

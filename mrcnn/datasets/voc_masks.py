@@ -8,8 +8,8 @@ import numpy as np
 from skimage import measure
 
 from mrcnn.datasets.format import Document
-from mrcnn.datasets.images import read_image, read_palette_indices
 from mrcnn.datasets.label_pictures import BACKGROUND, objects_in, read_labels
+from mrcnn.datasets.mask_pixels import read_mask
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, child, files_under, fold, names_listed_in
 from mrcnn.datasets.records import Instance, as_text
 from mrcnn.datasets.text import read_text
@@ -95,18 +95,19 @@ class Segmentations:
 
     def _read_classes(self, file: Path) -> tuple[np.ndarray, dict[int, str]]:
         """int [H, W] that is 0 outside the objects, and the class name of each other value."""
-        declared, values, indices = self.names, read_labels(file), read_palette_indices(file)
+        declared, values, (pixels, palette) = self.names, read_labels(file), read_mask(file)
         # Every value starts a run, and there are far fewer runs than pixels.
         starts = np.flatnonzero(np.append(True, values.ravel()[1:] != values.ravel()[:-1]))
         distinct, first = np.unique(values.flat[starts], return_index=True)
-        colours = read_image(file).reshape(-1, 3)[starts[first]].astype(np.int64) @ [1 << 16, 1 << 8, 1]
-        is_grey = indices is None and not np.array_equal(distinct, colours)
+        samples = pixels.reshape(-1, pixels.shape[2])[starts[first]]
+        colours = (samples if palette is None else palette[samples[:, 0]]).astype(np.int64) @ [1 << 16, 1 << 8, 1]
+        is_grey = palette is None and not np.array_equal(distinct, colours)
         names = {}
         for value, colour in zip(distinct.tolist(), colours.tolist(), strict=True):
-            index = _INDEX_OF_COLOUR.get(colour) if indices is None and not is_grey else value
+            index = _INDEX_OF_COLOUR.get(colour) if palette is None and not is_grey else value
             # In a palette, two classes may share a colour. In a grey picture, only CVAT's own greys are colours.
             by_colour = self._by_colour.get(colour)
-            is_unclear = index is None or (by_colour == "" and indices is None)
+            is_unclear = index is None or (by_colour == "" and palette is None)
             name = by_colour or (None if is_unclear else declared.get(index or 0))
             if name is None and index != _VOID and colour:
                 if declared:

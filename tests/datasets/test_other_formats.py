@@ -51,6 +51,7 @@ def test_yolo_boxes_beside_their_photos_and_a_photo_of_the_background(tmp_path):
     for stem in "ab":
         write(tmp_path / f"{stem}.png", BLACK)
     write(tmp_path / "a.txt", "\n1 0.5 0.25 0.25 0.5\n")
+    write(tmp_path / "b.txt", "")
     write(tmp_path / "classes.txt", "cat\ndog\n")
     with pytest.warns(UserWarning, match="only a box"):
         assert contents_of(datasets.load(tmp_path)) == {"a": [("dog", (24, 0, 40, 20))], "b": []}
@@ -69,7 +70,7 @@ def test_yolo_splits_listed_in_text_files(tmp_path):
     [
         ("2 .5 .5 .2 .2", "class 2"),
         ("0 30 20 8 8", "from 0 to 1"),
-        ("0 .5 .5 .2 .2 .9", "6 values"),
+        ("0 .5 .5 .2 .2 1.9", "6 values"),
         ("0 0,5", "numbers"),
     ],
 )

@@ -199,8 +199,11 @@ def test_exif_rotated_photo(load, root):
     Image.new("RGB", (60, 40)).save(root / "train/a.jpg", exif=exif)
     train, _ = load(export(region({**RECT, "y": 50})))
     assert train.load_image(0).shape[:2] == train.load_mask(0)[0].shape[:2] == (60, 40)
-    with pytest.warns(UserWarning, match="EXIF.*a.jpg"):
+    with pytest.warns(UserWarning, match=r"a\.jpg was labelled without its EXIF rotation"):
         load(export(region({**RECT, "width": 50})))
+    # A slight overshoot may be a slip of the mouse, so the mask stays as it is.
+    with pytest.warns(UserWarning, match=r"may have been labelled without their EXIF.*a\.jpg"):
+        load(export(region({**RECT, "x": 4, "width": 40})))
 
 
 def test_wrong_folders_are_explained(load, root):

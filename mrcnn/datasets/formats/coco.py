@@ -8,14 +8,19 @@ from typing import Any, cast
 import numpy as np
 
 from mrcnn.datasets import limits, polygons
+from mrcnn.datasets.box_faults import are_corners
 from mrcnn.datasets.coco_keypoints import PointReader
 from mrcnn.datasets.format import Document, Format, Rank
+from mrcnn.datasets.formats import cvat
+from mrcnn.datasets.holes import cut_holes
 from mrcnn.datasets.photos import split_named
 from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
-from mrcnn.datasets.regions import CocoOutline, CocoRuns, Outline, Part
+from mrcnn.datasets.regions import CocoOutline, CocoRuns, Holed, Outline, Part, extent_of
 from mrcnn.datasets.text import LazyList
 
 _BACKGROUND_NAMES = ("_background_", "__background__", "background", "bg")
+HOLE_NAMES = ("_background_", "__background__")  # LabelMe and ISAT draw holes as shapes of these classes.
+_CORNERS_MODE = 0  # Detectron2's "bbox_mode" for (x1, y1, x2, y2) in pixels
 
 
 class Coco(Format):
@@ -35,7 +40,8 @@ class Coco(Format):
 def _read(file: Path, document: dict[str, Any], result: Annotations) -> None:
     with blaming(file):
         photos, categories = _photos(_entries(document, "images")), list(_entries(document, "categories"))
-        names, boxes, painted, used = _category_names(categories), 0, 0, set()
+        names, painted, used, holes = _category_names(categories), 0, set(), set(HOLE_NAMES)
+        boxes: list[tuple[Instance, Photo]] = []  # the objects without an outline
         points = PointReader({_key(entry["id"]): entry for entry in categories})
         for position, entry in enumerate(_entries(document, "annotations"), 1):
             number, category = entry.get("id", position), _key(entry.get("category_id"))
@@ -51,18 +57,20 @@ def _read(file: Path, document: dict[str, Any], result: Annotations) -> None:
                 if category not in names and (names or category is not None):
                     raise ValueError(f'has the "category_id" {category!r}, which is not among the "categories"')
                 parts = _segmentation(entry.get("segmentation"), photo)
-                if not parts:
-                    parts, boxes = [_box(entry.get("bbox"), _attributes(entry).get("rotation"))], boxes + 1
+                if is_box := not parts:
+                    parts = [_box(_bbox(entry), _attributes(entry).get("rotation"))]
             except ValueError as error:
                 with result.surviving(file):
                     raise ValueError(f"annotation {number} of {photo.name} {error}") from None
                 continue
             used.add(category)
             crowd = entry.get("iscrowd") in (1, "1")
-            if crowd and "occluded" in _attributes(entry):
-                crowd, painted = False, painted + 1
+            if "occluded" in _attributes(entry):  # CVAT wrote it.
+                crowd, painted = False, painted + crowd
+                holes.update(cvat.BACKGROUND)
             photo.instances.append(instance := Instance(number, names.get(category), parts, crowd))
             _add_stated(instance, entry)
+            boxes += [(instance, photo)] if is_box else []
             if type(entry.get("score")) in (int, float):
                 instance.score = entry["score"]
             if entry.get("keypoints"):
@@ -73,13 +81,30 @@ def _read(file: Path, document: dict[str, Any], result: Annotations) -> None:
     if painted:
         result.report("assumed", file, f"CVAT marks every painted mask as a crowd, so {painted} were read as objects")
     result.photos = list({id(photo): photo for photo in photos.values()}.values())
-    result.report_boxes(boxes)
+    _refuse_corners(file, boxes, result)
+    result.report_boxes(len(boxes))
+    holes &= {names.get(category) for category in used}
+    for photo in result.photos if holes else ():
+        photo.instances = cut_holes(photo, photo.instances, holes, result, None)
+        for instance in photo.instances:
+            instance.area = None if any(isinstance(part, Holed) for part in instance.parts) else instance.area
     result.keypoint_layout = points.layout()
     # Roboflow lists the group of all classes as a class, and others list the background.
     groups = {as_text(entry.get("supercategory")) for entry in categories if _key(entry["id"]) != 0}
     placeholder = 0 in names and 0 not in used and (names[0] in groups or names[0].lower() in _BACKGROUND_NAMES)
     keys = sorted(names) if all(type(key) is int for key in names) else names
-    result.classes = {key: names[key] for key in keys if key != 0 or not placeholder}
+    result.classes = {key: names[key] for key in keys if (key != 0 or not placeholder) and names[key] not in holes}
+
+
+def _refuse_corners(file: Path, boxes: list[tuple[Instance, Photo]], result: Annotations) -> None:
+    stated = [(x.box, extent_of(x.parts[0], photo.size), photo.size) for x, photo in boxes if x.box and photo.size]
+    if are_corners(stated):
+        result.report(
+            "malformed",
+            file,
+            f'{file}: each "bbox" fits its image as two corners, and many reach far past the border as COCO\'s '
+            "[x, y, width, height]. Write the width and the height in place of the second corner.",
+        )
 
 
 def _entries(document: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
@@ -161,12 +186,19 @@ def _attributes(entry: dict[str, Any]) -> dict[str, Any]:
     return entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
 
 
+def _bbox(entry: dict[str, Any]) -> object:
+    match entry.get("bbox"):
+        case [x1, y1, x2, y2] as box if entry.get("bbox_mode") == _CORNERS_MODE and {*map(type, box)} <= {int, float}:
+            return [x1, y1, x2 - x1, y2 - y1]
+    return entry.get("bbox")
+
+
 def _add_stated(instance: Instance, entry: dict[str, Any]) -> None:
     """The file's own box and area, where they are sound. CVAT's box is the one from before its rotation."""
-    box, area, furthest = entry.get("bbox"), entry.get("area"), limits.FURTHEST_VERTEX
+    box, area, furthest = cast(list[float], _bbox(entry)), entry.get("area"), limits.FURTHEST_VERTEX
     is_box = type(box) is list and len(box) == 4 and all(type(x) in (int, float) and abs(x) <= furthest for x in box)
     if box and is_box and not _attributes(entry).get("rotation"):
-        instance.box = tuple(box)
+        instance.box = box[0], box[1], box[2], box[3]
     if isinstance(area, int | float) and 0 < area <= limits.most_pixels():
         instance.area = area
 

@@ -9,10 +9,13 @@ import numpy as np
 from mrcnn.datasets import limits, polygons
 from mrcnn.datasets.format import Document, Format
 from mrcnn.datasets.grouping import add_grouped, subsets_joining_train
+from mrcnn.datasets.holes import cut_holes
 from mrcnn.datasets.photos import child, split_named
-from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, coordinates, stated_size
+from mrcnn.datasets.records import Annotations, Instance, Listing, Photo, as_text, coordinates, stated_size
 from mrcnn.datasets.regions import Bitmap, Box, Outline, Part
 
+# CVAT leaves the pixels of a shape with this label out of the shapes below it.
+BACKGROUND = ("background", "Background", "BACKGROUND")
 _WITHOUT_AREA = ("points", "polyline")
 _WITH_AREA = ("polygon", "box", "ellipse", "mask")
 _LABEL_TYPES_WITHOUT_MASKS = (*_WITHOUT_AREA, "skeleton", "cuboid", "tag")
@@ -21,6 +24,7 @@ _LABEL_TYPES_WITHOUT_MASKS = (*_WITHOUT_AREA, "skeleton", "cuboid", "tag")
 class Cvat(Format):
     name, title, noun = "cvat", "CVAT for images", "shape"
     suffixes = (".xml",)
+    listing = Listing.PROJECT
 
     def recognises(self, document: Document) -> bool:
         return document.xml.tag == "annotations" and any(x.tag in ("meta", "image", "track") for x in document.xml)
@@ -58,7 +62,7 @@ def _declared_classes(root: Element) -> list[str]:
     # The points of a skeleton are labels too, which have a parent.
     labels = (x for x in root.iterfind("meta/*/labels/label") if not x.findtext("parent"))
     names = (as_text(x.findtext("name") or "") for x in labels if x.findtext("type") not in _LABEL_TYPES_WITHOUT_MASKS)
-    return list(dict.fromkeys(filter(None, names)))
+    return [name for name in dict.fromkeys(names) if name and name not in BACKGROUND]
 
 
 def _photo(image: Element, subset: str, result: Annotations) -> Photo:
@@ -66,7 +70,7 @@ def _photo(image: Element, subset: str, result: Annotations) -> Photo:
         raise ValueError(f"the image with the id {reprlib.repr(image.get('id'))} should have a name")
     # Each subset has its own folder, and may repeat the names of another.
     name = f"{subset}/{name}" if subset else name
-    photo, shapes = Photo(name, [], stated_size(image.get("height"), image.get("width"), name)), []
+    photo, shapes, layers = Photo(name, [], stated_size(image.get("height"), image.get("width"), name)), [], []
     for number, element in enumerate(image, 1):
         shape = Instance(number, as_text(element.get("label", "")), [])
         if element.tag not in _WITH_AREA + _WITHOUT_AREA:
@@ -76,10 +80,12 @@ def _photo(image: Element, subset: str, result: Annotations) -> Photo:
             if not shape.label:
                 raise ValueError("should have a label")
             shape.parts = [_part(element)] if element.tag in _WITH_AREA else []
+            layers += coordinates({"z_order": element.get("z_order") or 0})
         except ValueError as error:
             raise ValueError(f"{result.where(photo, shape)} {error}") from None
-        shapes.append((element.get("group_id", "").lstrip("0"), shape))
-    add_grouped(photo, shapes, result)
+        shapes.append(shape)
+    objects = cut_holes(photo, shapes, BACKGROUND, result, layers)
+    add_grouped(photo, [(image[x.number - 1].get("group_id", "").lstrip("0"), x) for x in objects], result)
     return photo
 
 

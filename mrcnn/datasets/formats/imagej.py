@@ -18,7 +18,7 @@ from mrcnn.datasets.nearby_images import LAST_WORD, NamedLabels, NearbyImages, P
 from mrcnn.datasets.options import argument
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, files_under, fold, holds_images, split_named
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Found, Instance, as_text, blaming
+from mrcnn.datasets.records import Annotations, Found, Instance, Listing, as_text, blaming
 from mrcnn.datasets.stacks import Stack, describe_stack
 
 _ARGUMENT = argument("class_attribute")
@@ -41,6 +41,7 @@ class ImageJ(Format):
     name, title, noun, rank = "imagej", "ImageJ ROI sets", "ROI", Rank.BY_NAME
     suffixes, folders = (".roi", ".zip"), ("roi", "rois", "roiset", "roisets")
     options_used = ("class_attribute",)
+    listing = Listing.FILE_EACH
 
     def recognises(self, document: Document) -> bool:
         # In a folder, the sets at all depths are paired together, by `read_layout`.
@@ -63,7 +64,7 @@ class ImageJ(Format):
     def _read_all(self, files: Sequence[Path]) -> Found:
         tallies = dict[str, str]()
         results = defaultdict[str | None, Tallied](
-            lambda: Tallied(self.name, self.source, self.root, self.noun, tallies=tallies)
+            lambda: Tallied(self.name, self.source, self.root, self.noun, listing=self.listing, tallies=tallies)
         )
         faults = self.annotations()
         images = NearbyImages(self.root, faults)

@@ -9,9 +9,11 @@ from typing import ClassVar
 import numpy as np
 from skimage import measure
 
+from mrcnn.datasets.class_table import names_by_value
 from mrcnn.datasets.format import Format, Rank
 from mrcnn.datasets.images import read_planes
-from mrcnn.datasets.label_pictures import BACKGROUND, as_labels, objects_in, read_labels
+from mrcnn.datasets.label_pictures import BRUSH_EXPORT, as_labels, objects_in, read_labels
+from mrcnn.datasets.mask_pixels import drawn_on_white
 from mrcnn.datasets.object_table import ObjectTable, table_in
 from mrcnn.datasets.options import argument
 from mrcnn.datasets.pairing import pair_up
@@ -23,11 +25,10 @@ from mrcnn.datasets.photos import (
     files_under,
     fold,
     holds_only_results,
-    names_listed_in,
     split_named,
 )
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Found, Instance, Photo
+from mrcnn.datasets.records import Annotations, Found, Instance, Listing, Photo
 from mrcnn.datasets.regions import Runs
 from mrcnn.datasets.stacks import Stack, describe_stack
 
@@ -37,6 +38,7 @@ _ARGUMENT = argument("label_values")
 class LabelImages(Format):
     name, title, rank = "labels", "images beside their label images", Rank.COMMON
     options_used: ClassVar[tuple[str, ...]] = ("label_values",)
+    listing = Listing.FILE_EACH
 
     def read_layout(self) -> Found:
         if (photo_folder := child(self.source, "images")) is None or holds_only_results(photo_folder):
@@ -51,6 +53,9 @@ class LabelImages(Format):
     def read_folders(self, photo_folder: Path, mask_folder: Path, mask_files: Sequence[Path]) -> Found:
         """Either or both may have a subfolder for each split."""
         every_photo = files_under(photo_folder, *IMAGE_SUFFIXES)
+        # Label Studio's pictures of brush regions do not name their photos. Its JSON may lie beside them.
+        if all(BRUSH_EXPORT.search(file.name) for file in mask_files) and not pair_up(every_photo, mask_files):
+            return []
         photos, masks = by_split(every_photo, photo_folder), by_split(mask_files, mask_folder)
         if list(photos) == [None]:
             photos = dict.fromkeys(masks, every_photo)
@@ -69,9 +74,11 @@ class LabelImages(Format):
         result, source = self.annotations(), self.source
         result.mask_files = set(map(str, masks))
         if self.options.label_values != "objects":
-            names = names_listed_in(source, masks[0].parent, *([source.parent] if split_named(source.name) else []))
-            names = [name for name in names if name != "__ignore__"]
-            result.classes = dict(enumerate(names[1:] if names and BACKGROUND.fullmatch(names[0]) else names, 1))
+            above = [source.parent] if split_named(source.name) else []
+            result.classes = names_by_value(source, masks[0].parent, *above)
+        # With several named classes, white may be one of them.
+        if on_white := len(result.classes) < 2 and drawn_on_white(masks):
+            result.report("assumed", source, "white is the background of the masks, since it runs round their borders")
         pairs = pair_up(photos, masks, self.options.masks, by_numbers=self.rank == Rank.GUESS)
         taken: dict[Path, Path] = {}
         for file, image in itertools.islice(pairs.items(), 1):
@@ -87,18 +94,18 @@ class LabelImages(Format):
                 )
             try:
                 with result.surviving(file):
-                    result.photos += self._read_planes(photo, file)
+                    result.photos += self._read_planes(photo, file, on_white)
             except OSError as error:
                 result.report("unreadable", file, str(error))
         return result
 
-    def _read_planes(self, photo: Path, file: Path) -> list[Photo]:
+    def _read_planes(self, photo: Path, file: Path, on_white: bool) -> list[Photo]:
         """A stack of masks shows that the pages of its photo are images too."""
         stack = describe_stack(file, "images")
         planes = stack and describe_stack(photo, self.options.stack or "images")
         # Three pages or columns may be a colour picture.
         if stack is None or stack.images == 1 or (3 in stack.shape and (planes is None or planes.images == 1)):
-            return [_labelled(photo, read_labels(file))]
+            return [_labelled(photo, read_labels(file, on_white))]
         if planes is None or planes.images != stack.images:
             raise ValueError(
                 f"{file}: it has {stack.images} planes, and {photo.name} has {planes.images if planes else 1}. Give a "
@@ -190,10 +197,10 @@ def _class_of(value: int, classes: dict[int, str], distinct: int, photo: Photo) 
     if not classes:
         return str(value) if distinct > 1 else None
     if len(classes) == distinct == 1:
-        return classes[1]
+        return next(iter(classes.values()))
     if value not in classes:
         raise ValueError(
-            f"The label image of {photo.path} holds the value {value}, but the list of classes ends at {len(classes)}. "
+            f"The label image of {photo.path} holds the value {value}, but the list of classes ends at {max(classes)}. "
             f'Add the class, or set {_ARGUMENT} to "objects" if each value is one object.'
         )
     return classes[value]

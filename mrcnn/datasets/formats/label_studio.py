@@ -21,8 +21,9 @@ from mrcnn.datasets.format import Document, Format
 from mrcnn.datasets.label_pictures import opaque_pixels
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, files_under, fold, split_named
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, converted, coordinates, stated_size
+from mrcnn.datasets.records import Annotations, Found, Instance, Photo, as_text, converted, coordinates, stated_size
 from mrcnn.datasets.regions import Box, Outline, Part, Runs
+from mrcnn.outputs.written import is_as_written
 
 # Marks the predictions that `datasets.write` writes.
 MODEL_VERSION = "mask-rcnn"
@@ -106,6 +107,16 @@ class LabelStudio(Format):
             photo.path = self._original_of(photo.name)
         result.report_boxes()
         self.found.append((split_named(file.stem), result))
+
+    def finish(self) -> Found:
+        """One export has the corrections to the tasks files of all splits, so those that we wrote give way to it."""
+        written = [each for _, each in self.found if len(self.found) > 1 and is_as_written(each.source)]
+        exports = [(split, each) for split, each in self.found if not any(each is other for other in written)]
+        if not any(split is None for split, _ in exports):
+            return self.found
+        for each in written:
+            exports[0][1].report("spare_file", each.source, f"{each.source.name}, which has no corrections")
+        return exports
 
     @cached_property
     def _by_uploaded_name(self) -> dict[str, list[Path]]:

@@ -1,7 +1,9 @@
-"""LabelMe's JSON, one file for each photo."""
+"""LabelMe's JSON, one file for each photo, which AnyLabeling and X-AnyLabeling write too."""
 
 import base64
 import reprlib
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -9,14 +11,17 @@ from typing import Any, cast
 import numpy as np
 
 from mrcnn.datasets import polygons
+from mrcnn.datasets.box_faults import BORDER_SLACK
 from mrcnn.datasets.format import Document, FilePerPhoto, Rank
+from mrcnn.datasets.holes import cut_holes
 from mrcnn.datasets.images import decode_image
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, names_listed_in
 from mrcnn.datasets.records import Annotations, Found, Instance, Photo, as_text, stated_size
-from mrcnn.datasets.regions import Bitmap, Outline, Part
+from mrcnn.datasets.regions import Bitmap, Outline, Part, extent_of
 from mrcnn.datasets.text import read_json
 
-_NOT_OBJECTS = ("__ignore__", "_background_")
+_IGNORED, _BACKGROUND = NOT_OBJECTS = ("__ignore__", "_background_")
+_BY_FOUR_CORNERS = ("rectangle", "rotation", "oriented_rectangle", "quadrilateral")
 
 
 class LabelMe(FilePerPhoto):
@@ -38,7 +43,7 @@ class LabelMe(FilePerPhoto):
     def finish(self) -> Found:
         if self.found:
             names = names_listed_in(self.source if self.source.is_dir() else self.source.parent, numbered=False)
-            self.result.classes = dict(enumerate((name for name in names if name not in _NOT_OBJECTS), 1))
+            self.result.classes = dict(enumerate((name for name in names if name not in NOT_OBJECTS), 1))
             self.result.report_boxes(self._shapes if self._shapes == self._rectangles else 0)
         return self.found
 
@@ -77,23 +82,44 @@ def _photo(file: Path, document: dict[str, Any]) -> Photo:
 def _add_shapes(photo: Photo, shapes: Any, result: Annotations) -> None:
     if not isinstance(shapes, list):
         raise ValueError(f'"shapes" should be a list, but is {reprlib.repr(shapes)}')
-    groups: dict[Any, Instance] = {}
+    drawn = []
     for number, shape in enumerate(shapes, 1):
         if not isinstance(shape, dict) or shape.get("label") is None or not as_text(shape["label"]):
             raise ValueError(f'shape {number} should have a "label" and "points", but is {reprlib.repr(shape)}')
+        if shape.get("shape_type") == "cuboid":
+            result.report("unsupported_shape", photo.name, f"the cuboid {as_text(shape['label'])!r} of {photo.name}")
+            continue
         try:
             parts = _parts(shape, photo)
         except ValueError as error:
             raise ValueError(f"shape {number} {error}") from None
-        instance = Instance(number, as_text(shape["label"]), parts)
-        if instance.label in _NOT_OBJECTS:
-            result.report("ignored", photo.name, result.where(photo, instance))
-            continue
-        alone = shape.get("group_id") in (None, "") or not parts
-        group = groups.setdefault(number if alone else (instance.label, as_text(shape["group_id"])), instance)
-        if group is not instance:
-            group.parts = [*group.parts, *parts]
-    photo.instances = list(groups.values())
+        instance = Instance(number, as_text(shape["label"]), parts, difficult=shape.get("difficult") is True)
+        if instance.label == _IGNORED:
+            result.report("ignored", photo.name, f"{result.where(photo, instance)} ({_IGNORED})")
+        else:
+            drawn.append(instance)
+    groups = defaultdict[Hashable, list[Instance]](list)
+    # LabelMe paints the shapes in their order.
+    for instance in cut_holes(photo, drawn, [_BACKGROUND], result, [0] * len(drawn)):
+        group = shapes[instance.number - 1].get("group_id")
+        is_alone = group in (None, "") or not instance.parts
+        groups[instance.number if is_alone else (instance.label, as_text(group))].append(instance)
+    for first, *others in groups.values():
+        if others:
+            rectangles = [x for x in (first, *others) if shapes[x.number - 1].get("shape_type") == "rectangle"]
+            first.parts = _without_frame([first, *others], rectangles, photo)
+        photo.instances.append(first)
+
+
+def _without_frame(members: list[Instance], rectangles: list[Instance], photo: Photo) -> list[Part]:
+    """The parts of a group. One rectangle around all the other shapes is the object's box, and no part of its mask."""
+    parts = [part for member in members for part in member.parts]
+    if len(rectangles) != 1:
+        return parts
+    (frame,) = rectangles[0].parts
+    inner, around = [part for part in parts if part is not frame], np.array(extent_of(frame, photo.size))
+    margins = (np.array([extent_of(part, photo.size) for part in inner]) - around) * [1, 1, -1, -1]
+    return inner if margins.min() >= -BORDER_SLACK else parts
 
 
 def _parts(shape: dict[str, Any], photo: Photo) -> list[Part]:
@@ -104,8 +130,13 @@ def _parts(shape: dict[str, Any], photo: Photo) -> list[Part]:
         raise ValueError(f'should have [x, y] pairs as its "points", not {reprlib.repr(points)}')
     outline = Outline([value for point in points for value in point])
     # X-AnyLabeling stores all four corners of a rectangle, turned or not.
-    if kind == "polygon" or (kind in ("rectangle", "rotation", "oriented_rectangle") and len(points) == 4):
+    if kind == "polygon" or (kind in _BY_FOUR_CORNERS and len(points) == 4):
         return [outline]
+    if kind == "ellipse" and len(points) == 4:  # These are the corners of the turned rectangle around it.
+        corners = outline.vertices()
+        (x, y), across, down = corners.mean(0), corners[1] - corners[0], corners[3] - corners[0]
+        radii, angle = (np.hypot(*across) / 2, np.hypot(*down) / 2), np.arctan2(across[1], across[0])
+        return [Outline.through(polygons.ellipse(x, y, *radii, angle))]
     if kind not in ("rectangle", "circle", "mask") or len(points) != 2:
         raise ValueError(f"should be a polygon, or a rectangle, circle or mask of two points, not this {kind!r}")
     first, second = outline.vertices()

@@ -7,8 +7,10 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from mrcnn.datasets.format import Document, FilePerPhoto, Rank
+from mrcnn.datasets.formats.cvat import BACKGROUND
 from mrcnn.datasets.formats.voc import is_labelme
 from mrcnn.datasets.grouping import add_grouped, results_for_folders
+from mrcnn.datasets.holes import cut_holes
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, child, files_under, fold
 from mrcnn.datasets.records import Found, Instance, Photo, as_text, coordinates, stated_size
 from mrcnn.datasets.regions import Box, MaskFile, Outline, Part
@@ -66,6 +68,9 @@ class LabelMeXml(FilePerPhoto):
             except ValueError as error:
                 raise ValueError(f"object {number} {error}") from None
             shapes.append((_text(entry, "parts/ispartof") or _text(entry, "id") if parts_are_groups else None, shape))
+        if parts_are_groups:  # CVAT's export has lost the layers.
+            cut_holes(photo, [shape for _, shape in shapes], BACKGROUND, self.result, None)
+            shapes = [(group, shape) for group, shape in shapes if shape.label not in BACKGROUND]
         add_grouped(photo, shapes, self.result)
         self.result.photos.append(photo)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from mrcnn.datasets.format import Format, Rank
+from mrcnn.datasets.mask_pixels import drawn_on_white
 from mrcnn.datasets.photos import (
     IMAGE_SUFFIXES,
     child,
@@ -12,17 +13,18 @@ from mrcnn.datasets.photos import (
     subfolders,
     with_suffix,
 )
-from mrcnn.datasets.records import Found, Instance, Photo
+from mrcnn.datasets.records import Found, Instance, Listing, Photo
 from mrcnn.datasets.regions import MaskFile
 
 
 class MaskFiles(Format):
     name, title, noun, rank = "masks", "a mask file for each object", "mask", Rank.COMMON
+    listing = Listing.FILE_EACH
 
     def read_layout(self) -> Found:
         if not any(map(_holds_one_photos_masks, folders := subfolders(self.source))):
             return []
-        result = self.annotations()
+        result, mask_files = self.annotations(), list[tuple[Photo, list[Path]]]()
         for folder in (folder for folder in folders if not holds_only_results(folder)):
             image, masks = _lone_image_in(folder), child(folder, "masks")
             if image is None:
@@ -30,9 +32,12 @@ class MaskFiles(Format):
             elif masks is None or not masks.is_dir():
                 result.report("unlisted", image, image.name)
             else:
-                files = with_suffix(contents(masks), *IMAGE_SUFFIXES)
-                instances = [Instance(file.name, None, [MaskFile(file)]) for file in files]
-                result.photos.append(Photo(f"{folder.name}/images/{image.name}", instances, path=image))
+                result.photos.append(photo := Photo(f"{folder.name}/images/{image.name}", [], path=image))
+                mask_files.append((photo, with_suffix(contents(masks), *IMAGE_SUFFIXES)))
+        if on_white := drawn_on_white([file for _, files in mask_files for file in files]):
+            result.report("assumed", self.source, "the masks are dark on white, since white runs round their borders")
+        for photo, files in mask_files:
+            photo.instances = [Instance(file.name, None, [MaskFile(file, on_white)]) for file in files]
         return [(None, result)]
 
 

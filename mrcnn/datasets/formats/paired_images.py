@@ -79,7 +79,7 @@ class PairedImages(LabelImages):
             raise self._ambiguous([f"{folder.name}/" for folder in pairs])
         for mask_folder, folder in pairs.items():
             own = self.read_folders(folder, mask_folder, masks[mask_folder])
-            if not self.options.masks:
+            if own and not self.options.masks:
                 own[0][1].report("assumed", mask_folder, f"{mask_folder.name}/ has the masks of {folder.name}/")
             found += [(split_named(folder.name) or split, annotations) for split, annotations in own]
         return found

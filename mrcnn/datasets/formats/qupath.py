@@ -77,7 +77,7 @@ class QuPath(FilePerPhoto):
 
     @cached_property
     def result(self) -> Tallied:
-        self.found.append((None, result := Tallied(self.name, self.source, self.root, self.noun)))
+        self.found.append((None, result := Tallied(self.name, self.source, self.root, self.noun, listing=self.listing)))
         return result
 
     @cached_property

@@ -18,7 +18,17 @@ from mrcnn.datasets.format import Document, FilePerPhoto
 from mrcnn.datasets.grouping import add_grouped, results_for_folders
 from mrcnn.datasets.label_pictures import PNG_SIGNATURE, opaque_pixels
 from mrcnn.datasets.photos import IMAGE_SUFFIXES, child, contents, subfolders, with_suffix
-from mrcnn.datasets.records import Found, Instance, Photo, as_text, blaming, converted, coordinates, stated_size
+from mrcnn.datasets.records import (
+    Found,
+    Instance,
+    Listing,
+    Photo,
+    as_text,
+    blaming,
+    converted,
+    coordinates,
+    stated_size,
+)
 from mrcnn.datasets.regions import Bitmap, Box, Outline, Part
 
 _WITHOUT_AREA = ("point", "line")
@@ -71,6 +81,7 @@ class _File(msgspec.Struct):
 class Supervisely(FilePerPhoto):
     name, title = "supervisely", "Supervisely"
     suffixes, folders = (".json",), ("ann",)
+    listing = Listing.PROJECT
 
     def read_declared(self) -> Found:
         """A whole project, since the search goes no deeper than the first dataset that it finds."""

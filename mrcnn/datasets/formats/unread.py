@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from mrcnn.datasets import undecodable
 from mrcnn.datasets.format import Document, Format, Rank
 from mrcnn.datasets.formats.label_images import LabelImages
-from mrcnn.datasets.photos import child, fold, names_in
+from mrcnn.datasets.label_pictures import BRUSH_EXPORT
+from mrcnn.datasets.photos import MASK_FOLDERS, child, files_under, fold, holds_images, names_in
 from mrcnn.datasets.records import Found
 
 
@@ -35,6 +37,12 @@ _FILES = [
     _Known("VIA 3's CSV", r"\.csv", ("spatial_coordinates",), f"{_COCO}, or label the images in VIA 2"),
     _Known("CreateML JSON", r"\.json", ('"image(filename)?"', '"annotations?"', r'"coordinates"\s*:\s*\{'), _BOXES),
     _Known("Label Studio's CSV", r"\.[ct]sv", ("annotation_id", "lead_time"), "In Label Studio, export JSON"),
+    _Known(
+        "Label Studio's picture of a brush region",
+        BRUSH_EXPORT.pattern,
+        (),
+        "Its name does not say which photo it belongs to. In Label Studio, export JSON and save it beside the photos",
+    ),
     _Known("Open Images CSV", r"\.csv", ("imageid", "labelname", "xmin"), _COCO),
     _Known("TensorFlow Object Detection CSV", r"\.csv", ("filename", "class", "xmin", "ymax"), _BOXES),
     _Known("VoTT's CSV", r"\.csv", (r"image\W+xmin\W+ymin\W+xmax\W+ymax\W+label",), _FROM_VOTT),
@@ -69,6 +77,14 @@ class UnreadFile(Format):
             for known, ending in zip(_FILES, _ENDINGS, strict=True):
                 if ending.search(name.lower()) and all(re.search(word, start) for word in known.words):
                     raise _refusal(folder / name, known.title, known.instead)
+        return []
+
+    def read_layout(self) -> Found:
+        """Label files are found through their photos, so they go unseen if no photo can be decoded."""
+        photos = child(self.source, "images") or self.source
+        files = [] if holds_images(photos) else files_under(photos, *undecodable.KINDS_BY_SUFFIX)
+        if files and (child(self.source, *MASK_FOLDERS) or any(child(x.parent, f"{x.stem}.txt") for x in files)):
+            raise ValueError(f"{undecodable.refusal(files[0])} Do the same for all {len(files)} such photo(s).")
         return []
 
 

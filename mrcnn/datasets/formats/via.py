@@ -14,7 +14,7 @@ from mrcnn.datasets.format import Document, Format, Rank
 from mrcnn.datasets.options import argument
 from mrcnn.datasets.photos import split_named
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming
+from mrcnn.datasets.records import Annotations, Instance, Listing, Photo, as_text, blaming
 from mrcnn.datasets.regions import Outline
 from mrcnn.datasets.text import parse_json, read_text
 
@@ -28,6 +28,7 @@ class Via(Format):
     name, title, noun, rank = "via", "VIA", "region", Rank.COMMON
     suffixes = (".json", ".csv")
     options_used = ("class_attribute",)
+    listing = Listing.PROJECT
 
     def recognises(self, document: Document) -> bool:
         if document.suffix == ".csv":

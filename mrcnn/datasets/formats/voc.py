@@ -11,7 +11,7 @@ import numpy as np
 from mrcnn.datasets.format import Document, Format, Rank
 from mrcnn.datasets.grouping import subsets_joining_train
 from mrcnn.datasets.photos import child, contents, files_under, fold, split_named, with_suffix
-from mrcnn.datasets.records import Annotations, Found, Instance, Photo, as_text, coordinates, stated_size
+from mrcnn.datasets.records import Annotations, Found, Instance, Listing, Photo, as_text, coordinates, stated_size
 from mrcnn.datasets.regions import Box, Outline, Regions, at_full_size
 from mrcnn.datasets.text import read_text
 from mrcnn.datasets.voc_masks import Segmentations, key_of
@@ -95,6 +95,10 @@ class Voc(Format):
         found: Found = []
         for split, keys in ({**listed} or {None: dict.fromkeys(self._photos)}).items():
             result = self.annotations()
+            # Lists of the splits leave photos out on purpose, but CVAT's have every photo of its task.
+            result.listing = (
+                Listing.PROJECT if self._masks.from_cvat else Listing.CHOSEN if listed else Listing.FILE_EACH
+            )
             result.image_folder = child(self.root, "JPEGImages") or self.root
             result.mask_files = {str(file) for files in self._masks.files.values() for file in files if file}
             result.photos = [photo for key, photo in self._photos.items() if photo and key in keys]

@@ -1,15 +1,11 @@
 """YOLO's text files, one for each photo. A line is an object: its class, then a polygon, or a box and points."""
 
 import os
-import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from mrcnn.datasets.format import Format, Rank
 from mrcnn.datasets.images import read_header
-from mrcnn.datasets.keypoints import checked_points
 from mrcnn.datasets.photos import (
     IMAGE_SUFFIXES,
     MASK_FOLDERS,
@@ -25,13 +21,11 @@ from mrcnn.datasets.photos import (
     subfolders,
     with_suffix,
 )
-from mrcnn.datasets.records import Annotations, Found, Instance, Photo
-from mrcnn.datasets.regions import Outline
+from mrcnn.datasets.records import Annotations, Found, Listing, Photo
 from mrcnn.datasets.text import read_text
 from mrcnn.datasets.yolo_description import Description, description_in, read_description
+from mrcnn.datasets.yolo_lines import LineReader
 
-# Coordinates are shares of the image's sides, and may pass its border by this much.
-_SLACK = 1.0
 _LONGEST_PATH = 1024
 _NOT_LABELS = ("classes", "labels", "class_names", "readme", "train", "val", "valid", "test")
 
@@ -164,78 +158,36 @@ def _label_folder(image_folder: Path) -> Path:
 
 
 def _read_images(images: Sequence[Path], result: Annotations, description: Description) -> Annotations:
-    has_points = description.point_shape is not None
+    result.listing = Listing.FILE_EACH
     try:
         result.keypoint_layout = description.keypoint_layout()
     except ValueError as error:
         result.report("bad_keypoints", result.source, f"all of them: {error}")
     folders = {folder: with_suffix(contents(_label_folder(folder)), ".txt") for folder in {x.parent for x in images}}
     labels = {(folder, fold(file.stem)): file for folder, files in folders.items() for file in files}
-    boxes, used = 0, set()
+    lines, used = LineReader(result, description.point_shape, filter(_is_label, labels.values())), set()
     for image in images:
         try:
             height, width, _ = read_header(image)
         except OSError as error:
             result.report("unreadable", image, str(error))
             continue
-        photo = Photo(image.name, [], (height, width), image, size_verified=True)
+        file = labels.get((image.parent, fold(image.stem)))
+        photo = Photo(image.name, [], (height, width), image, size_verified=True, has_label_file=bool(file))
         result.photos.append(photo)
-        # An image without a label file is one of the background, by YOLO's rule.
-        if file := labels.get((image.parent, fold(image.stem))):
+        if file:
             used.add(file)
             with result.surviving(file):
-                for number, line in enumerate(read_text(file).splitlines(), 1):
-                    if fields := line.split():
-                        is_box = has_points or len(fields) == 5
-                        photo.instances.append(_instance(number, fields, is_box, photo, result.classes))
-                        boxes += is_box
-                        if result.keypoint_layout and fields[5:]:
-                            _add_points(result, photo, fields[5:], description.point_shape or [])
+                lines.read(file, photo)
     for folder, files in sorted(folders.items()):
         # A folder can be shared between splits, so only labels whose image is nowhere are missed.
         stems = {fold(image.stem) for image in with_suffix(contents(folder), *IMAGE_SUFFIXES)}
         for file in files:
-            is_label = fold(file.name).split(".")[0] not in _NOT_LABELS
-            if file not in used and fold(file.stem) not in stems and is_label:
+            if file not in used and fold(file.stem) not in stems and _is_label(file):
                 result.report("missing", file, f"the image of {file.name}")
-    result.report_boxes(boxes)
+    lines.finish()
     return result
 
 
-def _add_points(result: Annotations, photo: Photo, fields: list[str], shape: list[int]) -> None:
-    """Give them to the photo's latest instance."""
-    try:
-        if len(fields) != shape[0] * shape[1]:
-            raise ValueError(f"has {len(fields)} values after its box, and kpt_shape is {shape}")
-        points = np.array(fields, np.float32).reshape(shape)
-        if shape[1] == 2:  # an unlabelled point is then at the origin, or negative
-            points = np.column_stack([points, 2 * ((points >= 0).all(1) & points.any(1))])
-        height, width = photo.size or (0, 0)
-        photo.instances[-1].keypoints = checked_points(points * [width, height, 1]).astype(np.float32)
-    except ValueError as error:
-        result.report("bad_keypoints", photo.path, f"{result.where(photo, photo.instances[-1])} {error}")
-
-
-def _instance(number: int, fields: list[str], is_box: bool, photo: Photo, classes: dict[int, str]) -> Instance:
-    try:
-        class_id, *values = map(float, fields[:5] if is_box else fields)
-    except ValueError:
-        raise ValueError(f"line {number} should be numbers, but is {reprlib.repr(' '.join(fields))}") from None
-    if not class_id.is_integer() or class_id < 0 or (classes and class_id not in classes):
-        raise ValueError(f"line {number} has the class {fields[0]}, which is not among the {len(classes)} names")
-    if len(values) < 4 or len(values) % 2:
-        raise ValueError(f"line {number} should have a class and then a box or x y pairs, but has {len(fields)} values")
-    if not -_SLACK <= min(values) <= max(values) < 1 + _SLACK:
-        raise ValueError(
-            f"line {number} should have shares of the image's sides, from 0 to 1, but has {max(values, key=abs):g} "
-            "(keypoints need a kpt_shape in the YAML file)"
-        )
-    if is_box:
-        x, y, across, down = values[0], values[1], values[2] / 2, values[3] / 2
-        values = [x - across, y - down, x + across, y - down, x + across, y + down, x - across, y + down]
-    height, width = photo.size or (0, 0)
-    values[::2], values[1::2] = [x * width for x in values[::2]], [y * height for y in values[1::2]]
-    try:
-        return Instance(number, classes.get(int(class_id), str(int(class_id))), [Outline(values)])
-    except ValueError as error:
-        raise ValueError(f"line {number} {error}") from None
+def _is_label(file: Path) -> bool:
+    return fold(file.name).split(".")[0] not in _NOT_LABELS

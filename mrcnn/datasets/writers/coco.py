@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mrcnn.datasets.formats.coco import HOLE_NAMES
+from mrcnn.datasets.writers.cvat import EXPORT_ADVICE
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import Writer, json_list, json_text, write_text
 from mrcnn.geometry.mask_forms import run_lengths
@@ -14,10 +16,11 @@ _NO_SPLIT = "default"  # CVAT's word
 
 class CocoWriter(Writer):
     any_pixels = holds_crowds = holds_keypoints = True
+    reserved_names = HOLE_NAMES
 
     def start(self) -> None:
         self._images, self._annotations = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
-        self._image_id = self._annotation_id = 0
+        self._image_id = self._annotation_id = self._crowds = 0
 
     def photo_folder(self, split: str) -> Path:
         return super().photo_folder(split or _NO_SPLIT)
@@ -36,6 +39,7 @@ class CocoWriter(Writer):
         entry: dict[str, object] = {"bbox": numbers(np.array([x1, y1, x2 - x1, y2 - y1])), "area": each.area}
         entry["iscrowd"] = int(each.crowd)
         if each.crowd:
+            self._crowds += 1
             entry["segmentation"] = run_lengths(each.image_size, *each.mask)
         else:
             entry["segmentation"] = [] if each.only_box else list(map(numbers, self.outlines(each)))
@@ -54,4 +58,9 @@ class CocoWriter(Writer):
             text = f'{{"info":{{}},"licenses":[],\n"categories":{json_list(map(json_text, categories))},\n'
             text += f'"images":{json_list(images)},\n"annotations":{json_list(self._annotations[split])}}}\n'
             write_text(self.folder / "annotations" / f"instances_{split or _NO_SPLIT}.json", text)
-        return 'The COCO files are in annotations/. For CVAT, zip annotations/ and images/, and import "COCO 1.0".'
+        if self._crowds or self.layout:
+            return "The COCO files are in annotations/. Do not correct them in CVAT, which loses crowds and keypoints."
+        return (
+            'The COCO files are in annotations/. For CVAT, zip annotations/ and images/, and import "COCO 1.0". '
+            + EXPORT_ADVICE
+        )

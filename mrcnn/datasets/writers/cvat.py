@@ -5,13 +5,17 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
+from mrcnn.datasets.formats.cvat import BACKGROUND
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import GROUPED, Writer, class_colour, json_list, json_text, write_text
 
 _PAINTED = "object(s) have holes, which a polygon cannot hold. They are masks, to correct with the brush"
+EXPORT_ADVICE = 'When you are done, export "CVAT for images 1.1" with the images, since other formats lose shapes.'
 
 
 class CvatWriter(Writer):
+    reserved_names = BACKGROUND
+
     def start(self) -> None:
         self._images: list[str] = []
         self._splits: dict[str, None] = {}
@@ -24,17 +28,18 @@ class CvatWriter(Writer):
             "image", {"id": str(len(self._images)), "name": image.name} | subset, width=width, height=height
         )
         for each in image.objects:
-            shapes = self._shapes(each)
+            # Data with splits goes into a project, and CVAT's importer for projects passes over masks.
+            shapes = self._shapes(each, holds_masks=not image.split)
             common = {"label": self.class_of(each), "source": "manual" if each.score is None else "auto"}
             common |= {"occluded": "0", "z_order": "0"} | ({"group_id": str(each.number)} if shapes[1:] else {})
             for tag, attributes in shapes:
                 SubElement(element, tag, common | attributes)
         self._images.append(_xml(element))
 
-    def _shapes(self, each: LabelledObject) -> list[tuple[str, dict[str, str]]]:
+    def _shapes(self, each: LabelledObject, holds_masks: bool) -> list[tuple[str, dict[str, str]]]:
         if each.only_box:
             return [("box", dict(zip(("xtl", "ytl", "xbr", "ybr"), map(str, each.box), strict=True)))]
-        if each.has_holes:
+        if each.has_holes and holds_masks:
             self.notes[_PAINTED] += 1
             top, left, pixels = each.mask
             # Along the rows of its own box, from a run outside the object.
@@ -62,10 +67,13 @@ class CvatWriter(Writer):
         write_text(self.folder / "annotations.xml", f"{head}{_xml(meta)}{''.join(self._images)}</annotations>\n")
         write_text(self.folder / "labels.json", json_list(json_text(x | {"attributes": []}) for x in labels) + "\n")
         if is_project:
-            return 'Zip annotations.xml and images/. In a CVAT project, choose Import dataset and "CVAT 1.1".'
+            return (
+                'Zip annotations.xml and images/. In a CVAT project, choose Import dataset and "CVAT 1.1". '
+                + EXPORT_ADVICE
+            )
         return (
             "Make a CVAT task of the files in images/, with the text of labels.json as its raw labels. "
-            'Then choose Upload annotations, "CVAT 1.1" and annotations.xml.'
+            f'Then choose Upload annotations, "CVAT 1.1" and annotations.xml. {EXPORT_ADVICE}'
         )
 
 

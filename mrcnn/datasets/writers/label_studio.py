@@ -63,7 +63,8 @@ class LabelStudioWriter(Writer):
         return (
             "Start Label Studio with LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED=true and "
             "LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT set to that folder. Make a project with label_config.xml as its "
-            "labelling setup, add images/ as a local source storage without syncing it, and import the tasks file(s)."
+            "labelling setup, add images/ as a local source storage without syncing it, and import the tasks file(s). "
+            "Submit each task. Then export JSON, since other formats lose brush regions, and save it in that folder."
         )
 
     def _configuration(self) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mrcnn.datasets.formats.labelme import NOT_OBJECTS
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import GROUPED, Writer, write_text
 
@@ -12,6 +13,8 @@ _VERSION = "5.0.1"  # of the files' layout
 
 
 class LabelMeWriter(Writer):
+    reserved_names = NOT_OBJECTS
+
     def start(self) -> None:
         self._splits: dict[str, None] = {}
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -22,6 +22,7 @@ class Writer:
 
     Attributes:
         any_pixels: whether its tools open TIFF files of any depth and number of channels.
+        reserved_names: class names under which a shape would be no object when it is read back.
         holds_crowds, holds_keypoints: otherwise they are left out before `add`, and counted.
         folder: where to write.
         destination: where that folder will be when it is whole.
@@ -31,15 +32,20 @@ class Writer:
     """
 
     any_pixels: ClassVar[bool] = False
+    reserved_names: ClassVar[Collection[str]] = ()
     holds_crowds: ClassVar[bool] = False
     holds_keypoints: bool = False
 
     def __init__(
         self, folder: Path, destination: Path, classes: Sequence[str], layout: KeypointLayout | None, boxes_alone: bool
     ) -> None:
-        self.folder, self.destination, self.classes = folder, destination, classes
+        self.folder, self.destination, self.classes = folder, destination, list(classes)
         self.layout, self.boxes_alone = layout, boxes_alone
         self.notes, self.vertex_counts = Counter[str](), list[int]()
+        for place in (place for place, name in enumerate(classes) if name in self.reserved_names):
+            while self.classes[place] in classes:
+                self.classes[place] += " class"
+            self.notes['class name(s) mean "no object" in this format, and have " class" after them'] += 1
         self.start()
 
     def start(self) -> None:

@@ -1,0 +1,149 @@
+"""Photos that nobody may have labelled yet. Learned as background, their objects would cost most of a model's recall.
+
+An empty label file says that a photo holds no object. A photo without a file says nothing, and neither does one that
+a tool lists as soon as it is added to a project.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mrcnn.datasets.images import read_header
+from mrcnn.datasets.options import Options, argument
+from mrcnn.datasets.pairing import core_of, mask_word_in, stem_of
+from mrcnn.datasets.photos import IMAGE_SUFFIXES
+from mrcnn.datasets.problems import some
+from mrcnn.datasets.records import Annotations, Listing, Photo
+from mrcnn.datasets.stacks import describe_stack
+from mrcnn.outputs.written import is_as_written
+
+# Ultralytics advises up to a tenth of background images, which need no label file there.
+_MOST_WITHOUT_A_FILE = 0.1
+_MOST_WITHOUT_OBJECTS = 0.5
+_FEWEST_TO_STOP = 3
+_FEWEST_AT_THE_END = 5
+_LAST_WORD = re.compile(r"[-_. ]+[^\W\d_]+$")
+_CHOICE = (
+    f'Set {argument("unlabelled")} to "skip" if they are not labelled yet, or to "background" if they hold no object'
+)
+_Doubts = list[tuple[Annotations, list[Photo]]]
+
+
+def settle(splits: Mapping[str, Sequence[Annotations]], options: Options) -> None:
+    """Keep or leave out a dataset's unlabelled photos, as `options` say. Call it after `vetting.report_unlisted`.
+
+    Without the option, a few photos that have no label file are left out, and many are a problem that stops `load`.
+    """
+    files = [annotations for own in splits.values() for annotations in own]
+    strays = _take_strays(files)
+    if options.unlabelled == "background":
+        for annotations, photos in strays:
+            annotations.photos += [plane for photo in photos for plane in _measured(photo, annotations, options.stack)]
+        return
+    without_file = [(each, [x for x in each.photos if not x.has_label_file] + photos) for each, photos in strays]
+    without_objects = [(each, _perhaps_unopened(each)) for each in files if each.listing == Listing.PROJECT]
+    for annotations, photos in without_file:
+        _leave_out(annotations, photos, "skipped" if options.unlabelled else "unlabelled")
+    if options.unlabelled == "skip":
+        for annotations, photos in without_objects:
+            _leave_out(annotations, photos, "skipped")
+        return
+    # A test split often comes without labels, and nothing is learned from it.
+    labelled = {split for split, own in splits.items() if any(each.photos for each in own)}
+    spared = splits.get("test", ()) if labelled and "test" not in labelled else ()
+    _judge_missing_files([(each, photos) for each, photos in without_file if not any(each is x for x in spared)])
+    _judge_empty_entries(without_objects)
+
+
+def _take_strays(files: Sequence[Annotations]) -> _Doubts:
+    """Where each photo has a label file of its own, turn the reports of unlisted images into photos."""
+    taken = {stem_of(photo.path) for each in files for photo in each.photos if photo.path}
+    mask_words = {None, *map(mask_word_in, taken)}  # The photos may be of face masks or of labels.
+    stems = taken | {stem_of(Path(x.file)) for each in files for x in each.problems if x.kind == "unlisted"}
+    originals = set(map(core_of, stems)) - {""}
+    # A photo whose label file cannot be read has labels all the same.
+    faults = (x for each in files for x in each.problems if x.kind in ("malformed", "unreadable"))
+    damaged = {core_of(stem_of(Path(problem.file))) for problem in faults}
+
+    def is_photo(path: Path) -> bool:
+        """Other pictures are derived from a photo, as a_flows.tif, a_outlines.png and a.jpg are from a.tif."""
+        stem = stem_of(path)
+        shorter = _LAST_WORD.sub("", stem)
+        names = {core_of(shorter), core_of(_LAST_WORD.sub("", shorter))} - {core_of(stem)}
+        is_derived = stem in taken or mask_word_in(stem) not in mask_words or originals & names
+        return path.suffix.lower() in IMAGE_SUFFIXES and not is_derived and core_of(stem) not in damaged
+
+    strays: _Doubts = []
+    for each in (each for each in files if each.listing == Listing.FILE_EACH):
+        # The user who names one photo's label file means that photo alone.
+        unlisted = (x.file for x in each.problems if x.kind == "unlisted" and each.source.is_dir())
+        paths = {file: path for file in unlisted if (path := Path(file)).is_file() and is_photo(path)}
+        each.problems = [x for x in each.problems if x.kind != "unlisted" or x.file not in paths]
+        has_folders = any("/" in photo.name for photo in each.photos)
+        names = (os.path.relpath(x, each.image_folder) if has_folders else x.name for x in paths.values())
+        photos = [Photo(name.replace(os.sep, "/"), [], path=x) for name, x in zip(names, paths.values(), strict=True)]
+        strays.append((each, photos))
+    return strays
+
+
+def _measured(photo: Photo, annotations: Annotations, stack: str | None) -> list[Photo]:
+    """The photo with its size, or each of its planes if it is a stack. Nothing if it cannot be read."""
+    path, stack = Path(str(photo.path)), stack or next((x.stack for x in annotations.photos[:1]), None)
+    try:
+        layout, size = describe_stack(path, stack), read_header(path, stack)[:2]
+    except OSError as error:
+        annotations.report("unreadable", path, str(error))
+        return []
+    pages = range(layout.images) if layout and layout.images > 1 else [None]
+    return [Photo(photo.name, [], size, path, size_verified=True, page=page, stack=stack) for page in pages]
+
+
+def _perhaps_unopened(annotations: Annotations) -> list[Photo]:
+    """The photos without any mark. A point or a tag, which is reported, shows that someone has opened a photo."""
+    if annotations.source.is_file() and is_as_written(annotations.source):
+        return []
+    marked = {problem.file for problem in annotations.problems}
+    return [x for x in annotations.photos if not x.instances and marked.isdisjoint((x.name, str(x.path)))]
+
+
+def _leave_out(annotations: Annotations, photos: Sequence[Photo], kind: str) -> None:
+    left_out = set(map(id, photos))
+    annotations.photos = [photo for photo in annotations.photos if id(photo) not in left_out]
+    for photo in photos:
+        annotations.report(kind, photo.path, photo.title)
+
+
+def _judge_missing_files(doubts: _Doubts) -> None:
+    """The photos in `doubts` have been left out of their annotations."""
+    names = [photo.title for _, photos in doubts for photo in photos]
+    total = len(names) + sum(len(annotations.photos) for annotations, _ in doubts)
+    if names and (len(names) == total or len(names) >= _FEWEST_TO_STOP) and len(names) > _MOST_WITHOUT_A_FILE * total:
+        first = next(annotations for annotations, photos in doubts if photos)
+        for annotations, _ in doubts:
+            annotations.problems = [
+                x._replace(kind="skipped") if x.kind == "unlabelled" else x for x in annotations.problems
+            ]
+        detail = f"{len(names)} of {total} photos have no label file ({some(names, 3)}). {_CHOICE}."
+        first.report("many_unlabelled", first.source, detail)
+
+
+def _judge_empty_entries(doubts: _Doubts) -> None:
+    names = [photo.title for _, photos in doubts for photo in photos]
+    total = sum(len(annotations.photos) for annotations, _ in doubts)
+    if len(names) < _FEWEST_TO_STOP or len(names) <= _MOST_WITHOUT_A_FILE * total:
+        return
+    first, count = next(annotations for annotations, photos in doubts if photos), f"{len(names)} of {total} photos"
+    detail = f"{count} have no objects, and the tool does not record whether they were opened ({some(names, 3)})"
+    # People label in order, so the photos that they have not reached lie together at the end.
+    at_the_end = sum(_count_at_the_end(*each) for each in doubts)
+    has_stopped = at_the_end >= _FEWEST_AT_THE_END and at_the_end > _MOST_WITHOUT_A_FILE * total
+    if has_stopped or len(names) > _MOST_WITHOUT_OBJECTS * total:
+        first.report("many_unlabelled", first.source, f"{detail}. {_CHOICE}.")
+    else:
+        first.report("assumed", first.source, f"{detail}. They count as background. {_CHOICE}")
+
+
+def _count_at_the_end(annotations: Annotations, photos: Sequence[Photo]) -> int:
+    empty = set(map(id, photos))
+    return next((count for count, x in enumerate(reversed(annotations.photos)) if id(x) not in empty), len(photos))
