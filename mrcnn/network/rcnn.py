@@ -102,8 +102,11 @@ class RCNN:
         """Lets the layers take `target`'s quicker forms. It reads weights, so enter it under the gradient tape."""
         side = int(self.config.IMAGE_SHAPE[0] or 1024)
         pairs = [pair for pair in self.pyramid.foldable() if not pair.norm.uses_batch(training)]
+        plain = fusion.Fusion(self.target, side, {}, detecting=detecting)
         if detecting and self.target == "cpu" and self.config.PRECISION == "float32":
             norms = frozenset(id(pair.norm) for pair in pairs)
-            return fusion.using(fusion.Fusion(self.target, side, {}, fusion.CpuDetection(norms, [])))
+            return fusion.using(plain._replace(cpu_detection=fusion.CpuDetection(norms, [])))
         pairs += [x for part in self.all_parts for x in part.foldable(self.target) if not x.norm.uses_batch(training)]
-        return fusion.using(fusion.Fusion(self.target, side, fold_batch_norms(pairs, self.target)))
+        with fusion.using(plain):
+            folded = fold_batch_norms(pairs, self.target)
+        return fusion.using(plain._replace(folded=folded))

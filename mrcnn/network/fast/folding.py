@@ -6,7 +6,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from mrcnn.network.fast.fusion import FoldedWeights
+from mrcnn.network.fast.fusion import FoldedWeights, detecting
 from mrcnn.network.layers.batch_norm import BatchNorm
 
 
@@ -79,9 +79,13 @@ def _parts(vector: tf.Tensor, sizes: list[int]) -> list[tf.Tensor]:
 def _joined(weights: Sequence[tf.Variable]) -> tf.Tensor:
     """The vectors end to end. The gradient is one split, where tf.concat's is a slice for each vector."""
     vectors = [_read(weight) for weight in weights]
+    if len(vectors) == 1:
+        return vectors[0]
+    if detecting():
+        return tf.concat(vectors, 0)
 
     @tf.custom_gradient
     def join(*parts: tf.Tensor) -> tuple[tf.Tensor, object]:
         return tf.concat(parts, 0), lambda upstream: tf.split(upstream, [vector.shape[0] for vector in vectors])
 
-    return join(*vectors) if len(vectors) > 1 else vectors[0]
+    return join(*vectors)

@@ -31,6 +31,7 @@ class Fusion(NamedTuple):
     image_side: int  # the usual one, in pixels
     folded: Mapping[int, FoldedWeights]  # by the id of a convolution, and of the batch norm that it does the work of
     cpu_detection: CpuDetection | None = None
+    detecting: bool = False  # no gradient will be taken
 
 
 _CURRENT: contextvars.ContextVar[Fusion | None] = contextvars.ContextVar("fusion", default=None)
@@ -48,6 +49,15 @@ def target() -> str | None:
 def cpu_detection() -> CpuDetection | None:
     fusion = current()
     return fusion.cpu_detection if fusion else None
+
+
+def detecting() -> bool:
+    """Whether no gradient will be taken. Operations then have to do without `tf.custom_gradient`.
+
+    TensorFlow registers each use of it for the life of the process, and with it the traced graph and its weights.
+    """
+    fusion = current()
+    return bool(fusion and fusion.detecting)
 
 
 def folded_weights(layer: object) -> FoldedWeights | None:

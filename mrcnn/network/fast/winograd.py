@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from mrcnn.network.fast import fusion
 from mrcnn.network.ops.tensors import Size, shape_of
 
 TILE_SIDE, _IN = 4, 6
@@ -84,7 +85,6 @@ def winograd_convolution(features: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     rows, columns = (height + spare[0]) // TILE_SIDE, (width + spare[1]) // TILE_SIDE
     sources, places = _tile_pixels(batch, rows, columns, _IN), _output_pixels(batch, rows, columns, height, width)
 
-    @tf.custom_gradient
     def convolve(maps: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, Any]:
         padded = tf.pad(maps, [(0, 0), (1, 1 + spare[0]), (1, 1 + spare[1]), (0, 0)])
         pixels = tf.reshape(padded, [-1, inputs])
@@ -107,4 +107,5 @@ def winograd_convolution(features: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
 
         return tf.gather(tf.reshape(tiles, [-1, outputs]), places), gradients
 
-    return tf.ensure_shape(convolve(features, kernel), [*features.shape[:3], outputs])
+    result = convolve(features, kernel)[0] if fusion.detecting() else tf.custom_gradient(convolve)(features, kernel)
+    return tf.ensure_shape(result, [*features.shape[:3], outputs])

@@ -93,7 +93,6 @@ def _crop_levels(
     levels = [tf.cast(level, tf.float32) for level in levels[:4]]
     images, chosen = tf.cast(images, tf.int32), tf.cast(chosen, tf.int32)
 
-    @tf.custom_gradient
     def cropped(*maps: tf.Tensor) -> tuple[tf.Tensor, Any]:
         members = [tf.where(tf.equal(chosen, index))[:, 0] for index in range(len(maps))]
         crops = [
@@ -103,7 +102,8 @@ def _crop_levels(
         in_order = tf.gather(tf.concat(crops, 0), tf.argsort(tf.concat(members, 0)))
         return in_order, lambda upstream: _spread(upstream, boxes, images, chosen, maps)
 
-    return cropped(*(map(_repeat_last_cells, levels) if repeat_last_cells else levels))
+    padded = map(_repeat_last_cells, levels) if repeat_last_cells else levels
+    return cropped(*padded)[0] if fusion.detecting() else tf.custom_gradient(cropped)(*padded)
 
 
 @dataclasses.dataclass(frozen=True)
