@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,8 @@ class KerasModel(keras.Model):
     settings: Config
     class_names: Sequence[str] | None = None
     provenance: Provenance | None = None
+    # A checksum of some weights as they were built; None once a file has been loaded.
+    initial_checksum: int | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -110,7 +113,7 @@ class KerasModel(keras.Model):
             variables[key].assign(array.astype(variables[key].dtype.as_numpy_dtype, copy=False))
         if stored.class_names and "mrcnn_class_logits" in report.loaded:
             self.class_names = stored.class_names
-        self.provenance = stored.provenance
+        self.provenance, self.initial_checksum = stored.provenance, None
         print(report)
         warn_of_skipped_depth(stored, report)
         if report.left_random and self.mode == "inference":
@@ -121,12 +124,23 @@ class KerasModel(keras.Model):
             )
         return report
 
+    def is_untrained(self) -> bool:
+        """Whether the weights are still the random ones. Scripts also set weights layer by layer, without a file."""
+        if self.initial_checksum is not None and self.initial_checksum != _checksum(self.network):
+            self.initial_checksum = None
+        return self.initial_checksum is not None
+
     def _backbone_name(self) -> str | None:
         backbone = self.network.config.BACKBONE
         return None if callable(backbone) else backbone
 
     def _make_predict_function(self) -> None:
         """Scripts call this before starting threads. Nothing needs preparing."""
+
+
+def _checksum(network: RCNN) -> int:
+    """The checksum of the RPN's weights, which are few, and which any trained detector has changed."""
+    return zlib.crc32(b"".join(read_variable(x).tobytes() for x in flat_variables(network.rpn.model).values()))
 
 
 def build_keras_model(mode: str, config: Config, replicas: Replicas) -> KerasModel:
@@ -141,4 +155,6 @@ def build_keras_model(mode: str, config: Config, replicas: Replicas) -> KerasMod
     if replicas.count > 1:
         synchronise_batch_norm(model)
     model.network, model.replicas, model.mode, model.settings = network, replicas, mode, config
+    if mode == "inference":
+        model.initial_checksum = _checksum(network)
     return model

@@ -54,7 +54,10 @@ from mrcnn.weights.stored_config import config_of, warn_of_other_scaling
 
 LAYER_GROUPS = {"heads": HEAD_LAYERS, **{f"{n}+": f"(res|bn)[{n}-5].*|{HEAD_LAYERS}" for n in (3, 4, 5)}, "all": ".*"}
 
-
+_UNTRAINED = (
+    "No weights have been loaded, so this model's are random and its detections mean nothing. "
+    "Call load_weights first, or open a checkpoint with MaskRCNN.from_checkpoint."
+)
 _INSTEAD_OF_BUILD = (
     "To change the network, register a part and name it in the Config, as with EXTRA_HEADS or MASK_HEAD. "
     'See "Extending the network" in the manual.'
@@ -387,7 +390,13 @@ class MaskRCNN:
         molded = (Molded(image, meta, (0, 0, *image.shape[:2]), image.shape) for image, meta in pairs)
         return self._detector("full", verbose).molded(molded, "full")
 
+    def _warn_if_untrained(self, stacklevel: int) -> None:
+        if _UNTRAINED not in self._warned and self.inner_model.is_untrained():
+            self._warned.add(_UNTRAINED)
+            warnings.warn(_UNTRAINED, stacklevel=stacklevel + 1)
+
     def _detector(self, masks: str | None, verbose: int) -> Detector:
+        self._warn_if_untrained(stacklevel=3)
         with self._predictor_lock:
             if self._predictor is None or self._predictor.network is not self.network:
                 self._predictor = Predictor(self.network, self.replicas)
@@ -415,6 +424,7 @@ class MaskRCNN:
         config, target = export_config(self.network.config, self.config, self.mode), Path(path).expanduser()
         check_request(target, config, masks)
         input_type = input_type_for(config, input_type)
+        self._warn_if_untrained(stacklevel=2)
         twin = self.build("inference", config)
         copy_weights(self.inner_model, twin)
         twin.network.target = "portable"

@@ -96,7 +96,7 @@ class Loader:
         """`batch_size` is this machine's part of the batch. Without `canvases`, "fit" mode keeps the source's order."""
         self.source, self.pool, self.batch_size, self.share = source, pool, batch_size, share
         self.unreadable: set[int] = set()
-        self._unlabelled: set[int] = set()
+        self.without_objects: set[int] = set()
         self._unusable_in_a_row = 0
         self._pending: dict[Place, Future[Outcome]] = {}
         self._total = total = batch_size * share.machines
@@ -243,7 +243,13 @@ class Loader:
         source, limit = self.source, self.source.config.MAX_UNREADABLE_IMAGES
         image_id, future = self._order.sample_at(place)[1], self._pending.pop(place, None)
         if kind == _UNLABELLED:
-            self._unlabelled.add(image_id)
+            if not self.without_objects and source.role == "training":
+                warnings.warn(
+                    f"Training leaves out images without objects, such as image {image_id}, as matterport's code does. "
+                    "To learn them as background, set TRAIN_ON_EMPTY_IMAGES = True.",
+                    stacklevel=2,
+                )
+            self.without_objects.add(image_id)
         elif kind == _UNREADABLE and image_id not in self.unreadable:
             self.unreadable.add(image_id)
             cause = str(future.result()) if future else f"Another machine cannot read image {image_id}."
@@ -258,7 +264,7 @@ class Loader:
                 stacklevel=2,
             )
         self._unusable_in_a_row += 1
-        all_unusable = len(self._unlabelled | self.unreadable) == len(source.image_ids)
+        all_unusable = len(self.without_objects | self.unreadable) == len(source.image_ids)
         # Crops are random, so a small set gets more than one pass to show an object.
         patience = min(20 * len(source.image_ids) + 100, MOST_UNUSABLE_IN_A_ROW)
         if (all_unusable and self._unusable_in_a_row >= len(source.image_ids)) or self._unusable_in_a_row >= patience:

@@ -200,6 +200,8 @@ class Trainer:
         for loader in filter(None, (self._loader, self._validation)):
             if loader.unreadable:
                 self._say(f"  unreadable {loader.source.role} images, skipped: {sorted(loader.unreadable)}")
+            if count := len(loader.without_objects):
+                self._say(f"  {loader.source.role} images without objects, left out so far: {count}")
 
         state.epoch, state.epoch_step, state.epoch_losses, state.last_logs = epoch + 1, 0, [], dict(logs)
         self.folder.epoch = state.epoch

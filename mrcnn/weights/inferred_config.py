@@ -10,11 +10,17 @@ import numpy as np
 from mrcnn.config import Config, changed_parts
 from mrcnn.resnet_designs import RESNET_DESIGNS
 from mrcnn.weights.backbones import HEAD_LAYERS, MATTERPORT_RESNETS
+from mrcnn.weights.report import abbreviate
 from mrcnn.weights.stored import StoredWeights, by_layer
 
 ANCHORS_PER_CELL = "anchors in a cell"
 MASK_DOUBLINGS = "doublings in the mask head"
 
+# The keys of a detector's heads in Detectron, detectron2, maskrcnn-benchmark, MMDetection, torchvision and DETR.
+_FOREIGN_HEAD = re.compile(
+    r"(^|[._/])(rpn|retnet|cls_score|cls_logits|bbox_(pred|head|embed|predictor)|roi_heads?|proposal_generator"
+    r"|classification_head|sem_seg_head)([._]|$)"
+)
 _DEPTH, _BOX_WIDTH = "TOP_DOWN_PYRAMID_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE"
 _KEYPOINT_WIDTH = "KEYPOINT_HEAD_WIDTH"
 # part -> layer -> the size behind each of its kernel's last axes
@@ -112,9 +118,15 @@ def infer_settings(stored: StoredWeights, given: Mapping[str, Any]) -> dict[str,
     """
     shapes = _kernel_shapes(stored)
     if not any(re.fullmatch(HEAD_LAYERS, layer) for layer in shapes):
+        content = "holds a backbone alone; expected a whole detector"
+        if heads := [key for key in stored.dropped if _FOREIGN_HEAD.search(key)]:
+            content = (
+                f"is a detector with heads ({abbreviate(heads, 3)}), but only its backbone can be read. Whole "
+                "detectors are read from torchvision's Mask R-CNN and Keypoint R-CNN, and from matterport's code"
+            )
         raise ValueError(
-            f"{stored.source} holds a backbone alone; expected a whole detector. To train one from it, pass it to "
-            "`mrcnn train` as --weights, or build MaskRCNN('training', config, model_dir) and call load_weights."
+            f"{stored.source} {content}. To train a detector from the backbone, pass the file to `mrcnn train` as "
+            "--weights, or build MaskRCNN('training', config, model_dir) and call load_weights."
         )
     has_masks = any(layer in shapes for layer in _KERNEL_AXES["MASK_HEAD"])
     parts = ["NECK", "RPN_HEAD", "BOX_STAGE", "MASK_HEAD"] if has_masks else ["NECK", "RPN_HEAD", "BOX_STAGE"]
