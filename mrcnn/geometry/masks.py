@@ -22,6 +22,8 @@ Shape = Sequence[int] | np.ndarray
 # A sample halfway between a set and an unset pixel counts as unset, whichever way float32 rounded it.
 _OVER_HALF = 0.5 + 1e-6
 _SPARSE_BYTES = 2**26
+# Detections of two classes are one object if their masks have this IoU or, without masks, their boxes the second.
+SAME_MASK_IOU, SAME_BOX_IOU = 2 / 3, 0.8
 
 
 def blank_stack(shape: Shape, count: int, dtype: Any = bool) -> np.ndarray:

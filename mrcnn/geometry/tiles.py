@@ -69,7 +69,7 @@ def _agreement(first: _TileDetection, second: _TileDetection, tiles: np.ndarray)
     return float(np.count_nonzero(one & other) / (np.count_nonzero(one | other) or 1))
 
 
-def _objects(detections: Sequence[_TileDetection], tiles: np.ndarray) -> list[list[_TileDetection]]:
+def _objects(detections: Sequence[_TileDetection], tiles: np.ndarray, other_class: float) -> list[list[_TileDetection]]:
     """Group the detections, the closest matches first. What one tile tells apart stays apart."""
     boxes, links = np.reshape([each.box for each in detections], (-1, 4)), []
     starts = np.searchsorted([each.tile for each in detections], range(len(tiles) + 1))
@@ -79,7 +79,7 @@ def _objects(detections: Sequence[_TileDetection], tiles: np.ndarray) -> list[li
             for i, j in (np.argwhere(overlaps) + np.take(starts, (tile, int(other)))).tolist():
                 agreement = _agreement(detections[i], detections[j], tiles)
                 same_class = bool(detections[i].facts["class_ids"] == detections[j].facts["class_ids"])
-                if agreement >= (_SAME_OBJECT if same_class else _SAME_OBJECT_OTHER_CLASS):
+                if agreement >= (_SAME_OBJECT if same_class else other_class):
                     links.append((same_class, agreement, i, j))
     groups = [[index] for index in range(len(detections))]
     for *_, i, j in sorted(links, reverse=True):
@@ -120,14 +120,20 @@ def _resolve(group: Sequence[_TileDetection], tiles: np.ndarray, size: tuple[int
 
 
 def merge_tiles(
-    size: tuple[int, int], tiles: np.ndarray, results: Sequence[dict[str, Any]], form: str | None
+    size: tuple[int, int],
+    tiles: np.ndarray,
+    results: Sequence[dict[str, Any]],
+    form: str | None,
+    other_class: float | None = None,
 ) -> dict[str, Any]:
     """One result of `detect` from those for each of `tiles`, whose masks are Patches or None.
 
-    Their boxes and masks are in the tiles' pixels, and any points in the whole image's already.
+    Their boxes and masks are in the tiles' pixels, and any points in the whole image's already. `other_class`
+    replaces the IoU from which detections of two classes are one object.
     """
     detections = [each for tile, found in enumerate(results) for each in _in_whole_image(tile, tiles[tile, :2], found)]
-    resolved = (_resolve(group, tiles, size) for group in _objects(detections, tiles))
+    groups = _objects(detections, tiles, other_class or _SAME_OBJECT_OTHER_CLASS)
+    resolved = (_resolve(group, tiles, size) for group in groups)
     kept = sorted(filter(None, resolved), key=lambda each: -each.facts["scores"])
     merged = dict(results[0], rois=np.array([each.box for each in kept], np.int32).reshape(-1, 4))
     for key in merged.keys() - {"rois", "masks"}:

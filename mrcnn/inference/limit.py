@@ -1,13 +1,13 @@
-"""Telling callers that DETECTION_MAX_INSTANCES cut a list of detections short."""
+"""Telling callers that a limit on detections or proposals cut a list of detections short."""
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 
 
 class InstanceLimitWarning(UserWarning):
-    """All of the network's DETECTION_MAX_INSTANCES slots were filled, so an image may hold more objects."""
+    """A limit such as DETECTION_MAX_INSTANCES was reached, so an image may hold more objects."""
 
 
 # Each thread has its own, which `warnings.catch_warnings` cannot offer.
@@ -33,11 +33,15 @@ def for_each_image(recorded: list[bool], count: int) -> list[bool]:
     return recorded if len(recorded) == count else [any(recorded)] * count
 
 
-def report_capped(capped: Sequence[bool], limit: int, *, tiled: bool, stacklevel: int) -> None:
+def describe_limits(limits: Mapping[str, int]) -> str:
+    return " or ".join(f"{name} ({value})" for name, value in limits.items())
+
+
+def report_capped(capped: Sequence[bool], limits: Mapping[str, int], *, tiled: bool, stacklevel: int) -> None:
     """Called once by each `detect`, with a value for each of its images. `stacklevel` counts from the caller."""
     record, warn = _recording.get() or ([], True)
     record.extend(capped)
     if warn and any(capped):
         place, fix = ("A tile", "Raise it, or use smaller tiles") if tiled else ("An image", "Raise it, or use tiles")
-        message = f"{place} reached DETECTION_MAX_INSTANCES ({limit}), so objects may be missing. {fix}."
+        message = f"{place} reached {describe_limits(limits)}, so objects may be missing. {fix}."
         warnings.warn(message, InstanceLimitWarning, stacklevel=stacklevel + 1)

@@ -13,33 +13,41 @@ import tensorflow as tf
 from mrcnn.config import Config
 from mrcnn.distribute.replicas import Replicas
 from mrcnn.geometry.image_meta import compose_image_meta, mold_image
+from mrcnn.inference.counting import Rules
+from mrcnn.network.crowds import CROWDED
 from mrcnn.network.rcnn import RCNN
 from mrcnn.pipeline.contract import check_finite, conform_image
 from mrcnn.pipeline.placement import resizer_for
 
 
 class Predictor:
-    """Runs RCNN.predict over the replicas. It is traced once for all sizes, and threads may share it."""
+    """Runs RCNN.predict over the replicas. It is traced once for all sizes, and threads may share it.
 
-    def __init__(self, network: RCNN, replicas: Replicas) -> None:
-        self.network, self.replicas = network, replicas
+    With `rules`, a crowded image is searched again by a second function, which is traced when the first one comes.
+    """
+
+    def __init__(self, network: RCNN, replicas: Replicas, rules: Rules | None = None) -> None:
+        self.network, self.replicas, self.rules = network, replicas, rules
         self._anchors = functools.lru_cache(8 * replicas.count)(self._placed_anchors)
         self._lock = threading.Lock()
-        self._traced: Any = None
+        self._traced: dict[bool, Any] = {}
 
     def _placed_anchors(self, size: tuple[int, int], device: str) -> tf.Tensor:
         with tf.device(device):
             return tf.convert_to_tensor(self.network.pyramid.anchors(size))
 
-    def traced(self) -> Any:
-        config = self.network.config
-        shapes = [None, None, None, config.IMAGE_CHANNEL_COUNT], [None, config.IMAGE_META_SIZE], [None, 4], [None, 8]
+    def traced(self, crowded: bool = False) -> Any:
+        config, batch = self.network.config, 1 if crowded else None
+        shapes = [batch, None, None, config.IMAGE_CHANNEL_COUNT], [batch, config.IMAGE_META_SIZE], [None, 4], [batch, 8]
+        predict = self.network.predict
+        if self.rules:
+            predict = functools.partial(self.rules.predict, self.network, crowded=crowded)
         with self._lock:
-            if self._traced is None:
-                function = tf.function(lambda *args: self.replicas.run(self.network.predict, *args), autograph=False)
+            if crowded not in self._traced:
+                function = tf.function(lambda *args: self.replicas.run(predict, *args), autograph=False)
                 specs = ([tf.TensorSpec(shape)] * self.replicas.count for shape in shapes)
-                self._traced = function.get_concrete_function(*specs)
-        return self._traced
+                self._traced[crowded] = function.get_concrete_function(*specs)
+        return self._traced[crowded]
 
     def __call__(
         self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray], frames: Sequence[np.ndarray]
@@ -54,24 +62,34 @@ class Predictor:
     def _predict(
         self, images: Sequence[np.ndarray], metas: Sequence[np.ndarray], frames: Sequence[np.ndarray]
     ) -> list[dict[str, np.ndarray]]:
-        count, by_size, results = self.replicas.count, defaultdict(list), dict[int, Any]()
+        by_size = defaultdict(list)
         for index, image in enumerate(images):
             by_size[image.shape].append(index)
         # A replica's images are of one size, which need not be the other replicas'.
-        each = -(-len(images) // count)
+        each = -(-len(images) // self.replicas.count)
         shares = [group[i : i + each] for group in by_size.values() for i in range(0, len(group), each)]
+        results = self._run(shares, (images, metas, frames), crowded=False)
+        alone = [[index] for index, outputs in results.items() if outputs.pop(CROWDED, False)]
+        results |= self._run(alone, (images, metas, frames), crowded=True)
+        return [results[index] for index in range(len(images))]
+
+    def _run(
+        self, shares: list[list[int]], inputs: Sequence[Sequence[np.ndarray]], crowded: bool
+    ) -> dict[int, dict[str, np.ndarray]]:
+        """Give each of `shares`, which index the images, metas and frames in `inputs`, to one replica."""
+        count, images, results = self.replicas.count, inputs[0], dict[int, dict[str, np.ndarray]]()
         for turn in (shares[i : i + count] for i in range(0, len(shares), count)):
             # A replica with nothing to do repeats an image: no convolution may see an empty batch.
             filled = turn + [turn[0][:1]] * (count - len(turn))
             pixels, facts, places = (
                 self.replicas.place([np.array([items[i] for i in share], np.float32) for share in filled])
-                for items in (images, metas, frames)
+                for items in inputs
             )
             anchors = map(self._anchors, (images[share[0]].shape[:2] for share in filled), self.replicas.devices)
-            for share, outputs in zip(turn, self.traced()(pixels, facts, list(anchors), places), strict=False):
+            for share, outputs in zip(turn, self.traced(crowded)(pixels, facts, list(anchors), places), strict=False):
                 arrays = {name: values.numpy() for name, values in outputs.items()}
                 results |= {i: {name: x[row] for name, x in arrays.items()} for row, i in enumerate(share)}
-        return [results[index] for index in range(len(images))]
+        return results
 
 
 def is_one_image(array: np.ndarray, channels: int) -> bool:

@@ -22,8 +22,10 @@ from mrcnn.geometry.anchors import image_anchors
 from mrcnn.geometry.intensity_scaling import scaling_of
 from mrcnn.geometry.mask_forms import check_form, in_form
 from mrcnn.inference import predictor
+from mrcnn.inference.counting import Counting
 from mrcnn.inference.detector import Detections, Detector, Molded
 from mrcnn.inference.export.writing import check_request, export_config, input_type_for, write_export
+from mrcnn.inference.oversize import OversizeWatch
 from mrcnn.inference.predictor import Predictor
 from mrcnn.inference.unmolding import unmolder_for
 from mrcnn.keypoint_layout import KeypointLayout, layout_of
@@ -74,8 +76,10 @@ class MaskRCNN:
 
     Attributes:
         class_names: those of the training set or of the loaded checkpoint, the background first, if known.
+        counting: None gives matterport's results. `mrcnn.load` sets it, so that no limit of ours cuts a count.
     """
 
+    counting: Counting | None = None
     class_names: list[str] | None = None
     training_state: TrainingState | None = None
     model_dir = OfRunFolder[str]("model_dir")
@@ -90,6 +94,7 @@ class MaskRCNN:
         self.run_folder = RunFolder(os.fspath(model_dir) if model_dir is not None else "logs", runs.run_name(config))
         self._predictor: Predictor | None = None
         self._warned: set[str] = set()
+        self._oversize = OversizeWatch()
         self._predictor_lock = threading.Lock()
         self.set_log_dir()
         self.keras_model = self.build(mode=mode, config=config)
@@ -397,9 +402,10 @@ class MaskRCNN:
 
     def _detector(self, masks: str | None, verbose: int) -> Detector:
         self._warn_if_untrained(stacklevel=3)
+        rules = self.counting.rules(self.network.config) if self.counting else None
         with self._predictor_lock:
             if self._predictor is None or self._predictor.network is not self.network:
-                self._predictor = Predictor(self.network, self.replicas)
+                self._predictor = Predictor(self.network, self.replicas, rules)
 
         def observe(molded: Molded) -> None:
             self.anchors = image_anchors(self.network.config, molded.image.shape)
@@ -407,9 +413,8 @@ class MaskRCNN:
                 log("molded_image", molded.image)
                 log("image_meta", molded.meta)
 
-        return Detector(
-            self._predictor, self.config, self.mold_inputs, self.unmold_detections, observe, masks, self._warned
-        )
+        hooks = self.mold_inputs, self.unmold_detections, observe
+        return Detector(self._predictor, self.config, *hooks, masks, self._warned, self.counting, self._oversize)
 
     def export(self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None) -> None:
         """Write a SavedModel folder, or ONNX if `path` ends in .onnx, that does what `detect` does to one image.
@@ -422,7 +427,8 @@ class MaskRCNN:
                 warnings.warn(f"An export holds no Python, so it does not follow your own {name}.", stacklevel=2)
         # From a twin in float32 on one CPU, so that the graph holds nothing of this machine or of training.
         config, target = export_config(self.network.config, self.config, self.mode), Path(path).expanduser()
-        check_request(target, config, masks)
+        rules = self.counting.rules(config) if self.counting else None
+        check_request(target, config, masks, rules)
         input_type = input_type_for(config, input_type)
         self._warn_if_untrained(stacklevel=2)
         twin = self.build("inference", config)
@@ -431,7 +437,7 @@ class MaskRCNN:
         names = {"class_names": self.known_class_names()}
         if self.keypoint_layout and self.keypoint_layout.names:
             names["keypoint_names"] = list(self.keypoint_layout.names)
-        write_export(target, twin.network, list(flat_variables(twin).values()), masks, names, input_type)
+        write_export(target, twin.network, list(flat_variables(twin).values()), masks, names, input_type, rules)
 
     # Inspection
 

@@ -17,7 +17,7 @@ from mrcnn.network.ops.tensors import unpack_slots
 from mrcnn.network.parts import Part, RoiHead
 from mrcnn.network.pyramid import Pyramid
 from mrcnn.network.rpn import RPN
-from mrcnn.network.structures import Rois, Truth
+from mrcnn.network.structures import Features, Rois, Truth
 
 # Results have keys and attributes of their own under these.
 _TAKEN_NAMES = (
@@ -74,15 +74,19 @@ class RCNN:
             features = self.pyramid(images, metas, anchors, training=False, frames=frames)
 
             proposals = self.rpn.predict(features)
-            outputs = {"detections": self.box_stage.predict(features, proposals)}
-            for head in self.heads:
-                boxes, class_ids = outputs["detections"][..., :4], tf.cast(outputs["detections"][..., 4], tf.int64)
-                found = Rois.from_slots(boxes, class_ids, tf.zeros_like(class_ids), fixed_shapes=False)
-                for name, values in head.predict(features, found).items():
-                    if name in (*outputs, *_TAKEN_NAMES):
-                        raise ValueError(f"{type(head).__name__}'s output {name!r} is taken. Give it another name.")
-                    outputs[name] = unpack_slots(values, class_ids > 0)
-                outputs = revised(outputs, self.config)
+            return self.with_heads(features, self.box_stage.predict(features, proposals))
+
+    def with_heads(self, features: Features, detections: tf.Tensor) -> dict[str, tf.Tensor]:
+        """`predict`'s outputs from the box stage's `detections` [batch, slots, 6]. Call it within `fused_layers`."""
+        outputs = {"detections": detections}
+        for head in self.heads:
+            boxes, class_ids = outputs["detections"][..., :4], tf.cast(outputs["detections"][..., 4], tf.int64)
+            found = Rois.from_slots(boxes, class_ids, tf.zeros_like(class_ids), fixed_shapes=False)
+            for name, values in head.predict(features, found).items():
+                if name in (*outputs, *_TAKEN_NAMES):
+                    raise ValueError(f"{type(head).__name__}'s output {name!r} is taken. Give it another name.")
+                outputs[name] = unpack_slots(values, class_ids > 0)
+            outputs = revised(outputs, self.config)
         return outputs
 
     @property

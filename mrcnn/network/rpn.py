@@ -96,10 +96,17 @@ class RPN(Part):
 
     def predict(self, features: Features) -> tf.Tensor:
         """Proposals [batch, POST_NMS_ROIS_INFERENCE, 4], best first and padded with zeros."""
+        return self.propose(features, *self.scored(features))
+
+    def scored(self, features: Features) -> tuple[tf.Tensor, tf.Tensor]:
+        """For detection, all anchors' probabilities [batch, A, (background, object)] and deltas [batch, A, 4]."""
         if type(self).head is RPN.head and fusion.cpu_detection():
             probs, deltas, _ = rpn_everywhere(self.model, features.maps[: len(self.config.RPN_ANCHOR_SCALES)])
         else:
             (_, probs, deltas), _ = self._dense(features)
+        return probs, deltas
+
+    def propose(self, features: Features, probs: tf.Tensor, deltas: tf.Tensor) -> tf.Tensor:
         anchors = tf.broadcast_to(features.anchors, [tf.shape(probs)[0], tf.shape(features.anchors)[0], 4])
         return self.for_inference([probs, deltas, anchors, features.metas])
 

@@ -39,7 +39,7 @@ class Detections:
         keypoint_layout: gives the skeleton that `plot` draws.
         path: the image's file, if it has one.
         page: which of a stack's Z or T planes it is, from 0, if the file has several.
-        capped: whether DETECTION_MAX_INSTANCES was reached, so that the image may hold more objects than these.
+        capped: whether a limit that was set, such as DETECTION_MAX_INSTANCES, may have left objects out.
         stack: what the file's pages were said to be, "channels" or "images".
 
     Attributes:

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
@@ -86,7 +87,8 @@ class Model:
             overlap: the fewest pixels that neighbouring tiles share. A quarter of `tile` by default.
             stack: what a TIFF's pages are, "channels" or "images", where the file does not say.
         """
-        from mrcnn.inference.limit import report_capped  # late: its package checks TensorFlow
+        from mrcnn.inference.counting import held_limits  # late: its package checks TensorFlow
+        from mrcnn.inference.limit import report_capped
 
         check_stack_value(stack)
         if isinstance(images, np.ndarray) and images.ndim == 4:
@@ -97,8 +99,8 @@ class Model:
         found: list[Detections] = []
         while batch := list(itertools.islice(remaining, max(self.config.BATCH_SIZE, 1))):
             found += self._detect(batch, tile, overlap)
-        limit = self.config.DETECTION_MAX_INSTANCES
-        report_capped([each.capped for each in found], limit, tiled=bool(tile or self.config.IMAGE_SCALE), stacklevel=2)
+        limits, tiled = held_limits(self.config, self.mask_rcnn.counting), bool(tile or self.config.IMAGE_SCALE)
+        report_capped([each.capped for each in found], limits, tiled=tiled, stacklevel=2)
         return found[0] if is_single and len(found) == 1 else found
 
     def _detect(self, images: Sequence[_Pixels], tile: int | None, overlap: int | None) -> list[Detections]:
@@ -147,6 +149,9 @@ def _read(image: object, stack: str | None, model_channels: int) -> Iterator[_Pi
 def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **settings: Any) -> Model:
     """Open a trained model for detection.
 
+    The model makes room for a crowded image, unless DETECTION_MAX_INSTANCES, POST_NMS_ROIS_INFERENCE or PRE_NMS_LIMIT
+    is set here or was given to `mrcnn.train`. It returns an object under one class only.
+
     Args:
         checkpoint: a .h5 file, such as `run.best`, or the name of a published detector. "coco" is one for COCO's 80
             classes, and is downloaded once. For a file from matterport's code, which stores no settings, it reads
@@ -157,6 +162,27 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     """
     check_setting_names("load", settings)
     start_tensorflow(settings.get("DEVICE"))
+    from mrcnn.inference.counting import Counting
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
-    return Model(MaskRCNN.from_checkpoint(os.path.expanduser(checkpoint), class_names=class_names, **settings))
+    path = os.path.expanduser(checkpoint)
+    model = MaskRCNN.from_checkpoint(path, class_names=class_names, **settings)
+    provenance = model.inner_model.provenance
+    given = provenance.given_settings if provenance else _given_to_its_run(Path(path), model.config)
+    model.counting = Counting.of(model.config, {*given, *settings}, getattr(provenance, "longest_side", None))
+    return Model(model)
+
+
+def _given_to_its_run(checkpoint: Path, config: Config) -> list[str]:
+    """The settings that the user gave to `mrcnn.train`, for a checkpoint that does not name them itself."""
+    from mrcnn.training.run_record import read_record
+
+    try:
+        record = read_record(checkpoint.parent) if checkpoint.is_file() else None
+    except (OSError, ValueError):  # A damaged record is no reason not to detect.
+        return []
+    # A setting with another value is that of a run which the checkpoint was only copied into.
+    asked = record.settings if record else {}
+    return [
+        name for name, value in asked.items() if isinstance(value, int) and np.all(getattr(config, name, None) == value)
+    ]

@@ -3,7 +3,10 @@
 import tensorflow as tf
 
 from mrcnn.conventions import conventions_of
+from mrcnn.geometry.borders import BOX_REACH, BOX_SHARE, MASK_REACH
+from mrcnn.inference.counting import REPEATS, Rules
 from mrcnn.inference.export.molding import anchors_for, mold
+from mrcnn.network.crowds import CAPPED
 from mrcnn.network.ops.bilinear import blending
 from mrcnn.network.rcnn import RCNN
 
@@ -23,33 +26,59 @@ def _exact_stretching(start: tf.Tensor, end: tf.Tensor, length: tf.Tensor, cells
     return blending((centres - start) / tf.maximum(end - start, 1e-6), cells) * inside[:, None]
 
 
-def _paste(masks: tf.Tensor, boxes: tf.Tensor, size: tf.Tensor, exact: bool) -> tf.Tensor:
+def _reaches(boxes: tf.Tensor, size: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
+    """float32 [N, 4], as `Borders` has them for pixel `boxes` in an image of `size` that fills the pixel `window`."""
+    boxes, size, window = (tf.cast(x, tf.float32) for x in (boxes, size, window))
+    pixel = tf.reduce_max(size) / tf.reduce_max(window[2:] - window[:2])
+    reach = tf.maximum(BOX_REACH * pixel, BOX_SHARE * tf.tile(boxes[:, 2:] - boxes[:, :2], [1, 2]))
+    return reach * tf.cast(tf.concat([boxes[:, :2], size - boxes[:, 2:]], 1) < reach, tf.float32)
+
+
+def _to_the_borders(mask: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
+    """What `Borders.masks` does to one bool mask [height, width], with its `reach` [4]."""
+    for axis in (0, 1):
+        last = tf.shape(mask)[axis] - 1
+        places, is_set = tf.range(last + 1), tf.reduce_any(mask, 1 - axis)
+        gaps = tf.stack([tf.reduce_min(tf.where(is_set, x, last + 1)) for x in (places, last - places)])
+        gaps *= tf.cast((tf.cast(gaps, tf.float32) <= MASK_REACH * reach[axis::2]) & (gaps <= last), tf.int32)
+        mask = tf.gather(mask, tf.minimum(tf.maximum(places, gaps[0]), last - gaps[1]), axis=axis)
+    return mask
+
+
+def _paste(masks: tf.Tensor, boxes: tf.Tensor, size: tf.Tensor, exact: bool, reaches: tf.Tensor | None) -> tf.Tensor:
     """bool [N, height, width] from probabilities [N, h, w] and pixel boxes, for N of 1 or more."""
 
-    def paste(own: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        mask, box = own
+    def paste(own: list[tf.Tensor]) -> tf.Tensor:
+        mask, box, *reach = own
         stretching = _exact_stretching if exact else _stretching
         down, across = (stretching(box[i], box[i + 2], size[i], masks.shape[i + 1]) for i in (0, 1))
         # `bilinear` keeps to the mask's range, so one that is set throughout fills its box to the corners.
         threshold = 0.5 if exact else tf.where(tf.reduce_min(mask) >= 0.5, 1e-3, 0.5)
-        return tf.matmul(tf.matmul(down, mask), across, transpose_b=True) >= threshold
+        pasted = tf.matmul(tf.matmul(down, mask), across, transpose_b=True) >= threshold
+        return _to_the_borders(pasted, *reach) if reach else pasted
 
     # One at a time: all in float32 would take gigabytes.
-    return tf.map_fn(paste, (masks, boxes), fn_output_signature=tf.bool, parallel_iterations=1)
+    each = [masks, boxes] if reaches is None else [masks, boxes, reaches]
+    return tf.map_fn(paste, each, fn_output_signature=tf.bool, parallel_iterations=1)
 
 
-def detect_in_graph(network: RCNN, image: tf.Tensor, masks: str | None) -> dict[str, tf.Tensor]:
+def detect_in_graph(network: RCNN, image: tf.Tensor, masks: str | None, rules: Rules | None) -> dict[str, tf.Tensor]:
     """The outputs that docs/deploying.md lists, for uint8 [H, W, C]. `masks` is "full", "small" or None."""
     config, coordinates, size = network.config, network.pyramid.coordinates, tf.shape(image)[:2]
     molded = mold(image, config)
     canvas, frame = tf.shape(molded.image)[:2], tf.cast(tf.concat([molded.window, size, [0, 0]], 0), tf.float32)
-    found = network.predict(molded.image[None], molded.meta[None], anchors_for(canvas, config), frame[None])
-    found = {name: values[0] for name, values in found.items()}
+    inputs = molded.image[None], molded.meta[None], anchors_for(canvas, config), frame[None]
+    found = rules.predict(network, *inputs, crowded=True) if rules else network.predict(*inputs)
+    found = {name: values[0] for name, values in found.items() if name != CAPPED}
     detections, small_masks = found.pop("detections"), found.pop("masks", None)
     window = coordinates.normalise(molded.window, canvas)
     within = (detections[:, :4] - tf.tile(window[:2], [2])) / tf.tile(window[2:] - window[:2], [2])
     boxes, extents = coordinates.to_pixels(within, size)
-    rows = tf.where((detections[:, 4] > 0) & (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1]))[:, 0]
+    kept = (detections[:, 4] > 0) & (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
+    rows = tf.where(kept & ~found.pop(REPEATS) if REPEATS in found else kept)[:, 0]
+    reaches = _reaches(boxes, size, molded.window) if rules and rules.tidy else None
+    if reaches is not None:
+        boxes = tf.where(reaches > 0, tf.concat([[0, 0], size], 0), boxes)
     outputs = {"boxes": boxes, "class_ids": tf.cast(detections[:, 4], tf.int32), "scores": detections[:, 5], **found}
     if small_masks is not None and masks == "small":
         outputs["masks"] = small_masks
@@ -58,6 +87,7 @@ def detect_in_graph(network: RCNN, image: tf.Tensor, masks: str | None) -> dict[
         # A loop that never runs leaves its result without a height and a width.
         some = tf.pad(rows, [(0, 1)])[: tf.maximum(tf.size(rows), 1)]
         frames, exact = (tf.gather(small_masks, some), tf.gather(extents, some)), conventions_of(config).exact_pasting
-        pasted = _paste(*(frames if exact else coordinates.pasting_frames(*frames)), size, exact)
+        reaches = None if reaches is None else tf.gather(reaches, some)
+        pasted = _paste(*(frames if exact else coordinates.pasting_frames(*frames)), size, exact, reaches)
         outputs["masks"] = pasted[: tf.size(rows)]
     return outputs

@@ -15,6 +15,7 @@ import tensorflow as tf
 from mrcnn.config import RESIZING_NAMES, Config
 from mrcnn.files import atomic_folder, atomic_path
 from mrcnn.geometry.intensity_scaling import scaling_of
+from mrcnn.inference.counting import LIMITS, Rules
 from mrcnn.inference.export.graph import detect_in_graph
 from mrcnn.inference.export.intensity import scale_in_graph
 from mrcnn.network.rcnn import RCNN
@@ -43,7 +44,7 @@ def export_config(built: Config, present: Config, mode: str) -> Config:
     return config
 
 
-def check_request(path: Path, config: Config, masks: Any) -> None:
+def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -> None:
     """Refuse before the slow part."""
     if masks not in ("full", "small", None):
         raise ValueError(f'masks: expected "full", "small" or None, received {masks!r}.')
@@ -53,10 +54,14 @@ def check_request(path: Path, config: Config, masks: Any) -> None:
             "Use 'pad64', with IMAGE_MIN_DIM = 0 if images are never to be enlarged."
         )
     if config.IMAGE_SCALE:
+        cost = f", so its memory grows with the image. Cut those far above {tile_side(config)} pixels yourself."
+        if not rules or rules.room.free != set(LIMITS):
+            cost = (
+                f", within the limits that are set for one tile. For images above {tile_side(config)} pixels, raise "
+                f"{', '.join(x for x in LIMITS if not rules or x not in rules.room.free)}, or cut them yourself."
+            )
         warnings.warn(
-            f"An export cuts no tiles. It takes each image whole, at {config.IMAGE_SCALE:g} times its size, and finds "
-            f"{config.DETECTION_MAX_INSTANCES} objects at most. For images above {tile_side(config)} pixels, raise "
-            "DETECTION_MAX_INSTANCES, POST_NMS_ROIS_INFERENCE and PRE_NMS_LIMIT, or cut them yourself.",
+            f"An export cuts no tiles. It takes each image whole, at {config.IMAGE_SCALE:g} times its size{cost}",
             stacklevel=3,
         )
     if is_onnx(path):
@@ -97,12 +102,13 @@ def write_export(
     masks: str | None,
     names: Mapping[str, list[str]],
     input_type: str,
+    rules: Rules | None,
 ) -> None:
     """`names` has "class_names", and may have "keypoint_names"."""
     scaling, shape = scaling_of(network.config), [None, None, network.config.IMAGE_CHANNEL_COUNT]
     specs = {name: tf.TensorSpec(shape, name, "image") for name in INPUT_TYPES}
     # The network is traced and stored once, whatever number of types lead to it.
-    detect = tf.function(lambda image: detect_in_graph(network, image, masks), [specs["uint8"]], autograph=False)
+    detect = tf.function(lambda image: detect_in_graph(network, image, masks, rules), [specs["uint8"]], autograph=False)
 
     def scale_and_detect(image: tf.Tensor) -> dict[str, tf.Tensor]:
         return detect(scale_in_graph(image, scaling))

@@ -10,7 +10,7 @@ from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.network.ops.boxes import BoxCoder, area, clip_boxes_graph
 from mrcnn.network.ops.coordinates import coordinates_for
-from mrcnn.network.ops.tensors import Float32Layer, normalised_windows, pad_rows, per_image, shape_of
+from mrcnn.network.ops.tensors import Float32Layer, Size, normalised_windows, pad_rows, per_image, shape_of
 
 
 def refine_detections_graph(
@@ -30,16 +30,18 @@ def refine_detections_graph(
     boxes = clip_boxes_graph(boxes, window)
     rows = tf.concat([boxes, tf.cast(pairs[:, 1:], tf.float32), tf.gather_nd(probs, pairs)[:, None]], 1)
     # A box found in the padding has no area left by now, and must not use up a slot.
-    return _suppress(tf.boolean_mask(rows, area(boxes) > 0), config)
+    return suppress(tf.boolean_mask(rows, area(boxes) > 0), config, config.DETECTION_MAX_INSTANCES)
 
 
-def _suppress(rows: tf.Tensor, config: Config) -> tf.Tensor:
-    """The best of `rows` [N, (y1, x1, y2, x2, class id, score, ...)] that overlap no better one of their class."""
+def suppress(rows: tf.Tensor, config: Config, limit: Size) -> tf.Tensor:
+    """The best of `rows` [N, (y1, x1, y2, x2, class id, score, ...)] that overlap no better one of their class.
+
+    They are cut, or padded with zeros, to `limit` rows.
+    """
     # Each class gets its own tile of a square grid, so that one suppression serves all of them.
     side = math.isqrt(config.NUM_CLASSES) + 1
     tile_row = tf.floor((rows[:, 4] + 0.5) / side)
     tiles = tf.stack([tile_row, rows[:, 4] - tile_row * side] * 2, 1)
-    limit = config.DETECTION_MAX_INSTANCES
     kept = tf.image.non_max_suppression(rows[:, :4] + tiles, rows[:, 5], limit, config.DETECTION_NMS_THRESHOLD)
     return pad_rows(tf.gather(rows, kept), limit)
 
@@ -54,15 +56,16 @@ def revised(outputs: Mapping[str, tf.Tensor], config: Config) -> dict[str, tf.Te
         return others
     boxes, class_ids, scores = tf.split(others.pop("detections"), [4, 1, 1], 2)
     scores *= tf.expand_dims(others.pop("score_factors", 1.0), -1)
-    slots = tf.zeros_like(scores) + tf.range(config.DETECTION_MAX_INSTANCES, dtype=tf.float32)[:, None]
+    count = shape_of(scores)[1]
+    slots = tf.zeros_like(scores) + tf.range(count, dtype=tf.float32)[:, None]
 
     def choose(rows: tf.Tensor) -> tf.Tensor:
         has_area = (rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])
         sure = (rows[:, 4] > 0) & (rows[:, 5] >= (config.DETECTION_MIN_CONFIDENCE or 0))
-        return _suppress(tf.boolean_mask(rows, has_area & sure), config)
+        return suppress(tf.boolean_mask(rows, has_area & sure), config, count)
 
     rows = per_image(choose, [tf.concat([others.pop("revised_boxes", boxes), class_ids, scores, slots], 2)], tf.float32)
-    first_slots = tf.range(tf.shape(rows)[0])[:, None] * config.DETECTION_MAX_INSTANCES
+    first_slots = tf.range(tf.shape(rows)[0])[:, None] * count
     order = first_slots + tf.cast(rows[..., 6], tf.int32)
     moved = {name: tf.gather(tf.reshape(x, [-1, *shape_of(x)[2:]]), order) for name, x in others.items()}
     return {"detections": rows[..., :6], **moved}

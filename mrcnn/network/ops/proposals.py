@@ -37,17 +37,17 @@ def _without_nan(scores: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.math.is_nan(scores), 0.0, scores)
 
 
-def _best(scores: tf.Tensor, count: int) -> tuple[tf.Tensor, tf.Tensor]:
+def _best(scores: tf.Tensor, count: Size) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.math.top_k(scores, tf.minimum(count, tf.shape(scores)[0]))
 
 
 class Selector:
-    """matterport's: of the PRE_NMS_LIMIT best anchors, the first `count` that suppression leaves."""
+    """matterport's: of the `pre_nms_limit` best anchors, the first `count` that suppression leaves."""
 
     reads_metas, passes_gradient = False, True
 
-    def __init__(self, config: Config, count: int, threshold: float) -> None:
-        self.config, self.count, self.threshold = config, count, threshold
+    def __init__(self, config: Config, pre_nms_limit: Size, count: Size, threshold: float) -> None:
+        self.config, self.pre_nms_limit, self.count, self.threshold = config, pre_nms_limit, count, threshold
 
     def refine(self, anchors: tf.Tensor, deltas: tf.Tensor, window: Any = _WHOLE) -> tuple[tf.Tensor, tf.Tensor]:
         """`anchors` moved by the RPN's `deltas`, and the same cut to `window`."""
@@ -58,7 +58,7 @@ class Selector:
         self, scores: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: tf.Tensor | None, within_window: bool
     ) -> Candidates:
         """For one image."""
-        scores, anchor_ids = _best(scores, self.config.PRE_NMS_LIMIT)
+        scores, anchor_ids = _best(scores, self.pre_nms_limit)
         best = tf.gather(anchors, anchor_ids)
         moved, clipped = self.refine(best, tf.gather(deltas, anchor_ids))
         kept = tf.image.non_max_suppression(clipped, scores, self.count, self.threshold)
@@ -74,7 +74,7 @@ class Selector:
         scores, best_ids, first = _without_nan(scores), [], 0
         for part in self._groups(scores, level_sizes):
             # Image by image, since a GPU gives each row of a batched sort only one of its multiprocessors.
-            ids = [tf.cast(_best(row, self.config.PRE_NMS_LIMIT)[1], tf.int64) for row in tf.unstack(part)]
+            ids = [tf.cast(_best(row, self.pre_nms_limit)[1], tf.int64) for row in tf.unstack(part)]
             best_ids.append(tf.stack(ids) + tf.cast(first, tf.int64))
             first = first + shape_of(part)[1]
         anchor_ids = tf.concat(best_ids, 1)
@@ -127,7 +127,7 @@ class PerLevelSelector(Selector):
         for stride in config.BACKBONE_STRIDES[: len(config.RPN_ANCHOR_SCALES)]:
             step = int(stride * config.RPN_ANCHOR_STRIDE)
             count = tf.reduce_prod((size + step - 1) // step) * len(config.RPN_ANCHOR_RATIOS)
-            own_scores, ids = _best(scores[first_anchor : first_anchor + count], config.PRE_NMS_LIMIT)
+            own_scores, ids = _best(scores[first_anchor : first_anchor + count], self.pre_nms_limit)
             best = tf.gather(anchors, ids := ids + first_anchor)
             moved, clipped = self.refine(best, tf.stop_gradient(tf.gather(deltas, ids)), window)
             own_scores = tf.where(area(clipped) > 0, own_scores, -1.0)
@@ -168,14 +168,21 @@ class ProposalLayer(Float32Layer):
 
     @property
     def selector(self) -> Selector:
+        return self._selector(self.config.PRE_NMS_LIMIT, self.proposal_count)
+
+    def _selector(self, pre_nms_limit: Size, count: Size) -> Selector:
         kind = PerLevelSelector if conventions_of(self.config).proposals_per_level else Selector
-        return kind(self.config, self.proposal_count, self.nms_threshold)
+        return kind(self.config, pre_nms_limit, count, self.nms_threshold)
 
     def refine(self, anchors: tf.Tensor, deltas: tf.Tensor, window: Any = _WHOLE) -> tuple[tf.Tensor, tf.Tensor]:
         return self.selector.refine(anchors, deltas, window)
 
-    def candidates(self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any = None) -> Candidates:
-        return self.selector.candidates(_without_nan(probs[:, 1]), deltas, anchors, meta, self.leaves_padding_out)
+    def candidates(
+        self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any = None, limits: Sequence[Size] = ()
+    ) -> Candidates:
+        """`limits` replace PRE_NMS_LIMIT and `proposal_count`."""
+        selector = self._selector(*limits) if limits else self.selector
+        return selector.candidates(_without_nan(probs[:, 1]), deltas, anchors, meta, self.leaves_padding_out)
 
     def propose(
         self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any = None

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import tensorflow as tf
@@ -19,6 +19,7 @@ KEPT_APART = (
 )
 
 Size: TypeAlias = int | tf.Tensor  # an int32 scalar where it is not known while tracing
+Nest = TypeVar("Nest")  # a tensor, or a dict of them
 
 
 class Float32Layer(keras.layers.Layer):
@@ -46,11 +47,29 @@ def per_image(function: Callable[..., Any], tensors: Sequence[tf.Tensor], dtypes
     return tf.nest.map_structure(lambda *parts: tf.stack(parts), *results)
 
 
-def pad_rows(rows: tf.Tensor, count: int) -> tf.Tensor:
+def in_chunks(function: Callable[[tf.Tensor], Nest], size: int, columns: int) -> Callable[[tf.Tensor], Nest]:
+    """Make a `function` of float32 [size, columns] take any number of rows.
+
+    It is traced once, and called on one chunk after another, of which the last is padded with zeros. The rows of its
+    results are joined.
+    """
+    traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([size, columns]))
+    specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), traced.structured_outputs)
+
+    def on_all(rows: tf.Tensor) -> Nest:
+        count = (tf.shape(rows)[0] + size - 1) // size
+        chunks = tf.reshape(tf.pad(rows, [(0, count * size - tf.shape(rows)[0]), (0, 0)]), [-1, size, columns])
+        results = tf.map_fn(traced, chunks, fn_output_signature=specs, parallel_iterations=1)
+        return tf.nest.map_structure(lambda x: tf.reshape(x, [-1, *shape_of(x)[2:]]), results)
+
+    return on_all
+
+
+def pad_rows(rows: tf.Tensor, count: Size) -> tf.Tensor:
     """Append zero rows to [N, ...] until there are `count`."""
     padded = tf.pad(rows, [(0, count - tf.shape(rows)[0])] + [(0, 0)] * (rows.shape.rank - 1))
     # Not set_shape, which does not survive conversion to ONNX.
-    return tf.ensure_shape(padded, [count, *rows.shape[1:]])
+    return tf.ensure_shape(padded, [None if tf.is_tensor(count) else count, *rows.shape[1:]])
 
 
 def roi_count_for(needed: tf.Tensor) -> tf.Tensor:

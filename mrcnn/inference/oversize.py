@@ -1,0 +1,91 @@
+"""Noticing an image whose objects vanish when it is shrunk to the network's size. Lengths are in its own pixels.
+
+A large image may equally show large objects, which tiles would cut to pieces. So the size alone decides nothing: a few
+tiles are searched to see whether they hold objects that the whole image did not show.
+"""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mrcnn.config import Config
+
+# An image is much larger from this many times the side of the training images, or of the network's input.
+_MUCH_LARGER = 2
+# The tiles' places, as shares of the room that they have in the image.
+_PLACES = np.array([(0.5, 0.5), (0.15, 0.15), (0.15, 0.85), (0.85, 0.15), (0.85, 0.85)])
+# The tiles have to hold this many small objects, and this many times as many as the whole image showed in them.
+_FEWEST_OBJECTS, _GAIN = 3, 2
+SURE = 0.5
+
+
+class LargeImageWarning(UserWarning):
+    """An image was shrunk so far that its objects may have vanished."""
+
+
+@dataclass
+class OversizeWatch:
+    """Warns once for each size of image, to the nearest doubling, over the life of one model."""
+
+    _suspects: Counter[int] = field(default_factory=Counter)
+    _warned: set[int] = field(default_factory=set)
+
+    def check(
+        self,
+        config: Config,
+        trained_side: int | None,
+        size: tuple[int, int],
+        shrinking: float,
+        boxes: np.ndarray,
+        search: Callable[[np.ndarray], list[np.ndarray]],
+    ) -> None:
+        """Warn if tiles would suit an image of `size`, in which `boxes` [N, 4] were found.
+
+        Args:
+            trained_side: the longest side of the training images, if it is known.
+            shrinking: the factor by which the image's sides were divided.
+            search: takes tiles [T, 4], and gives the boxes of the sure detections in each, in the tile's pixels.
+        """
+        side, group = max(trained_side or config.IMAGE_MAX_DIM, 32), round(math.log2(max(size)))
+        if min(shrinking, max(size) / side) < _MUCH_LARGER or group in self._warned:
+            return
+        # Objects are easily found from the size of the second level's anchors.
+        small = 2 * min(config.RPN_ANCHOR_SCALES) * shrinking
+        if len(boxes) and np.median(_sides(boxes)) >= small:
+            return
+        # Only the 1st, 2nd, 4th, 8th... such image is searched, so that a folder or a video costs next to nothing more.
+        self._suspects[group] += 1
+        if self._suspects[group].bit_count() > 1:
+            return
+        extent = np.minimum(side, size)
+        corners = np.unique(np.rint(_PLACES * (size - extent)).astype(int), axis=0)
+        tiles = np.hstack([corners, corners + extent])
+        # An object that fills a tile or that its edge cuts may be a part of a large one.
+        whole = [_within(found, np.hstack([(2, 2), extent - 2])) & (_sides(found) < small) for found in search(tiles)]
+        in_tiles, before = sum(map(np.sum, whole)), sum(_within(boxes, tile).sum() for tile in tiles)
+        if in_tiles >= max(_FEWEST_OBJECTS, _GAIN * before):
+            evidence = f"{len(tiles)} sample tiles hold {in_tiles} objects, where the whole image showed {before}"
+        elif trained_side and not len(boxes):
+            evidence = f"nothing was found, and the training images were {trained_side} pixels long at most"
+        else:
+            return
+        self._warned.add(group)
+        warnings.warn(
+            f"An image of {size[1]} x {size[0]} pixels was shrunk {shrinking:.2g} times, and its objects may have "
+            f"vanished: {evidence}. To count them, cut such images into tiles with --tile {side}, or with "
+            f"tile={side} in Python.",
+            LargeImageWarning,
+            stacklevel=1,
+        )
+
+
+def _sides(boxes: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.prod(boxes[:, 2:] - boxes[:, :2], 1, dtype=float))
+
+
+def _within(boxes: np.ndarray, frame: np.ndarray) -> np.ndarray:
+    return ((boxes[:, :2] >= frame[:2]) & (boxes[:, 2:] <= frame[2:])).all(1)
