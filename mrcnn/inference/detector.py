@@ -75,7 +75,7 @@ class Detector:
     oversize: OversizeWatch
 
     def whole(self, images: Iterable[np.ndarray]) -> list[Detections]:
-        results, capped, several = [], [], operator.length_hint(images) > 1
+        results, capped, several = list[Detections](), list[bool](), operator.length_hint(images) > 1
         for batch in _batches(enumerate(images), max(self.config.BATCH_SIZE, 1)):
             molded = []
             for number, image in batch:

@@ -16,8 +16,11 @@ from mrcnn.config import Config
 
 # An image is much larger from this many times the side of the training images, or of the network's input.
 _MUCH_LARGER = 2
-# The tiles' places, as shares of the room that they have in the image.
-_PLACES = np.array([(0.5, 0.5), (0.15, 0.15), (0.15, 0.85), (0.85, 0.15), (0.85, 0.85)])
+# The tiles' places, as shares of the room that they have in the image. The second set settles a doubtful case.
+_PLACES = (
+    np.array([(0.5, 0.5), (0.15, 0.15), (0.15, 0.85), (0.85, 0.15), (0.85, 0.85)]),
+    np.array([(0, 0), (0, 0.5), (0, 1), (0.5, 0), (0.5, 1), (1, 0), (1, 0.5), (1, 1)]),
+)
 # The tiles have to hold this many small objects, and this many times as many as the whole image showed in them.
 _FEWEST_OBJECTS, _GAIN = 3, 2
 SURE = 0.5
@@ -62,13 +65,18 @@ class OversizeWatch:
         if self._suspects[group].bit_count() > 1:
             return
         extent = np.minimum(side, size)
-        corners = np.unique(np.rint(_PLACES * (size - extent)).astype(int), axis=0)
-        tiles = np.hstack([corners, corners + extent])
-        # An object that fills a tile or that its edge cuts may be a part of a large one.
-        whole = [_within(found, np.hstack([(2, 2), extent - 2])) & (_sides(found) < small) for found in search(tiles)]
-        in_tiles, before = sum(map(np.sum, whole)), sum(_within(boxes, tile).sum() for tile in tiles)
+        sampled = in_tiles = before = 0
+        for places in _PLACES:
+            corners = np.unique(np.rint(places * (size - extent)).astype(int), axis=0)
+            tiles, inner = np.hstack([corners, corners + extent]), np.hstack([(2, 2), extent - 2])
+            # An object that a tile's edge cuts may be a part of a large one.
+            in_tiles += sum(np.count_nonzero(_within(x, inner) & (_sides(x) < small)) for x in search(tiles))
+            before += sum(np.count_nonzero(_within(boxes, tile)) for tile in tiles)
+            sampled += len(tiles)
+            if not 0 < in_tiles < _FEWEST_OBJECTS:
+                break
         if in_tiles >= max(_FEWEST_OBJECTS, _GAIN * before):
-            evidence = f"{len(tiles)} sample tiles hold {in_tiles} objects, where the whole image showed {before}"
+            evidence = f"{sampled} sample tiles hold {in_tiles} objects, where the whole image showed {before}"
         elif trained_side and not len(boxes):
             evidence = f"nothing was found, and the training images were {trained_side} pixels long at most"
         else:
@@ -88,4 +96,4 @@ def _sides(boxes: np.ndarray) -> np.ndarray:
 
 
 def _within(boxes: np.ndarray, frame: np.ndarray) -> np.ndarray:
-    return ((boxes[:, :2] >= frame[:2]) & (boxes[:, 2:] <= frame[2:])).all(1)
+    return np.asarray(((boxes[:, :2] >= frame[:2]) & (boxes[:, 2:] <= frame[2:])).all(1))

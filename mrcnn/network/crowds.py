@@ -138,7 +138,7 @@ class _Search:
             gained = self.count(found) > self.count(best[0])
             best = _either(gained, found, best[0])[None]
             if self.scored:
-                short &= ~needed | self._ran_short(*(x[0] for x in self.scored), self.windows[0], proposals)
+                short &= ~needed | self._ran_short(self.scored[0][0], self.scored[1][0], self.windows[0], proposals)
             needed = gained & short[0] & self.can_gain(best, short)[0]
         return best, short
 

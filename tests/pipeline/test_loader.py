@@ -47,6 +47,13 @@ def test_every_image_with_objects_comes_once_a_pass_in_a_new_order():
     assert len({tuple(ids) for ids in passes}) == 3
 
 
+def test_images_without_objects_are_remarked_on_once():
+    with loading(Data(6, {1: "empty", 4: "empty"})) as loader, pytest.warns(UserWarning, match="EMPTY_IMAGES") as said:
+        take(loader, 6)
+    assert len([each for each in said if "without objects" in str(each.message)]) == 1
+    assert loader.without_objects == {1, 4}
+
+
 def test_the_cursor_is_enough_to_resume():
     dataset = Data(5, {3: "empty"})
     with loading(dataset, 2) as first:

@@ -7,7 +7,8 @@ import pytest
 
 from mrcnn.model import MaskRCNN
 from mrcnn.weights.h5 import read_h5, write_h5
-from mrcnn.weights.inferred_config import with_background
+from mrcnn.weights.inferred_config import infer_settings, with_background
+from mrcnn.weights.stored import StoredWeights
 from tests.support import TRAINED, Data, tiny_config
 
 UNTOLD = {"BACKBONE": "tiny", "RPN_ANCHOR_SCALES": (14, 24), "MASK_POOL_SIZE": 7, "DEVICE": "cpu"}
@@ -89,3 +90,18 @@ def test_a_wrong_count_of_names_cannot_shift_them(names):
 def test_one_text_is_not_a_list_of_names():
     with pytest.raises(TypeError, match="list of names"):
         with_background("ab", 3, "a.h5")
+
+
+@pytest.mark.parametrize(
+    ("dropped", "words"),
+    [
+        (["fc1000_w", "fc.weight", "pred_b"], "holds a backbone alone"),
+        (["fc6_w", "conv_rpn_fpn2_w"], r"is a detector with heads \(conv_rpn_fpn2_w\)"),
+        (["roi_heads.box_predictor.cls_score.weight"], "is a detector with heads"),
+        (["bbox_head.retina_cls.weight"], "is a detector with heads"),
+    ],
+)
+def test_a_foreign_detector_is_told_from_a_backbone(dropped, words):
+    stored = StoredWeights("a.pkl", {"res1_stem": {"res1_stem/kernel": np.zeros((7, 7, 3, 64))}}, dropped=dropped)
+    with pytest.raises(ValueError, match=words):
+        infer_settings(stored, {})
