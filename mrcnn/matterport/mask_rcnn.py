@@ -77,9 +77,11 @@ class MaskRCNN:
     Attributes:
         class_names: those of the training set or of the loaded checkpoint, the background first, if known.
         counting: None gives matterport's results. `mrcnn.load` sets it, so that no limit of ours cuts a count.
+        given_settings: the names of the settings that were passed to `from_checkpoint`; None for a user's own Config.
     """
 
     counting: Counting | None = None
+    given_settings: tuple[str, ...] | None = None
     class_names: list[str] | None = None
     training_state: TrainingState | None = None
     model_dir = OfRunFolder[str]("model_dir")
@@ -128,6 +130,7 @@ class MaskRCNN:
         if class_names is not None:
             stored.class_names = with_background(class_names, config.NUM_CLASSES, stored.source)
         model = cls(mode, config, model_dir)
+        model.given_settings = tuple(settings)
         model._load(stored, path, None)
         return model
 

@@ -17,6 +17,7 @@ from mrcnn.startup import start_tensorflow
 from mrcnn.workflows.arguments import FilePath, check_setting_names
 
 if TYPE_CHECKING:
+    from mrcnn.inference.counting import Counting
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
 OneImage = str | os.PathLike[str] | np.ndarray | Image.Image
@@ -162,15 +163,27 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     """
     check_setting_names("load", settings)
     start_tensorflow(settings.get("DEVICE"))
-    from mrcnn.inference.counting import Counting
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
-    path = os.path.expanduser(checkpoint)
-    model = MaskRCNN.from_checkpoint(path, class_names=class_names, **settings)
-    provenance = model.inner_model.provenance
-    given = provenance.given_settings if provenance else _given_to_its_run(Path(path), model.config)
-    model.counting = Counting.of(model.config, {*given, *settings}, getattr(provenance, "longest_side", None))
+    model = MaskRCNN.from_checkpoint(os.path.expanduser(checkpoint), class_names=class_names, **settings)
+    model.counting = counting_of(model)
     return Model(model)
+
+
+def counting_of(model: "MaskRCNN") -> "Counting":
+    """The model's own Counting, or else one that frees each limit which the user did not set."""
+    from mrcnn.inference.counting import LIMITS, Counting
+
+    if model.counting:
+        return model.counting
+    config, provenance = model.config, model.inner_model.provenance
+    if model.given_settings is None:
+        given = [name for name in LIMITS if getattr(config, name) != getattr(Config, name)]
+    elif provenance:
+        given = [*model.given_settings, *provenance.given_settings]
+    else:
+        given = [*model.given_settings, *_given_to_its_run(Path(model.last_good_checkpoint or ""), config)]
+    return Counting.of(config, given, getattr(provenance, "longest_side", None))
 
 
 def _given_to_its_run(checkpoint: Path, config: Config) -> list[str]:

@@ -19,6 +19,7 @@ from mrcnn.model import MaskRCNN
 from mrcnn.network.ops.duplicates import repeats
 from mrcnn.weights.h5 import read_h5
 from mrcnn.weights.stored import Provenance
+from mrcnn.workflows.loaded_model import counting_of
 from tests.support import TRAINED, TRAINED_BY_RECIPE, Data, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -125,6 +126,12 @@ def test_a_limit_that_was_given_to_train_holds(tmp_path, monkeypatch):
     stored.provenance = Provenance(given_settings=("PRE_NMS_LIMIT",))
     monkeypatch.setattr("mrcnn.matterport.mask_rcnn.open_weights", lambda _: stored)
     assert free(TRAINED_BY_RECIPE) == {"DETECTION_MAX_INSTANCES", "POST_NMS_ROIS_INFERENCE"}
+
+
+def test_a_plain_model_is_scored_within_the_limits_of_the_users_own_config(plain, tmp_path):
+    assert set(counting_of(MaskRCNN("inference", tiny_config(), tmp_path)).chosen) == {"PRE_NMS_LIMIT"}
+    scoring = counting_of(plain).for_scoring(["PRE_NMS_LIMIT"]).rules(plain.config)
+    assert (scoring.room.free, scoring.tidy) == ({"DETECTION_MAX_INSTANCES", "POST_NMS_ROIS_INFERENCE"}, False)
 
 
 def test_scoring_makes_room_for_sure_detections_only():

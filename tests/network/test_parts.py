@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from mrcnn import load
 from mrcnn.cli import main
 from mrcnn.extend import FPN, RPN, Loss, MaskHead, RoiHead, register_part
 from mrcnn.model import DatasetError, MaskRCNN, ScaleJitter
@@ -84,7 +85,8 @@ def test_a_head_trains_and_its_outputs_reach_results_in_the_images_pixels(tmp_pa
     flags = ["--out", tmp_path / "found", "--device", "cpu", "--set", "DETECTION_MIN_CONFIDENCE=0.3"]
     assert not main(list(map(str, ["detect", model.find_last(), tmp_path / "photo.png", *flags])))
     written = json.loads((tmp_path / "found/detections.json").read_text())["annotations"]
-    assert [x["outputs"]["areas"] for x in written] == pytest.approx(detector.detect([large])[0]["areas"], rel=1e-4)
+    loaded = load(model.find_last(), DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.3)
+    assert [x["outputs"]["areas"] for x in written] == pytest.approx(loaded(large).areas, rel=1e-4)
 
     del parts._PARTS["area"]
     with pytest.raises(ValueError, match=r"EXTRA_HEADS needs the part 'area', which is not registered.*import"):
