@@ -51,11 +51,13 @@ class Counting:
         chosen: the limits that the user did not set, with their values. One holds if it has another value by now.
         trained_side: the longest side of the training images in pixels, if it is known.
         for_ap: whether the detections are scored, and so stay as the network gives them.
+        always_tidy: makes them those that a user gets all the same, for choosing the score from which to detect.
     """
 
     chosen: Mapping[str, int]
     trained_side: int | None = None
     for_ap: bool = False
+    always_tidy: bool = False
 
     @classmethod
     def of(cls, config: Config, given: Collection[str], trained_side: int | None = None) -> "Counting":
@@ -70,7 +72,7 @@ class Counting:
         free = frozenset(name for name, value in self.chosen.items() if getattr(config, name) == value)
         score = config.DETECTION_MIN_CONFIDENCE or 0
         for_ap = self.for_ap or (config.DETECTION_CLASSES == "every" and score <= _AP_MIN_SCORE)
-        return Rules(Room(free, max(score, _AP_ROOM_SCORE) if for_ap else score), tidy=not for_ap)
+        return Rules(Room(free, max(score, _AP_ROOM_SCORE) if for_ap else score), tidy=self.always_tidy or not for_ap)
 
 
 def held_limits(config: Config, counting: Counting | None) -> dict[str, int]:

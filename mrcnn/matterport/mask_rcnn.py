@@ -407,7 +407,7 @@ class MaskRCNN:
         self._warn_if_untrained(stacklevel=3)
         rules = self.counting.rules(self.network.config) if self.counting else None
         with self._predictor_lock:
-            if self._predictor is None or self._predictor.network is not self.network:
+            if self._predictor is None or self._predictor.network is not self.network or self._predictor.rules != rules:
                 self._predictor = Predictor(self.network, self.replicas, rules)
 
         def observe(molded: Molded) -> None:

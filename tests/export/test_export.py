@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from mrcnn import load
 from mrcnn.cli import main
 from mrcnn.conventions import TORCHVISION
 from mrcnn.inference.export.molding import anchors_for, mold
@@ -84,7 +85,7 @@ def assert_agrees(model, exported, images):
 def test_an_export_runs_without_mrcnn_and_agrees_with_detect(tmp_path, name, checkpoint):
     assert main(["export", str(checkpoint), str(tmp_path / name), "--min-score", "0.5"]) == 0
     exported = run_elsewhere(tmp_path / name, IMAGES | BLANK)
-    model = MaskRCNN.from_checkpoint(checkpoint, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.5)
+    model = load(checkpoint, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.5).mask_rcnn
     assert exported["class_names"].tolist() == Data().class_names
     counts = assert_agrees(model, exported, IMAGES | BLANK)
     assert sum(counts) >= 4
