@@ -70,8 +70,8 @@ class OversizeWatch:
             corners = np.unique(np.rint(places * (size - extent)).astype(int), axis=0)
             tiles, inner = np.hstack([corners, corners + extent]), np.hstack([(2, 2), extent - 2])
             # An object that a tile's edge cuts may be a part of a large one.
-            in_tiles += sum(np.count_nonzero(_within(x, inner) & (_sides(x) < small)) for x in search(tiles))
-            before += sum(np.count_nonzero(_within(boxes, tile)) for tile in tiles)
+            in_tiles += sum(int((_within(x, inner) & (_sides(x) < small)).sum()) for x in search(tiles))
+            before += sum(int(_within(boxes, tile).sum()) for tile in tiles)
             sampled += len(tiles)
             if not 0 < in_tiles < _FEWEST_OBJECTS:
                 break

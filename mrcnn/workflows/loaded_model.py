@@ -1,5 +1,6 @@
 """`mrcnn.load`, and the model that it returns. TensorFlow is imported by the first call."""
 
+import gc
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -165,6 +166,8 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     start_tensorflow(settings.get("DEVICE"))
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
+    # Keras models are full of reference cycles. Python would let several dropped ones pile up before it freed them.
+    gc.collect()
     model = MaskRCNN.from_checkpoint(os.path.expanduser(checkpoint), class_names=class_names, **settings)
     model.counting = counting_of(model)
     return Model(model)
