@@ -4,6 +4,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -126,8 +127,11 @@ class KerasModel(keras.Model):
 
     def is_untrained(self) -> bool:
         """Whether the weights are still the random ones. Scripts also set weights layer by layer, without a file."""
-        if self.initial_checksum is not None and self.initial_checksum != _checksum(self.network):
-            self.initial_checksum = None
+        if self.initial_checksum is not None:
+            # Variables cannot be read inside a caller's `with graph.as_default()`, which holds for its own thread only.
+            with ThreadPoolExecutor(1) as elsewhere:
+                if elsewhere.submit(_checksum, self.network).result() != self.initial_checksum:
+                    self.initial_checksum = None
         return self.initial_checksum is not None
 
     def _backbone_name(self) -> str | None:
