@@ -21,7 +21,3 @@ def is_predictions(file: Path) -> bool:
 
 def holds_predictions(folder: Path | str) -> bool:
     return is_predictions(Path(folder, COCO_FILE))
-
-
-def is_table(folder: Path, name: str) -> bool:
-    return is_predictions(folder / name)

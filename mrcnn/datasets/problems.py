@@ -93,6 +93,9 @@ KINDS = {
         "images differ in file size from the ones annotated. "
         "If they were resized or rotated since, their masks are misplaced: restore the originals",
     ),
+    "no_outlines": Kind(
+        "warning", "photos have only points or lines, and were left out so as not to be learned as empty. Draw outlines"
+    ),
     "no_area": Kind("warning", "points and lines have no area and were left out. Draw outlines, or delete them"),
     "ignored": Kind("warning", "shapes mark a region to ignore, or background that is no hole, and were left out"),
     "not_an_object": Kind("warning", "regions only mark where the tool worked, and were left out"),

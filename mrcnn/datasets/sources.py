@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from mrcnn.datasets import layout, vetting
+from mrcnn.datasets import layout, unlabelled, vetting
 from mrcnn.datasets.archives import is_archive
 from mrcnn.datasets.format import FORMATS, Rank
 from mrcnn.datasets.options import Options, argument
 from mrcnn.datasets.photos import fold, split_named
-from mrcnn.datasets.problems import some
+from mrcnn.datasets.problems import refuse, some
 from mrcnn.datasets.records import Annotations, Instance, Photo
 
 UNSPLIT = "all"
@@ -61,6 +61,9 @@ def read_source(path: Path, options: Options, strict: bool) -> Source:
                 kept = set(map(id, photo.instances))
                 source.places[id(photo)] = [n for n, each in enumerate(listed[id(photo)], 1) if id(each) in kept]
     vetting.report_unlisted(files)
+    unlabelled.settle(source.splits, options)
+    if strict or not any(annotations.photos for annotations in files):
+        refuse(problem for annotations in files for problem in annotations.problems)
     vetting.report_unused_splits(root, files)
     _split_by_photo_folders(source)
     files = source.files

@@ -45,6 +45,9 @@ def settle(splits: Mapping[str, Sequence[Annotations]], options: Options) -> Non
     without_objects = [(each, _perhaps_unopened(each)) for each in files if each.listing == Listing.PROJECT]
     for annotations, photos in without_file:
         _leave_out(annotations, photos, "skipped" if options.unlabelled else "unlabelled")
+    if any(photo.instances for annotations in files for photo in annotations.photos):
+        for annotations in files:
+            _leave_out(annotations, _marked_without_outlines(annotations), "no_outlines")
     if options.unlabelled == "skip":
         for annotations, photos in without_objects:
             _leave_out(annotations, photos, "skipped")
@@ -105,6 +108,12 @@ def _perhaps_unopened(annotations: Annotations) -> list[Photo]:
         return []
     marked = {problem.file for problem in annotations.problems}
     return [x for x in annotations.photos if not x.instances and marked.isdisjoint((x.name, str(x.path)))]
+
+
+def _marked_without_outlines(annotations: Annotations) -> list[Photo]:
+    """The photos whose objects were all marked by points or lines. They are not empty, and give nothing to learn."""
+    marked = {problem.file for problem in annotations.problems if problem.kind == "no_area"}
+    return [x for x in annotations.photos if marked and not (x.instances or x.left_out) and str(x.path) in marked]
 
 
 def _leave_out(annotations: Annotations, photos: Sequence[Photo], kind: str) -> None:

@@ -18,7 +18,7 @@ from mrcnn.datasets.photos import (
     split_named,
     subfolders,
 )
-from mrcnn.datasets.predictions import is_table
+from mrcnn.datasets.predictions import is_predictions
 from mrcnn.datasets.records import Annotations, Instance, Photo
 from mrcnn.datasets.regions import Bitmap, CocoRuns, Holed, MaskFile, Outline, Part, Rings, Runs, covers_pixels
 from mrcnn.datasets.stacks import describe_stack
@@ -69,7 +69,7 @@ def vet(annotations: Annotations, split: str | None, root: Path, stack: str | No
 
 def _find_photos(annotations: Annotations, split: str | None) -> None:
     if unplaced := [photo for photo in annotations.photos if photo.path is None]:
-        predicted = is_table(annotations.source.parent, annotations.source.name)
+        predicted = is_predictions(annotations.source)
         folder = _photo_folder(annotations.image_folder, predicted, frozenset(annotations.mask_files))
         for photo in unplaced:
             name = os.path.splitext(photo.name)[0] if undecodable.is_undecodable(photo.name) else photo.name

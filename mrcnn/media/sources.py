@@ -205,7 +205,14 @@ def _listed(entries: Sequence[Frame | Clip], path: Path, root: Path) -> Source:
 def _splits(path: Path, stack: str | None) -> dict[str, Any]:
     """The labels do not matter here, so nothing about them is ambiguous."""
     return datasets.load_splits(
-        path, class_attribute="", label_values="objects", run_order="columns", stack=stack, warn=False, strict=False
+        path,
+        class_attribute="",
+        label_values="objects",
+        run_order="columns",
+        unlabelled="background",
+        stack=stack,
+        warn=False,
+        strict=False,
     )
 
 

@@ -109,7 +109,10 @@ def test_what_has_no_partner_is_reported(tmp_path):
     lay_out(tmp_path, "x{}.tif", "x{}_masks.tif")
     (tmp_path / "x1.tif").rename(tmp_path / "x3.tif")
     problems = datasets.load_splits(tmp_path, warn=False, label_values="objects")["all"].problems
-    assert [(x.kind, x.detail) for x in problems] == [("missing", "the image of x1_masks.tif"), ("unlisted", "x3.tif")]
+    assert [(x.kind, x.detail) for x in problems] == [
+        ("missing", "the image of x1_masks.tif"),
+        ("unlabelled", "x3.tif"),
+    ]
 
 
 def test_detection_takes_the_photos_and_not_their_masks(tmp_path):

@@ -105,7 +105,7 @@ def test_a_box_that_was_drawn_without_the_exif_rotation_is_turned_with_its_photo
     exif[0x0112] = orientation
     photo.save(tmp_path / "a.png", exif=exif)
     image = {"id": 1, "file_name": "a.png", "height": SIZE[0], "width": SIZE[1]}
-    entry = {"image_id": 1, "segmentation": [[20, 25, 40, 25, 40, 40]], "bbox": [10, 20, 60, 30]}
+    entry = {"image_id": 1, "segmentation": [[15, 23, 66, 23, 66, 48]], "bbox": [10, 20, 60, 30]}
     upright = ImageOps.exif_transpose(Image.open(tmp_path / "a.png"))
     dataset = datasets.load(write_coco(tmp_path, [image], [entry]))
     (missed,) = evaluate_detector(dataset, lambda pixels: result_of([], pixels.shape)).errors
