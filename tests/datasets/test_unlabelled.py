@@ -102,3 +102,12 @@ def test_normalised_outlines_stop_loading(tmp_path):
     write(tmp_path / "a.json", {"shapes": [{"label": "nut", "points": [[0.1, 0.1], [0.9, 0.2], [0.5, 0.95]]}]})
     with pytest.raises(ValueError, match="shares of the sides from 0 to 1"):
         datasets.load(tmp_path)
+
+
+def test_a_photo_whose_objects_are_only_points_is_not_learned_as_empty(tmp_path):
+    partly_labelled(tmp_path, exports.labelme, 3, 1)
+    point = {"label": "cell", "shape_type": "point", "points": [[5, 5]]}
+    write(tmp_path / "train/new0.json", {"imagePath": "new0.png", "shapes": [point]})
+    with pytest.warns(UserWarning, match="only points or lines.*new0"):
+        assert sizes(datasets.load(tmp_path)) == (3, 0)
+    assert sizes(read(tmp_path, unlabelled="background")) == (4, 1)
