@@ -1,6 +1,6 @@
 """Which files of a folder each command wrote.
 
-The manifests say so. Releases up to format 2 wrote none, and in their folders the documented files count as ours.
+The manifests say so. The first two releases wrote none, and in their folders the documented files count as ours.
 """
 
 import contextlib

@@ -37,7 +37,7 @@ class StoredWeights:
         class_names: One name a class, the background first.
         backbone: The BACKBONE that the weights need, where known.
         dropped: The keys of a foreign file that have no place here, such as a classifier's.
-        provenance: None in files of formats 1 and 2, and in foreign ones.
+        provenance: None unless `mrcnn.train` wrote the file, in a release that stores it.
     """
 
     source: str

@@ -20,7 +20,7 @@ def trained_on(
 ) -> Sequence[str]:
     """The fingerprints of the images that trained a model, as far as they are known.
 
-    Checkpoints of formats 1 and 2 store none. While such a file lies in its run's folder, the run's record has the
+    Checkpoints of earlier releases store none. While such a file lies in its run's folder, the run's record has the
     images' names. They are looked for in the run's own data, or in `data` if that has moved.
     """
     if provenance is not None:
