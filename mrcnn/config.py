@@ -195,7 +195,9 @@ class Config:
     DETECTION_MIN_CONFIDENCE: float = _detection(0.7, "The lowest score returned", also=NoneType, least=0, most=1)
     DETECTION_NMS_THRESHOLD: float = _detection(
         0.3, "The IoU above which a detection of the same class is suppressed", also=NoneType, least=0, most=1)
-    DETECTION_MAX_INSTANCES: int = _detection(100, "Detections in an image", least=1, limit=1_000_000)
+    DETECTION_MAX_INSTANCES: int = _detection(
+        100, "Detections in an image. Unless you set it, `mrcnn.load` [makes room](deploying.md) for more",
+        least=1, limit=1_000_000)
     DETECTION_CLASSES: str = _detection(
         "best",
         'An ROI gives its likeliest class, and nothing if that is the background. With "every" it gives each class '
@@ -256,7 +258,7 @@ class Config:
         dict.fromkeys(LOSS_NAMES, 1.0), "By loss name, 1 for those left out. Your own parts add their losses' names")
     MAX_SKIPPED_STEPS: int = _training(10, "Non-finite steps in a row that stop training", least=1, added=True)
     KEEP_CHECKPOINTS: int | None = _training(
-        None, "Keep only this many of a run's newest checkpoints", least=1, added=True)
+        None, "Keep only this many of a run's newest checkpoints. `mrcnn train` keeps one", least=1, added=True)
     # fmt: on
 
     BATCH_SIZE: Any = Computed(_DERIVED["BATCH_SIZE"])

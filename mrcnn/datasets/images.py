@@ -21,7 +21,7 @@ _PNG_DEPTH_OFFSET = 24
 
 
 def read_image(
-    path: str | os.PathLike[str], *, page: int | None = None, stack: str | None = None, on_white: bool = False
+    path: str | os.PathLike[str], *, page: int | None = None, stack: str | None = None, on_white: bool = True
 ) -> np.ndarray:
     """Return the picture in a file, or at an http(s) URL, as RGB [H, W, 3].
 

@@ -60,7 +60,11 @@ def look_like_labels(files: Sequence[Path], if_blank: bool = False) -> bool:
     for file in spread_sample(files):
         with contextlib.suppress(OSError):  # reported when it is read
             stack = describe_stack(file, "images")
-            pixels = read_image(file, page=stack.images // 2, stack="images") if stack else read_mask(file).values
+            pixels = (
+                read_image(file, page=stack.images // 2, stack="images", on_white=False)
+                if stack
+                else read_mask(file).values
+            )
             values = pixels.sum(2, np.float64)
             if file.suffix.lower() in LOSSY_SUFFIXES:  # black and white, so that the error can say what is wrong
                 verdicts.append(((values < 3 * 16) | (values > 3 * 239)).mean() > 0.95 and values.max() > 3 * 239)

@@ -55,7 +55,7 @@ def read_mask(file: Path) -> MaskPixels:
             by_imagej = str(tags.get(_TIFF_DESCRIPTION)).startswith("ImageJ")
             values = 255 - shown if by_imagej or _border_share(shown == 0) <= _border_share(shown == 255) else shown
             return MaskPixels(values[..., None].repeat(3, 2))
-    return MaskPixels(read_image(file, stack="channels"))
+    return MaskPixels(read_image(file, stack="channels", on_white=False))
 
 
 def object_pixels(file: Path) -> np.ndarray:

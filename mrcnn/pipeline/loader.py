@@ -237,6 +237,8 @@ class Loader:
                 f"Image {self._order.sample_at(place)[1]} of the {self.source.role} set loads on another machine, "
                 f"but here gives: {outcome}. Give every machine the same data."
             )
+        if outcome.is_unscaled:
+            self.source.config.TRAINED_UNSCALED = True
         return outcome
 
     def _skip(self, place: Place, kind: _SampleStatus) -> None:

@@ -19,10 +19,12 @@ class Provenance(msgspec.Struct, frozen=True):
     Attributes:
         images: a fingerprint of each image that trained them, in this run and in those that it started from.
         given_settings: the names of the settings that the user gave to `mrcnn.train`, which chose the others.
+        longest_side: that of the run's training images in pixels, if their dataset states their sizes.
     """
 
     images: tuple[str, ...] = ()
     given_settings: tuple[str, ...] = ()
+    longest_side: int | None = None
 
 
 @dataclass

@@ -17,7 +17,7 @@ class Detected:
     Attributes:
         images, objects: how many were searched, and how many were found in all of them.
         tracked: with `track`, the number of distinct objects of each class, by its name.
-        capped: the images that reached DETECTION_MAX_INSTANCES, and may hold more objects.
+        capped: the images that reached a limit that you set, and may hold more objects.
         faults: what was skipped, and why.
         export: with `format`, what was written for the labelling tool.
         notes: advice about these results.

@@ -182,7 +182,7 @@ def run_detection(
         try:
             _search_all(model, source, request, wanted, out, run, tell)
         finally:
-            _warn_of_capped(run.capped, model.config)
+            _warn_of_capped(run.capped, model)
         if request.format and run.stop_signal:
             run.notes.append(f"Nothing was written as {request.format}. `mrcnn dataset` writes what {COCO_FILE} has.")
         elif request.format:
@@ -268,20 +268,15 @@ def _export(out: OutputFolder, run: Detected, format: str, stack: str | None, te
         tell(run.faults[-1])
 
 
-def _warn_of_capped(names: Sequence[str], config: Config) -> None:
-    from mrcnn.inference.limit import InstanceLimitWarning
+def _warn_of_capped(names: Sequence[str], model: "MaskRCNN") -> None:
+    from mrcnn.inference.counting import held_limits
+    from mrcnn.inference.limit import InstanceLimitWarning, describe_limits
 
     if names:
-        limit = config.DETECTION_MAX_INSTANCES
-        # Raised alone, the limit would no longer be reached, and the proposals would cap the count unseen.
-        needed = {"DETECTION_MAX_INSTANCES": 4, "POST_NMS_ROIS_INFERENCE": 16, "PRE_NMS_LIMIT": 64}
-        flags = [
-            f"--set {name}={times * limit}" for name, times in needed.items() if getattr(config, name) < times * limit
-        ]
         warnings.warn(
-            f"{len(names)} image(s) reached DETECTION_MAX_INSTANCES ({limit}), so their counts may be too low: "
-            f"{some(names)}. {COUNTS_FILE} marks them as capped. Pass {' '.join(flags)}, or cut them into "
-            "smaller tiles with --tile.",
+            f"{len(names)} image(s) reached {describe_limits(held_limits(model.config, model.counting))}, so their "
+            f"counts may be too low: {some(names)}. {COUNTS_FILE} marks them as capped. A limit that you set holds. "
+            "Leave it out, and a trained model from mrcnn.load makes room.",
             InstanceLimitWarning,
             stacklevel=4,
         )

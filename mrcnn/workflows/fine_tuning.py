@@ -316,7 +316,9 @@ def _record_provenance(model: "MaskRCNN", record: RunRecord, splits: dict[str, D
     inherited = model.inner_model.provenance
     earlier = trained_on(inherited, record.weights)
     images = tuple(filter(None, dict.fromkeys([*earlier, *fingerprints(splits["train"])])))
-    model.inner_model.provenance = Provenance(images, tuple(sorted(record.settings)))
+    sides = [max(info.get("height") or 0, info.get("width") or 0) for info in splits["train"].image_info]
+    longest = int(max(sides)) if all(sides) else None
+    model.inner_model.provenance = Provenance(images, tuple(sorted(record.settings)), longest)
     if record.samples is None:  # A run of an earlier release keeps the images on which its epochs were compared.
         return []
     unseen, seen = without_seen(splits["val"], images)

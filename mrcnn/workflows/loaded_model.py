@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from mrcnn.config import Config
+from mrcnn.datasets.images import pixels_of
 from mrcnn.datasets.stacks import check_stack_value
+from mrcnn.media.animations import AnimationReader, is_animation
 from mrcnn.media.planes import planes_of
 from mrcnn.results.detections import Detections
 from mrcnn.startup import start_tensorflow
+from mrcnn.weights.stored_config import pixel_defaults
 from mrcnn.workflows.arguments import FilePath, check_setting_names
 
 if TYPE_CHECKING:
@@ -79,7 +82,7 @@ class Model:
     ) -> Detections | list[Detections]:
         """Find the objects in one image, or return a list of Detections for a list of images.
 
-        A TIFF stack of several Z or T planes counts as a list of those, and each result has its `page`.
+        A TIFF stack or an animation counts as a list of its planes or frames, and each result has its `page`.
 
         Args:
             images: a path, a PIL image, or an array [H, W, C] or [H, W], with values from 0 to 255 unless the model
@@ -136,14 +139,17 @@ def _read(image: object, stack: str | None, model_channels: int) -> Iterator[_Pi
         yield _Pixels(image)
     elif isinstance(image, str | os.PathLike):
         path = os.path.expanduser(image)
+        if is_animation(Path(path)):
+            animation = AnimationReader(Path(path))
+            yield from (_Pixels(pixels, path, number) for number, _, pixels in animation.timed_frames())
+            if fault := animation.shortfall():
+                raise OSError(fault)
+            return
         for plane in planes_of(path, stack):
             plane.check_guess(model_channels)
             yield _Pixels(plane.read(), path, plane.page, stack)
     elif isinstance(image, Image.Image):
-        upright = ImageOps.exif_transpose(image) or image
-        is_deep = upright.mode == "F" or upright.mode.startswith("I")
-        pixels = np.asarray(upright if is_deep else upright.convert("RGBA"))
-        yield _Pixels(pixels if is_deep else pixels[..., :3], os.fsdecode(getattr(image, "filename", "")) or None)
+        yield _Pixels(pixels_of(image), os.fsdecode(getattr(image, "filename", "")) or None)
     else:
         raise TypeError(f"Expected a path, a NumPy array or a PIL image, received {type(image).__name__}.")
 
@@ -170,6 +176,8 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     gc.collect()
     model = MaskRCNN.from_checkpoint(os.path.expanduser(checkpoint), class_names=class_names, **settings)
     model.counting = counting_of(model)
+    if "INTENSITY_SCALING" not in settings:
+        vars(model.config).update(pixel_defaults(model.config.to_dict()))
     return Model(model)
 
 
@@ -186,7 +194,7 @@ def counting_of(model: "MaskRCNN") -> "Counting":
         given = [*model.given_settings, *provenance.given_settings]
     else:
         given = [*model.given_settings, *_given_to_its_run(Path(model.last_good_checkpoint or ""), config)]
-    return Counting.of(config, given, getattr(provenance, "longest_side", None))
+    return Counting.of(config, given, provenance.longest_side if provenance else None)
 
 
 def _given_to_its_run(checkpoint: Path, config: Config) -> list[str]:

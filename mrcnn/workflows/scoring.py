@@ -31,9 +31,9 @@ from mrcnn.results.detections import Detections
 from mrcnn.results.error_report.page import write_report
 from mrcnn.results.error_report.table import write_errors
 from mrcnn.weights.sources import open_weights
-from mrcnn.weights.stored_config import config_to_json, replaced_resizing
+from mrcnn.weights.stored_config import config_to_json, pixel_defaults, replaced_resizing
 from mrcnn.workflows.arguments import FilePath, check_setting_names
-from mrcnn.workflows.loaded_model import Model, load
+from mrcnn.workflows.loaded_model import Model, counting_of, load
 from mrcnn.workflows.results import ERRORS_FILE, PICTURE_FILES, REPORT_FILE, SCORE_FILES, write_metrics
 from mrcnn.workflows.trained_images import trained_on, without_seen
 
@@ -95,7 +95,7 @@ def evaluate(
         if isinstance(model, str | os.PathLike):
             detector = open_for_scoring(model, class_names=class_names, **settings)
         else:
-            detector = _for_scoring(model.mask_rcnn if isinstance(model, Model) else model, settings)
+            detector = copy_for_scoring(model.mask_rcnn if isinstance(model, Model) else model, settings)
         notes = _notes_on_settings(detector)
         whole = datasets.choose_split(splits, None) if isinstance(splits, Mapping) else None
         trained = trained_on(detector.inner_model.provenance, detector.last_good_checkpoint, whole)
@@ -128,7 +128,9 @@ def images_to_score(data: Dataset | Mapping[str, Dataset], split: str | None) ->
 
 
 def open_for_scoring(checkpoint: FilePath, **settings: Any) -> "MaskRCNN":
-    return load(checkpoint, **{**SCORING, **settings}).mask_rcnn
+    model = load(checkpoint, **{**SCORING, **settings}).mask_rcnn
+    model.counting = counting_of(model).for_scoring(settings)
+    return model
 
 
 def _for_detection(resize_mode: object) -> dict[str, Any]:
@@ -136,7 +138,7 @@ def _for_detection(resize_mode: object) -> dict[str, Any]:
     return {"PRECISION": "float32"} | ({"IMAGE_RESIZE_MODE": "pad64"} if resize_mode == "crop" else {})
 
 
-def _for_scoring(model: "MaskRCNN", settings: Mapping[str, Any]) -> "MaskRCNN":
+def copy_for_scoring(model: "MaskRCNN", settings: Mapping[str, Any]) -> "MaskRCNN":
     """A model with the class and the weights of `model`, and its settings changed by SCORING and then `settings`."""
     from mrcnn.matterport.mask_rcnn import MaskRCNN
     from mrcnn.network.variables import copy_weights
@@ -157,6 +159,7 @@ def _for_scoring(model: "MaskRCNN", settings: Mapping[str, Any]) -> "MaskRCNN":
     detector = _copies[model][1]
     copy_weights(model.inner_model, detector.inner_model)
     detector.class_names, detector.last_good_checkpoint = model.class_names, model.last_good_checkpoint
+    detector.counting = counting_of(model).for_scoring(settings)
     detector.inner_model.provenance = model.inner_model.provenance
     return detector
 
@@ -247,7 +250,7 @@ def _notes_on_slots(analysis: Analysis, config: Config, min_score: float) -> lis
         short += labels > limit or (sure >= limit and unmatched > 0)
     note = (
         f"DETECTION_MAX_INSTANCES = {limit} is too few for {'tiles of ' if side else ''}{short} image(s). That can "
-        "lower recall and every AP, with or without COCO's cap. Raise it."
+        "lower recall and every AP. Raise it, or leave it unset."
     )
     return [note] if short else []
 
@@ -266,6 +269,8 @@ def _notes_on_settings(model: "MaskRCNN") -> list[str]:
         with contextlib.suppress(OSError, ValueError):  # the file has been replaced since
             stored = open_weights(checkpoint).config or {}
     usual, own = stored | _for_detection(stored.get("IMAGE_RESIZE_MODE")) | SCORING, config_to_json(model.config)
+    if own["INTENSITY_SCALING"] == pixel_defaults(stored).get("INTENSITY_SCALING"):
+        usual |= pixel_defaults(stored)
     changed = [f"{x} = {own[x]} in place of {usual[x]}" for x in _MOVE_SCORES if own[x] != usual.get(x, own[x])]
     note = f"Scored with {', '.join(changed)}, so the scores may differ from those of the checkpoint as it is."
     return [note] if changed else []

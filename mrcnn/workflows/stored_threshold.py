@@ -1,6 +1,7 @@
 """Giving a finished run's checkpoints the score from which they detect best."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from mrcnn.evaluation.report import SURELY_LIKELIEST, Evaluation
 from mrcnn.outputs.folder import OutputFolder
 from mrcnn.weights.h5 import read_h5, read_training_state, write_h5
 from mrcnn.workflows import scoring
+from mrcnn.workflows.loaded_model import counting_of
 
 if TYPE_CHECKING:
     from mrcnn.matterport.mask_rcnn import MaskRCNN
@@ -25,8 +27,14 @@ def detection_settings(
     if best is None or THRESHOLD in settings:
         return settings
     # Scoring keeps every class of an ROI. Under a half, that finds more than keeping its likeliest class does.
-    if best.threshold < SURELY_LIKELIEST and settings.setdefault(CLASSES, "every") != "every":
-        best = scoring.evaluate(detector, validation, include_trained=True, DETECTION_CLASSES=settings[CLASSES]).best_f1
+    if best.threshold < SURELY_LIKELIEST:
+        settings.setdefault(CLASSES, "every")
+    # `detect` returns an object under one class only, and scoring does not. That moves the best threshold.
+    classes = settings.get(CLASSES, "best")
+    if detector.config.NUM_CLASSES > 2 or (best.threshold < SURELY_LIKELIEST and classes != "every"):
+        copy = scoring.copy_for_scoring(detector, {CLASSES: classes})
+        copy.counting = dataclasses.replace(counting_of(copy), always_tidy=True)
+        best = scoring.score(copy, validation)[0].best_f1
     return settings | ({THRESHOLD: best.threshold} if best else {})
 
 

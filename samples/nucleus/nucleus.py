@@ -101,7 +101,7 @@ class NucleusDataset(utils.Dataset):
         files = sorted(folder.glob("[!.]*.png"))
         masks = np.empty((len(files), *size), bool)
         for mask, file in zip(masks, files, strict=True):
-            pixels = read_image(file)
+            pixels = read_image(file, on_white=False)
             if pixels.shape[:2] != size:
                 raise ValueError(f"{file} is {pixels.shape[:2]}, and its image {size}. Save it at the image's size.")
             mask[:] = pixels[..., 0] | pixels[..., 1] | pixels[..., 2]

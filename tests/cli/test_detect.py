@@ -11,11 +11,10 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from mrcnn import datasets
+from mrcnn import datasets, load
 from mrcnn.cli import detect as command
 from mrcnn.cli import main
 from mrcnn.media.sources import open_source
-from mrcnn.model import MaskRCNN
 from tests.datasets import exports
 from tests.support import TRAINED, Data
 
@@ -28,7 +27,7 @@ PHOTOS = {
 
 @pytest.fixture(scope="module")
 def model():
-    model = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.3)
+    model = load(TRAINED, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.3).mask_rcnn
     model.class_names = model.inner_model.class_names = NAMES
     return model
 

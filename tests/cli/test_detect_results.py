@@ -102,13 +102,6 @@ def test_capped_images_are_named_and_marked(photos, out):
     assert run.capped == ["a.png", "b.png", "c.png"]
 
 
-def test_the_advice_on_a_capped_count_raises_the_proposals_too(photos, out):
-    with pytest.warns(
-        InstanceLimitWarning, match="Pass --set DETECTION_MAX_INSTANCES=4 --set POST_NMS_ROIS_INFERENCE=16,"
-    ):
-        mrcnn.detect(TRAINED_BY_RECIPE, photos, out, DEVICE="cpu", DETECTION_MAX_INSTANCES=1, POST_NMS_ROIS_INFERENCE=8)
-
-
 def test_a_mixed_folder_is_measured_in_its_own_values_and_ids_are_the_label_images(detect, model, tmp_path, out):
     (folder := tmp_path / "in").mkdir()
     grey, deep = PHOTOS[0].max(2), PHOTOS[1].astype(np.uint16) * 257

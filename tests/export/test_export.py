@@ -149,7 +149,7 @@ def test_an_export_never_replaces_other_files_and_explains_what_it_cannot_do(tmp
     model = MaskRCNN("inference", tiny_config(), None)
     (tmp_path / "notes.txt").write_text("mine")
     for path in (tmp_path, tmp_path / "notes.txt"):
-        with pytest.raises(FileExistsError, match="other than an earlier export"):
+        with pytest.raises(OSError, match=r"notes\.txt (was not written by mrcnn|is a file)"):
             model.export(path)
     with pytest.raises(ValueError, match=r"ends in \.onnx"):
         model.export(tmp_path / "model.h5")

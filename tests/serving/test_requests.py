@@ -77,7 +77,7 @@ FILES = {
     "sideways JPEG": sideways(),
     "sideways TIFF": sideways("TIFF"),
     "JPEG with a second picture": encoded("MPO", save_all=True, append_images=[Image.new("RGB", (8, 8))]),
-    "16-bit PNG": cv2.imencode(".png", PIXELS.astype(np.uint16) + 100)[1].tobytes(),
+    "16-bit PNG": cv2.imencode(".png", PIXELS.astype(np.uint16) * 250 + 100)[1].tobytes(),
     "LZW TIFF": encoded("TIFF", compression="tiff_lzw"),
     "tiled 16-bit TIFF": tiff(PIXELS.astype(np.uint16), compression="zlib", tile=(80, 80)),
     "TIFF of channels": tiff(np.moveaxis(PIXELS, 2, 0), imagej=True, metadata={"axes": "CYX"}, compression="zlib"),
@@ -103,12 +103,9 @@ def test_every_way_to_send_it_gives_the_same(port):
     assert [reply[:2] for reply in replies] == [(200, post(port, PNG).json)] * 8
 
 
-@pytest.mark.filterwarnings("ignore:.*INTENSITY_SCALING")
-def test_the_client_is_warned_of_pixels_on_another_scale(port):
-    assert "warning" not in post(port, FILES["16-bit PNG"]).json
-    for _ in range(2):
-        assert "far above 255" in post(port, tiff(PIXELS.astype(np.uint16) * 257)).json["warning"]
-        assert "no value above 1" in post(port, tiff(GREY.astype(np.float32) / 255)).json["warning"]
+def test_a_deeper_copy_gets_the_answer_of_the_8_bit_image(port):
+    for copy in (PIXELS.astype(np.uint16) * 257, PIXELS.astype(np.float32) / 255):
+        assert post(port, tiff(copy)).json == post(port, PNG).json
 
 
 def test_min_score_keeps_the_surer_objects(port):

@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import json
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,12 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import RESIZING_NAMES, Config
-from mrcnn.files import atomic_folder, atomic_path
 from mrcnn.geometry.intensity_scaling import scaling_of
 from mrcnn.inference.counting import LIMITS, Rules
 from mrcnn.inference.export.graph import detect_in_graph
 from mrcnn.inference.export.intensity import scale_in_graph
 from mrcnn.network.rcnn import RCNN
+from mrcnn.outputs.folder import OutputFolder, check_file, output_file
+from mrcnn.outputs.written import EXPORT
 from mrcnn.pipeline.placement import tile_side
 
 ONNX_OPSET = 17
@@ -26,7 +26,6 @@ INPUT_TYPES = ("uint8", "uint16", "int16", "float32")
 # float32 holds all the others exactly. "bit_depth" is for 8-bit data, and "type" has to see the data's own type.
 _USUAL_INPUT_TYPES = {"percentiles": "float32", "range": "float32", "bit_depth": "uint8", "type": "uint16"}
 _NAMES_FILE = "assets.extra/names.json"
-_OUR_FILES = re.compile(rf"saved_model\.pb|fingerprint\.pb|variables/variables\..*|{_NAMES_FILE}")
 
 
 def is_onnx(path: Path) -> bool:
@@ -69,15 +68,17 @@ def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -
             raise ImportError("Writing ONNX needs the [onnx] extra: pip install tf2onnx onnxruntime")
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Choose another name for the ONNX file.")
+        check_file(path, EXPORT)
     elif path.suffix.lower() in (".h5", ".keras", ".pb", ".tflite"):
         raise ValueError(
             f"Cannot export to {path.suffix}. Give a name that ends in .onnx, or a folder for a SavedModel."
         )
-    elif path.exists():
-        entries = [x.relative_to(path).as_posix() for x in path.rglob("*") if not x.is_dir()]
-        ours = _NAMES_FILE in entries and all(map(_OUR_FILES.fullmatch, entries))
-        if not path.is_dir() or (entries and not ours):
-            raise FileExistsError(f"{path} holds something other than an earlier export. Choose a new folder.")
+    else:
+        _saved_model_folder(path).check_whole()
+
+
+def _saved_model_folder(path: Path) -> OutputFolder:
+    return OutputFolder(path, EXPORT, "choose a new folder")
 
 
 def input_type_for(config: Config, asked: str | None) -> str:
@@ -136,7 +137,7 @@ def _write_saved_model(
     module.weights, module.__call__ = list(variables), function
     listing = tf.function(lambda: {key: tf.constant(values) for key, values in names.items()}, [], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    with atomic_folder(path) as folder:
+    with _saved_model_folder(path).replacing() as folder:
         tf.saved_model.save(module, str(folder), {**signatures, "names": listing}, options)
         (folder / _NAMES_FILE).parent.mkdir()
         (folder / _NAMES_FILE).write_text(json.dumps(names, indent=2) + "\n")
@@ -162,5 +163,5 @@ def _write_onnx(path: Path, function: Any, names: Mapping[str, list[str]]) -> No
         onnx.checker.check_model(model)
     except onnx.checker.ValidationError as error:
         raise ValueError(f"The model does not convert to ONNX: {error} Export it as a SavedModel instead.") from None
-    with atomic_path(path) as scratch:
+    with output_file(path, EXPORT) as scratch:
         scratch.write_bytes(model.SerializeToString())
