@@ -388,8 +388,8 @@ def _train_and_score(
 
     # Not sooner, or a mistyped argument that `train` refuses would be stored as the run's.
     recorder = keras.callbacks.LambdaCallback(on_train_begin=store_arguments)
-    count = splits["val"].num_images
-    tracked = subset(splits["val"], range(0, count, math.ceil(count / _TRACKED_IMAGES) or 1))
+    count = validation.num_images
+    tracked = subset(validation, range(0, count, math.ceil(count / _TRACKED_IMAGES) or 1))
     tracker = TrackValidation(model, tracked, out, record)
     _train(model, record, splits, augmentation, [recorder, tracker, *callbacks])
 

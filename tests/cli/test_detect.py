@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from mrcnn import datasets, load
+from mrcnn import Model, datasets, load
 from mrcnn.cli import detect as command
 from mrcnn.cli import main
 from mrcnn.media.sources import open_source
@@ -95,14 +95,16 @@ def test_a_folder_on_two_replicas_gives_what_detect_does_and_bad_files_are_named
     assert 0 < np.mean(datasets.read_image(out / "drawn/b/a_detected.png") != PHOTOS["b/a.png"]) < 0.9
 
 
-def test_a_video_gives_a_video_and_frames_that_the_reader_opens(detect, tmp_path):
+def test_a_video_gives_a_video_and_frames_that_the_reader_opens(detect, model, tmp_path):
     assert detect(write_video(tmp_path / "clip.avi", 5), "--save-frames") == 0
     drawn = cv2.VideoCapture(str(tmp_path / "out/drawn/clip_detected.mp4"))
     assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (5, 12)
     frames, first = datasets.load(tmp_path / "out"), cv2.resize(Data().load_image(0), (128, 96)).astype(int)
     assert frames.num_images == 5
     assert np.abs(frames.load_image(0) - first).mean() < 6
-    assert 0.2 < np.mean(np.abs(drawn.read()[1][..., ::-1] - first).max(2) < 12) < 0.9
+    decoded = next(open_source(tmp_path / "clip.avi").frames()).load()
+    picture, want = drawn.read()[1][..., ::-1].astype(int), np.asarray(Model(model)(decoded).plot())
+    assert np.abs(picture - want).mean() < np.abs(picture - first).mean() / 3
 
 
 def test_a_video_that_is_cut_off_is_reported_and_its_start_is_kept(detect, tmp_path, capsys):

@@ -43,7 +43,7 @@ class CameraData(Data):
 
 @pytest.fixture(scope="module")
 def plain():
-    return MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.3)
+    return mrcnn.load(TRAINED, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.3, INTENSITY_SCALING=None).mask_rcnn
 
 
 @pytest.fixture(scope="module")

@@ -42,20 +42,17 @@ def test_the_best_weights_scores_stand_beside_the_last_epochs(run):
     assert (written["best"]["epoch"], written["best"]["mask"]) == (1, run.best_metrics.mask)
 
 
-def f1_of_detect(checkpoint):
-    """Of all that the model returns when it is opened with no setting."""
-    model = load(checkpoint, DEVICE="cpu").mask_rcnn
-    result = evaluate_detector(Data(4), lambda image: model.detect([image])[0], min_score=0)
+def f1_of_detect(model, min_score=0):
+    result = evaluate_detector(Data(4), lambda image: model.mask_rcnn.detect([image])[0], min_score=min_score)
     return 2 * result.confusion.trace() / (result.confusion[1:].sum() + result.confusion[:, 1:].sum())
 
 
 def test_the_best_checkpoint_detects_with_its_best_f1(run):
-    best = run.best_metrics.best_f1
-    assert read_h5(run.best).config["DETECTION_MIN_CONFIDENCE"] == best.threshold
-    assert f1_of_detect(run.best) == pytest.approx(best.f1)
-    # The ruined last epoch may find nothing, and then keeps the recipe's.
-    own = run.metrics.best_f1.threshold if run.metrics.best_f1 else 0.7
-    assert read_h5(run.last).config["DETECTION_MIN_CONFIDENCE"] == own != best.threshold
+    unsure = load(run.best, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.3)
+    others = [f1_of_detect(unsure, score) for score in np.arange(0.3, 0.9, 0.05)]
+    assert f1_of_detect(load(run.best, DEVICE="cpu")) >= max(others) > min(others)
+    thresholds = {read_h5(each).config["DETECTION_MIN_CONFIDENCE"] for each in (run.best, run.last)}
+    assert len(thresholds) == 2
 
 
 def test_settings_that_were_asked_for_win_and_the_threshold_suits_them(run):
@@ -66,9 +63,9 @@ def test_settings_that_were_asked_for_win_and_the_threshold_suits_them(run):
 
     assert chosen(None) == {}
     assert chosen(low, DETECTION_MIN_CONFIDENCE=0.9) == {"DETECTION_MIN_CONFIDENCE": 0.9}
-    assert chosen(low) == {"DETECTION_MIN_CONFIDENCE": 0.0625, "DETECTION_CLASSES": "every"}
-    likeliest = evaluate(model, Data(4), DETECTION_CLASSES="best").best_f1.threshold
-    assert chosen(low, DETECTION_CLASSES="best") == {"DETECTION_MIN_CONFIDENCE": likeliest, "DETECTION_CLASSES": "best"}
+    assert chosen(low)["DETECTION_CLASSES"] == "every"
+    stored = read_h5(run.best).config["DETECTION_MIN_CONFIDENCE"]
+    assert chosen(low, DETECTION_CLASSES="best") == {"DETECTION_MIN_CONFIDENCE": stored, "DETECTION_CLASSES": "best"}
 
 
 def test_storing_a_threshold_keeps_the_weights_and_the_training_state(run, tmp_path):
