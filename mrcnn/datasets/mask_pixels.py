@@ -23,6 +23,7 @@ _INVERTING_TABLE = np.arange(255, -1, -1).repeat(3).reshape(-1, 3)
 _FILES_LOOKED_AT = 5
 _NEARLY_ALL = 0.9  # of a picture's border
 _ONE_AREA = 0.7  # of the background, whose other pixels lie in the holes of objects
+_FLAT = 0.4  # Even touching labels of 3 x 3 pixels have a larger share of pixels that equal their next neighbours.
 
 
 class MaskPixels(NamedTuple):
@@ -140,6 +141,8 @@ def _without_alpha(pixels: np.ndarray) -> np.ndarray:
         return colours if (colours != colours[0, 0]).any() else (alpha - alpha.min())[..., None].repeat(3, 2)
     if is_black[visible].all() and not is_black.all() and _border_share(visible) > _NEARLY_ALL:
         return colours  # The background is opaque black, and the objects were cut out of it.
+    if _is_photo(colours, visible):
+        return (visible * top)[..., None].repeat(3, 2)
     if (colours[visible] == colours[visible][0]).all() and (is_black[visible].all() or partial[visible].any()):
         # One colour says nothing, and each level of alpha is a value.
         values = np.where(visible, top if has_soft_edges else alpha, 0).astype(alpha.dtype)
@@ -149,3 +152,10 @@ def _without_alpha(pixels: np.ndarray) -> np.ndarray:
     if (is_painted := is_black & visible).sum() < (~visible).sum():
         colours[is_painted] = (0, 0, 1)
     return colours
+
+
+def _is_photo(colours: np.ndarray, visible: np.ndarray) -> bool:
+    """Tools that remove a background keep the photo inside the mask. Labels have flat colours, and a photo has not."""
+    inner = visible[:-1, :-1] & visible[1:, :-1] & visible[:-1, 1:]
+    is_flat = ((colours[:-1, :-1] == colours[1:, :-1]) & (colours[:-1, :-1] == colours[:-1, 1:])).all(2)
+    return bool(is_flat[inner].sum() < _FLAT * inner.sum())

@@ -16,7 +16,8 @@ from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.image_names import ImageName
 from mrcnn.datasets.thumbnails import rough_thumbnails
 
-_NUMBER = re.compile(r"([0-9]{1,18})")
+# A date with its time of day, as in 2024_05_01_12_00_44, is one number.
+_NUMBER = re.compile(r"((?:19|20)\d\d(?:_?\d\d){2}[_t]?\d\d(?:_?\d\d){2}(?!\d)|\d{1,18})", re.ASCII)
 _VIDEO_WORD = re.compile(r"(frame|(^|_)(mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|mts))_?$")
 _LEAST_CORRELATION = 0.75
 _LARGEST_SHIFT = 4  # in a thumbnail's pixels, for a camera that moves
@@ -31,7 +32,7 @@ class Frame(NamedTuple):
 
 
 class Series(NamedTuple):
-    """Images whose names differ only in one number, in the order of that number."""
+    """Images whose names count up in one number, in the order of that number."""
 
     before: str
     after: str
@@ -48,20 +49,21 @@ def split_at_number(stem: str, place: int = 1) -> tuple[str, int, str] | None:
     parts = _NUMBER.split(stem)
     if (index := len(parts) - 2 * place) < 0:
         return None
-    return "".join(parts[:index]), int(parts[index]), "".join(parts[index + 1 :])
+    return "".join(parts[:index]), int(parts[index].replace("t", "")), "".join(parts[index + 1 :])
 
 
 def numbered_series(names: Sequence[ImageName], image_ids: Iterable[int], by_folder: bool = True) -> list[Series]:
-    """Return the series among these images. The number that counts is the last, or else the one before, as in t07_ch1.
+    """Return the series among these images. The number that counts is the last, or else an earlier one, as in t07_ch1.
 
+    The numbers after it may change too, as the time does in f07_280ms.
     With `by_folder`, folders that use the same numbers hold different series.
     """
     found = []
-    for place in (1, 2):
+    for place in (1, 2, 3):
         numbers = defaultdict[tuple[str, str], dict[int, list[int]]](lambda: defaultdict(list))
         for image_id in image_ids:
             if parts := split_at_number(names[image_id].stem, place):
-                numbers[parts[0], parts[2]][parts[1]].append(image_id)
+                numbers[parts[0], _NUMBER.sub("0", parts[2])][parts[1]].append(image_id)
         image_ids = [x for own in numbers.values() if len(own) == 1 for ids in own.values() for x in ids]
         for (before, after), own in numbers.items():
             folders = defaultdict[str, dict[int, list[int]]](lambda: defaultdict(list))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import cv2
@@ -24,6 +25,7 @@ _PARTNERS = [tuple(pair.split("/")) for pair in _OPPOSITES.split()]
 # These say that a class has a side even if the data lacks its partner.
 _SIDED_WORDS = {"left", "right", "clockwise", "counterclockwise", "anticlockwise"}
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\s_-]")
+_SIDE = re.compile("left|right")
 
 _MOST_IMAGES, _MOST_OBJECTS_IN_AN_IMAGE = 64, 16
 _THUMBNAIL = 16  # pixels a side
@@ -52,11 +54,14 @@ def reason_not_to_mirror(dataset: Dataset, config: Config, own_labels: Sequence[
 def _sided_names(names: Sequence[str]) -> list[str]:
     words = {name: tuple(word.casefold() for word in _WORDS.findall(name)) for name in names}
     present = set(words.values())
+    # A side may be part of a longer word, as in "lefteye" and "righteye".
+    without_side = Counter(_SIDE.sub("/", name) for name in set(map("".join, present)))
 
     def has_partner(own: tuple[str, ...]) -> bool:
         # A single letter is more often one of a series, as in "type b" and "type d".
         pairs = (pair for pair in _PARTNERS if set(pair) & set(own) and (len(own) == 1 or pair[0] not in ("b", "p")))
-        return any(tuple({a: b, b: a}.get(word, word) for word in own) in present for a, b in pairs)
+        swapped = (tuple({a: b, b: a}.get(word, word) for word in own) for a, b in pairs)
+        return not present.isdisjoint(swapped) or without_side[_SIDE.sub("/", "".join(own))] > 1
 
     return [name for name, own in words.items() if _SIDED_WORDS & set(own) or has_partner(own)]
 

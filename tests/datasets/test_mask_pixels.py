@@ -28,6 +28,11 @@ def soft_edged(path, mask):
     Image.fromarray(np.dstack([np.zeros_like(PHOTO), alpha])).save(path.with_suffix(".png"))
 
 
+def cut_from_a_photo(path, mask):
+    colours = np.random.default_rng(0).integers(90, 110, (*mask.shape, 3), np.uint8)
+    Image.fromarray(np.dstack([colours, mask * np.uint8(255)])).save(path.with_suffix(".png"))
+
+
 def deep_alpha(path, mask):
     cv2.imwrite(str(path.with_suffix(".png")), np.dstack([mask * 0, mask * 0, mask * 0, mask * 9]).astype(np.uint16))
 
@@ -57,6 +62,7 @@ WAYS = {
     "cut out of black": in_alpha((255, 255, 255, 0), (0, 0, 0, 255)),
     "black on white": in_alpha((0, 0, 0), (255, 255, 255)),
     "soft edges": soft_edged,
+    "cut from a photo": cut_from_a_photo,
     "16-bit alpha": deep_alpha,
     "inverting palette": paletted(255, 0, INVERTING),
     "inverting palette in a BMP": paletted(255, 0, INVERTING, ".bmp"),

@@ -77,6 +77,20 @@ def test_one_long_video_gives_a_few_whole_stretches(tmp_path, name, step):
     assert stretches(places) <= 4
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda n: f"dive2_{n:04d}_{n * 0.04:.2f}s.png",
+        lambda n: f"gate 2023-11-09 {n * 67 // 3600:02d}.{n * 67 // 60 % 60:02d}.{n * 67 % 60:02d}.png",
+    ],
+    ids=["number and time", "time of day"],
+)
+def test_frames_whose_names_change_in_several_numbers_give_whole_stretches(tmp_path, name):
+    frames = {name(n): photo(0, n) for n in range(200)}
+    _, val = sides(labelled(tmp_path, frames))
+    assert 1 <= stretches({place for place, each in enumerate(frames) if each in val}) <= 4
+
+
 def test_a_video_that_grows_keeps_what_trained_in_training(tmp_path):
     train, _ = sides(labelled(tmp_path, {f"pan{n}.png": photo(3, n) for n in range(130)}))
     assert train <= sides(labelled(tmp_path, {f"pan{n}.png": photo(3, n) for n in range(130, 260)}))[0]

@@ -52,7 +52,14 @@ PLATE, PLAIN = np.ones_like(HOOK), np.zeros_like(HOOK)
 
 @pytest.mark.parametrize(
     "names",
-    [("LeftGlove", "box"), ("kidney L", "kidney R"), ("b", "d"), ("Pfeil links", "Pfeil rechts"), ("(", ")")],
+    [
+        ("lefteye", "righteye"),
+        ("LeftGlove", "box"),
+        ("kidney L", "kidney R"),
+        ("b", "d"),
+        ("Pfeil links", "Pfeil rechts"),
+        ("(", ")"),
+    ],
 )
 def test_names_with_sides_are_not_mirrored(names):
     assert names[0] in reason(Stamps(names, [(PLATE, PLAIN)] * 2))
