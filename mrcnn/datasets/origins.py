@@ -22,8 +22,10 @@ import numpy as np
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.image_names import ImageName, file_of, name_of, parse_name
+from mrcnn.datasets.predictions import holds_predictions
 from mrcnn.datasets.regions import at_full_size
 from mrcnn.geometry.patches import Placed
+from mrcnn.outputs.written import untouched_in_early_export
 
 _PREFIX, _SUFFIX = "mrcnn_origins_", ".dat"
 _FOLDERS_SEARCHED = 3  # A photo lies at most this deep in an export, as in images/train/.
@@ -87,8 +89,16 @@ def drawn_objects(dataset: AnnotatedDataset, image_id: int) -> list[DrawnObject]
 
 
 def add_origins(datasets: Iterable[Dataset]) -> None:
-    """Add "earlier_name" and "drawings" to each entry of `image_info` of which a record near its photo knows."""
+    """Add "earlier_name" and "drawings" to each entry of `image_info` of which a record near its photo knows.
+
+    An earlier release wrote no record, so the photos of its exports of detections get "is_untouched" instead.
+    """
     records_in = functools.cache(_records_in)
+
+    @functools.cache
+    def untouched_near(folder: str) -> set[str]:
+        exports = (x for x in (Path(folder), *Path(folder).parents)[:_FOLDERS_SEARCHED] if holds_predictions(x.parent))
+        return set[str]().union(*map(untouched_in_early_export, exports))
 
     @functools.cache
     def records_near(folder: str) -> list[_Record]:
@@ -96,6 +106,8 @@ def add_origins(datasets: Iterable[Dataset]) -> None:
 
     for info in (info for dataset in datasets for info in dataset.image_info):
         folder, name = os.path.split(file_of(info) or "")
+        if name and os.path.splitext(name)[0] in untouched_near(folder):
+            info["is_untouched"] = True
         for record in records_near(folder) if name else ():
             origin = record.images.get(os.path.splitext(name)[0], Origin())
             if origin.name:
@@ -129,6 +141,8 @@ def _is_unchanged(dataset: Dataset, image_id: int) -> bool:
     info = dataset.image_info[image_id]
     if "photo" not in info:
         return False
+    if info.get("is_untouched") and draws_on_demand(dataset):
+        return True
     if not ("drawings" in info and isinstance(dataset, AnnotatedDataset) and draws_on_demand(dataset)):
         # An object that a person adds has no score.
         return bool(info.get("predicted")) and all(each.score is not None for each in info["photo"].instances)

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
@@ -62,6 +63,21 @@ def is_as_written(file: Path) -> bool:
         for entry in written_files(folder).get(DATASET, ())
         if entry.name == file.relative_to(folder).as_posix()
     )
+
+
+def untouched_in_early_export(folder: Path) -> set[str]:
+    """The stems of the photos whose labels are still as an earlier release exported them to `folder`."""
+    entries = written_files(folder).get(DATASET, ()) if (folder / _DIGESTS).is_file() else ()
+    # A photo is not read, as no tool changes it. The only pictures that hold labels are in masks/.
+    labels = (x for x in entries if x.name.startswith("masks/") or x.name.endswith((".json", ".xml", ".txt")))
+    changed = {Path(x.name).stem for x in labels if not x.describes(folder / x.name)}
+    stems = Counter(Path(x.name).stem for x in entries)
+    listed = {x.name for x in entries}
+    added = (name for pattern in ("*.json", "*.xml") for name in _matching(folder, pattern) if name not in listed)
+    # A file that has no photo's name may hold the labels of any photo.
+    if any(stems[stem] < 2 for stem in changed) or (entries and any(added)):
+        return set()
+    return stems.keys() - changed
 
 
 def _without_manifest(folder: Path, names: Collection[str]) -> dict[str, list[Entry]]:

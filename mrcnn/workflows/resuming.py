@@ -29,7 +29,7 @@ def say_what_resumes(folder: Path, is_new: bool, checkpoint: Path | None, finish
     if is_new:
         text = f"There is no run to resume, so one starts in {folder}."
     elif finished:
-        text = f"The run in {folder} is finished, and stays as it is. More epochs would continue it."
+        text = f"The run in {folder} is finished, and stays as it is. More epochs (or patience) would continue it."
     elif checkpoint:
         text = f"Resuming from {checkpoint}."
     else:

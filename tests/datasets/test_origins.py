@@ -1,5 +1,6 @@
 """A model's outlines that nobody has changed are no truth to validate on."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import yaml
 from pycocotools import mask as coco_mask
 
 from mrcnn import datasets
+from mrcnn.datasets.predictions import DESCRIPTION
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from tests.datasets.exports import write
 
@@ -99,3 +101,14 @@ def test_detections_on_the_labelled_photos_do_not_leak_the_held_out_ones(tmp_pat
     train, val = (datasets.load([tmp_path / "people", detections], side) for side in ("train", "val"))
     assert {Path(info["path"]).parent.name for info in val.image_info} == {"people"}
     assert (stems(val), stems(train) & stems(val)) == (stems(datasets.load(tmp_path / "people", "val")), set())
+
+
+def test_an_earlier_releases_export_of_detections_is_truth_only_where_it_was_saved_again(tmp_path, detections):
+    datasets.write(detections, folder := tmp_path / "results/labelme", "labelme")
+    for record in (*folder.glob("mrcnn_origins_*"), *folder.glob(".written-by-*")):
+        record.unlink()
+    digests = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
+    (folder / ".written-by-mrcnn").write_text(json.dumps(digests))
+    write(tmp_path / "results/detections.json", {"info": {"description": DESCRIPTION}})
+    edit(folder / "4.json", lambda document: document["shapes"].pop())
+    assert truth_in(folder) == {"4"}
