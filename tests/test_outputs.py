@@ -67,6 +67,13 @@ def test_a_reserved_name_is_filled(tmp_path):
     assert visible(tmp_path) == {"model.onnx": b"graph"}
 
 
+def test_an_empty_file_outlives_a_failed_job(tmp_path):
+    (tmp_path / "sky.txt").touch()
+    with pytest.raises(KeyError), output_file(tmp_path / "sky.txt", "check"):
+        raise KeyError
+    assert visible(tmp_path) == {"sky.txt": b""}
+
+
 def test_jobs_that_start_together_get_different_folders(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         folders = list(pool.map(lambda _: OutputFolder.new(tmp_path, "images", "detect").path, range(40)))

@@ -18,6 +18,7 @@ from mrcnn.datasets.records import Annotations, Instance, Photo
 UNSPLIT = "all"
 _SPLITS = ("train", UNSPLIT, "val", "test")
 # Words that say nothing of what a dataset shows, as in test_images/ and valid/labels/.
+_HELD_OUT = re.compile(r"\b(h[eo]ld ?out|eval|evaluation)$")
 _PLAIN_WORDS = re.compile(r"(data)?(sets?)?|splits?|images?|imgs?|photos|labels?|masks?|annotations?|jsons?|coco|yolo")
 _PARTS_OF_A_DATASET = ("annotations", "annotation", "images", "json", "jsons", "labels", "masks")
 
@@ -168,7 +169,7 @@ def merge(sources: Sequence[Source]) -> tuple[dict[str, list[Photo]], list[Sourc
 def split_called(path: Path, loosely: bool = False) -> str | None:
     """Return the split that a dataset's path names, as val2017/, test_set.zip and valid/labels/all.json do.
 
-    A name such as cells_test or load_test need not mean a test set, and counts only `loosely`.
+    A name such as cells_test or load_test need not mean a test set, and counts only `loosely`. So do holdout and eval.
     """
     for place, each in enumerate((path, *path.parents)[:3]):
         name = each.name.partition(".")[0] if each.is_file() else each.name
@@ -177,6 +178,8 @@ def split_called(path: Path, loosely: bool = False) -> str | None:
         split = split_named(name)
         if split and split_named(telling[-1]) and (len(telling) == 1 or split != "test" or loosely):
             return split
+        if loosely and not split and _HELD_OUT.search(" ".join(telling)):
+            return "test"
         is_annotation_file = place == 0 and each.is_file() and not is_archive(each)
         if not (is_annotation_file or fold(name) in _PARTS_OF_A_DATASET):
             break

@@ -205,10 +205,14 @@ def output_file(path: FilePath, command: str) -> Iterator[Path]:
     """Do what `OutputFolder.writing` does, for a command whose whole result is the one file `path`."""
     path = Path(path).expanduser()
     with check_file(path, command).claimed(SECONDS_TO_WAIT) as folder:
-        if _is_placeholder(path):
+        if was_reserved := _is_placeholder(path):
             path.unlink()
-        with folder.writing(path.name) as scratch:
-            yield scratch
+        try:
+            with folder.writing(path.name) as scratch:
+                yield scratch
+        finally:
+            if was_reserved and not path.exists():  # An empty file can mean something, as an empty label file does.
+                path.touch()
 
 
 def copy_latest(folder: OutputFolder, names: Iterable[str]) -> list[str]:

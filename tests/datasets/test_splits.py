@@ -220,3 +220,11 @@ def test_a_set_that_is_named_as_held_out_is_scored_whole(tmp_path, name, count):
     archive = shutil.make_archive(str(tmp_path / name), "zip", tmp_path / name)
     for path in itertools.chain([tmp_path / name, archive], (tmp_path / name).glob("annotations/*.json")):
         assert datasets.held_out(datasets.load_splits(path)).num_images == count
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("holdout", 10), ("rocks_held-out", 10), ("eval_set", 10), ("medieval", 2)]
+)
+def test_other_words_for_a_validation_set_have_it_scored_whole(tmp_path, name, count):
+    folder = labelled(tmp_path / name, {f"{n}.png": photo(n) for n in range(10)})
+    assert datasets.held_out(datasets.load_splits(folder)).num_images == count
