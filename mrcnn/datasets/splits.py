@@ -219,7 +219,8 @@ def _shuffled_frames(dataset: Dataset, training_count: int) -> list[int]:
     """Return the frames of each video in which most validation frames have a training frame next to them."""
     names, found = list(map(name_of, dataset.image_info)), list[int]()
     for series in numbered_series(names, range(len(names)), by_folder=False):
-        if not series.is_named_as_video:
+        # Roboflow deals out whatever is uploaded at random. Other numbered photos were divided on purpose.
+        if not (series.is_named_as_video or names[series.frames[0].image_ids[0]].is_augmented):
             continue
         ids = [frame.image_ids[0] for frame in series.frames]
         neighbours = [*itertools.pairwise(ids), *itertools.pairwise(reversed(ids))]

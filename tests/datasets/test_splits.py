@@ -228,3 +228,14 @@ def test_a_set_that_is_named_as_held_out_is_scored_whole(tmp_path, name, count):
 def test_other_words_for_a_validation_set_have_it_scored_whole(tmp_path, name, count):
     folder = labelled(tmp_path / name, {f"{n}.png": photo(n) for n in range(10)})
     assert datasets.held_out(datasets.load_splits(folder)).num_images == count
+
+
+@pytest.mark.parametrize("is_video", [True, False])
+def test_roboflow_frames_are_divided_anew_whatever_the_camera_called_them(tmp_path, is_video):
+    for n in range(150):
+        pictures = {f"DJI0007_{n:04d}_jpg.rf.{n:032x}.png": photo(0, n) if is_video else photo(n)}
+        labelled(tmp_path / ("train" if n % 5 else "valid"), pictures)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        numbers = {int(name[8:12]) for name in sides(tmp_path)[1]}
+    assert 1 <= stretches(numbers) <= 3 if is_video else numbers == set(range(0, 150, 5))
