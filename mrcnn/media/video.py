@@ -83,7 +83,10 @@ class VideoReader:
             rate = float(stream.average_rate or stream.guessed_rate or 0)
             # A file that states no rate may give its clock's 1,000 ticks a second in place of one.
             self.rate = rate if rate > 0 and (rate < 1000 or stream.frames) else _USUAL_RATE
-            self.count = stream.frames or round((container.duration or 0) / 1e6 * self.rate) or None
+            # The header of an MP4 or a MOV also counts the frames that were trimmed off. Its index leaves them out.
+            is_indexed = stream.frames and "mov" in container.format.name.split(",")
+            stated = len(stream.index_entries) if is_indexed else stream.frames
+            self.count = stated or round((container.duration or 0) / 1e6 * self.rate) or None
             self._doubtful = max(_DOUBTFUL_FRAMES, 0 if stream.frames else _DOUBTFUL_SECONDS * self.rate)
 
     def _open(self) -> "av.container.InputContainer":

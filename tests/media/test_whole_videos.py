@@ -149,3 +149,15 @@ def test_a_folder_gives_its_photos_and_every_frame_of_its_videos(tmp_path):
     assert [("broken.mov" in x, "cut.mkv" in x) for x in faults] == [(True, False), (False, True)]
     with pytest.raises(ValueError, match="one at a time"):
         check_ordered(open_source(tmp_path))
+
+
+def test_a_video_that_was_trimmed_without_encoding_is_not_called_cut_off(tmp_path):
+    path = encode(tmp_path / "a.mov", "libx264", streams=[GREYS * 5])
+    data = bytearray(path.read_bytes())
+    # An editor such as QuickTime keeps all 60 frames, and shortens the edit list's duration, here to 480 ms.
+    duration = data.rindex(b"elst") + 12
+    data[duration : duration + 4] = (480).to_bytes(4, "big")
+    path.write_bytes(data)
+    frames, faults = read(path)
+    assert (len(frames), faults) == (12, [])
+    assert_greys(frames)
