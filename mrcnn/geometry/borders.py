@@ -14,7 +14,7 @@ from mrcnn.geometry.patches import Placed
 # A box is cut by the border if it ends nearer to it than this many of the network's pixels, or this share of its side.
 BOX_REACH, BOX_SHARE = 0.5, 0.01
 # Its mask is then carried over a gap of up to this many times that distance.
-MASK_REACH = 2
+MASK_REACH = 4
 
 
 class Borders(NamedTuple):
