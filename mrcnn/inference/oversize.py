@@ -4,10 +4,12 @@ A large image may equally show large objects, which tiles would cut to pieces. S
 tiles are searched to see whether they hold objects that the whole image did not show.
 """
 
+import contextlib
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +30,20 @@ SURE = 0.5
 
 class LargeImageWarning(UserWarning):
     """An image was shrunk so far that its objects may have vanished."""
+
+
+_recording: ContextVar[list[str] | None] = ContextVar("recording", default=None)
+
+
+@contextlib.contextmanager
+def recording_oversize() -> Iterator[list[str]]:
+    """Yield a list that gets a message for the sender of each such image, even after the model's one warning."""
+    messages: list[str] = []
+    token = _recording.set(messages)
+    try:
+        yield messages
+    finally:
+        _recording.reset(token)
 
 
 @dataclass
@@ -54,11 +70,21 @@ class OversizeWatch:
             search: takes tiles [T, 4], and gives the boxes of the sure detections in each, in the tile's pixels.
         """
         side, group = max(trained_side or config.IMAGE_MAX_DIM, 32), round(math.log2(max(size)))
-        if min(shrinking, max(size) / side) < _MUCH_LARGER or group in self._warned:
+        if min(shrinking, max(size) / side) < _MUCH_LARGER:
             return
         # Objects are easily found from the size of the second level's anchors.
         small = 2 * min(config.RPN_ANCHOR_SCALES) * shrinking
         if len(boxes) and np.median(_sides(boxes)) >= small:
+            return
+        recorded = _recording.get()
+        fact = (
+            f"An image of {size[1]} x {size[0]} pixels was shrunk {shrinking:.2g} times, and its objects may have "
+            "vanished"
+        )
+        if group in self._warned:
+            # No tiles are searched again, so the image has to show nothing, or objects that are hard to find.
+            if recorded is not None and (not len(boxes) or np.median(_sides(boxes)) < small / 2):
+                recorded.append(f"{fact}, as they did in an earlier image. Send it in tiles of {side} pixels.")
             return
         # Only the 1st, 2nd, 4th, 8th... such image is searched, so that a folder or a video costs next to nothing more.
         self._suspects[group] += 1
@@ -82,13 +108,10 @@ class OversizeWatch:
         else:
             return
         self._warned.add(group)
-        warnings.warn(
-            f"An image of {size[1]} x {size[0]} pixels was shrunk {shrinking:.2g} times, and its objects may have "
-            f"vanished: {evidence}. To count them, cut such images into tiles with --tile {side}, or with "
-            f"tile={side} in Python.",
-            LargeImageWarning,
-            stacklevel=1,
-        )
+        if recorded is not None:
+            recorded.append(f"{fact}: {evidence}. Send it in tiles of {side} pixels.")
+        advice = f"To count them, cut such images into tiles with --tile {side}, or with tile={side} in Python."
+        warnings.warn(f"{fact}: {evidence}. {advice}", LargeImageWarning, stacklevel=1)
 
 
 def _sides(boxes: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from mrcnn.version import __version__
 class Extras(NamedTuple):
     """What is known of an image's N objects, besides the network's outputs."""
 
-    capped: bool = False  # DETECTION_MAX_INSTANCES was reached
+    capped: bool = False  # whether a limit that the user set was reached
     track_ids: np.ndarray | None = None  # int [N], and 0 for an object in no track
     measurements: Mapping[str, np.ndarray] = {}  # [N] each
 

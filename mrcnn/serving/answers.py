@@ -11,6 +11,7 @@ from PIL import Image
 from mrcnn.config import SIZE_MULTIPLE
 from mrcnn.drawing.images import viewable
 from mrcnn.inference.limit import recording_capped
+from mrcnn.inference.oversize import recording_oversize
 from mrcnn.pipeline.contract import depth_warning, range_warning
 from mrcnn.pipeline.placement import tile_side
 from mrcnn.serving.schemas import Answer, Object
@@ -23,7 +24,7 @@ _POINT_KEYS = ("keypoints", "keypoint_scores", "keypoint_visibility")
 def answer_for(model: Model, pixels: np.ndarray, min_score: float | None = None, preview: bool = False) -> Answer:
     """`pixels` are [H, W, C]. Without `min_score`, all that the model keeps."""
     # As run lengths, only one object's mask is in pixels at a time.
-    with recording_capped(warn=False) as capped:
+    with recording_capped(warn=False) as capped, recording_oversize() as oversize:
         found = model.mask_rcnn.detect([pixels], masks="rle")[0]
     names = model.class_names
     every = [_object(found, row, names) for row in range(len(found["scores"]))]
@@ -31,7 +32,7 @@ def answer_for(model: Model, pixels: np.ndarray, min_score: float | None = None,
     # Those that were cut score lower still than one that is not wanted. Among tiles, that need not hold.
     is_capped = any(capped) and (len(objects) == len(every) or tile_side(model.config) is not None)
     answer = Answer(objects=objects, width=pixels.shape[1], height=pixels.shape[0], capped=is_capped)
-    if warning := depth_warning(pixels, model.config) or range_warning(pixels, model.config):
+    if warning := depth_warning(pixels, model.config) or range_warning(pixels, model.config) or " ".join(oversize):
         answer.warning = warning
     if preview:
         answer.preview = _preview(pixels)

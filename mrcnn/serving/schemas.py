@@ -38,8 +38,8 @@ class Answer(BaseModel):
     objects: list[Object]
     width: int = Field(description="After the image is turned upright by its EXIF tag.")
     height: int
-    capped: bool = Field(description="DETECTION_MAX_INSTANCES was reached, so objects may be missing.")
-    warning: str = Field(default="", description="If the pixel values are far from the scale that the model expects.")
+    capped: bool = Field(description="A limit that you set was reached, so objects may be missing.")
+    warning: str = Field(default="", description="If the image's values or its size do not suit the model.")
     preview: str = Field(default="", description="If asked for: the upright image, shrunk, as a JPEG's data URL.")
 
 
