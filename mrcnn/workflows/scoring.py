@@ -146,6 +146,8 @@ def copy_for_scoring(model: "MaskRCNN", settings: Mapping[str, Any]) -> "MaskRCN
     if not isinstance(model, MaskRCNN):
         raise TypeError(f"Expected a model or the path of a checkpoint, received {type(model).__name__}.")
     config = copy.copy(model.config)
+    if model.given_settings is not None and "INTENSITY_SCALING" not in model.given_settings:
+        vars(config).update(pixel_defaults(config.to_dict()))
     if model.mode == "training":
         vars(config).pop("BATCH_SIZE", None)
         vars(config).update(_for_detection(config.IMAGE_RESIZE_MODE), GPU_COUNT=min(config.GPU_COUNT, 1))

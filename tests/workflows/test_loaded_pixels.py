@@ -37,3 +37,8 @@ def test_a_model_that_learned_from_unscaled_values_keeps_them(tmp_path):
     model.train(Deep(2), Deep(2), 1e-6, 1, "heads")
     assert read_h5(model.find_last()).config["TRAINED_UNSCALED"]
     assert mrcnn.load(model.find_last(), DEVICE="cpu").config.INTENSITY_SCALING is None
+
+
+def test_a_checkpoints_mask_rcnn_is_scored_as_the_checkpoint_is():
+    got = mrcnn.evaluate(MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu"), Deep(2))
+    assert got.mask == mrcnn.evaluate(TRAINED, Data(2), DEVICE="cpu").mask
