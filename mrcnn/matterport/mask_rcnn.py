@@ -31,10 +31,11 @@ from mrcnn.inference.unmolding import unmolder_for
 from mrcnn.keypoint_layout import KeypointLayout, layout_of
 from mrcnn.matterport import fit, inspection
 from mrcnn.matterport.inspection import log
-from mrcnn.matterport.keras_model import FilePath, KerasModel, build_keras_model
-from mrcnn.matterport.pretrained import imagenet_weights_for
+from mrcnn.matterport.keras_model import KerasModel, build_keras_model
 from mrcnn.matterport.replacements import refuse_replaced_functions
 from mrcnn.network.backbones.stages import layers_from_stage
+from mrcnn.network.model import FilePath
+from mrcnn.network.pretrained import imagenet_weights_for
 from mrcnn.network.pyramid import normalised_anchors
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.variables import copy_weights, flat_variables, leaf_layers, top_layers

@@ -60,7 +60,7 @@ def assemble(config: Config, target: str) -> RCNN:
     chosen += [("EXTRA_HEADS", choice) for choice in config.EXTRA_HEADS]
     network = RCNN(config, pyramid, rpn, box_stage, [make_part(config, *x, RoiHead) for x in chosen], target)
     if has_own_parts(network):
-        _make_weights(network)
+        make_weights(network)
         _check_names(network)
     return network
 
@@ -70,8 +70,10 @@ def has_own_parts(network: RCNN) -> bool:
     return any(type(part) not in (FPN, RPN, BoxStage, MaskHead, KeypointHead) for part in network.all_parts)
 
 
-def _make_weights(network: RCNN) -> None:
-    """Run the box stage and the heads on one blank ROI."""
+def make_weights(network: RCNN) -> None:
+    """Run the box stage and the heads on one blank ROI, unless their layers have weights already."""
+    if all(layer.built for part in network.all_parts for layer in part.held_layers()):
+        return
     config, pyramid, side = network.config, network.pyramid, 64
     shape, window = (side, side, config.IMAGE_CHANNEL_COUNT), (0, 0, side, side)
     maps = [tf.zeros([1, 16 >> n, 16 >> n, x.shape[-1]], x.dtype) for n, x in enumerate(pyramid.levels)]

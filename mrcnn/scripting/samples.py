@@ -129,7 +129,7 @@ def _weights_path(name: str, config: Config, logs: str, coco_path: str) -> str |
             return runs.last_checkpoint(logs, runs.run_name(config))
         case "imagenet":
             start_tensorflow(config.DEVICE)
-            from mrcnn.matterport.pretrained import imagenet_weights_for
+            from mrcnn.network.pretrained import imagenet_weights_for
 
             return imagenet_weights_for(config)
         case "coco":

@@ -13,8 +13,8 @@ from mrcnn.datasets.class_names import known_first
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.problems import summarise
 from mrcnn.matterport.mask_rcnn import MaskRCNN
-from mrcnn.matterport.pretrained import imagenet_weights_for, open_weights_for
 from mrcnn.network.backbones import backbone_of
+from mrcnn.network.pretrained import imagenet_weights_for, open_weights_for
 from mrcnn.network.variables import flat_variables, read_variable
 from mrcnn.training import runs
 from mrcnn.training.renumbering import with_class_order
