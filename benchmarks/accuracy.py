@@ -25,9 +25,9 @@ from pathlib import Path
 import accuracy_scores
 import accuracy_sets
 
-from mrcnn import recipe
-from mrcnn.files import write_json
-from mrcnn.workflows.scoring import SCORING
+from mrcnn.inference.evaluate import SCORING
+from mrcnn.io.files import write_json
+from mrcnn.training import recipe
 
 HERE = Path(__file__).resolve().parent
 PEER = "torchvision"

@@ -17,7 +17,7 @@ from PIL import Image
 from pycocotools import mask as rle
 
 from mrcnn import datasets
-from mrcnn.files import atomic_folder, write_json
+from mrcnn.io.files import atomic_folder, write_json
 
 PARTS = ("choose", "report")
 _TOOLS = {name: name.lower() for name in ("Adjustable spanner", "Hammer", "Pliers", "Screwdriver", "Wrench")}

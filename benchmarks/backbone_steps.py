@@ -6,10 +6,10 @@ import io
 import statistics
 import time
 
-from mrcnn import recipe
 from mrcnn.datasets import Shapes
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN
-from mrcnn.pipeline.example import ExampleSource
+from mrcnn.training import recipe
 from mrcnn.training.feed import step_once
 from mrcnn.training.keras_optimizers import keras_optimizer, options_of
 from mrcnn.training.step import TrainingStep

@@ -15,8 +15,8 @@ from PIL import Image
 
 from mrcnn import datasets
 from mrcnn.config import Config
-from mrcnn.pipeline.augmentation import Flip, ScaleJitter
-from mrcnn.pipeline.example import load_image_gt
+from mrcnn.loader.augmentation import Flip, ScaleJitter
+from mrcnn.loader.example import load_image_gt
 
 VERTICES = 24  # about COCO's mean
 

@@ -20,10 +20,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mrcnn import datasets
-from mrcnn.geometry.mask_forms import run_lengths
-from mrcnn.geometry.patches import Patches
+from mrcnn.inference.evaluate import open_for_scoring
 from mrcnn.model import MaskRCNN
-from mrcnn.workflows.scoring import open_for_scoring
+from mrcnn.structures.patches import Patches, run_lengths
 
 
 def megabytes(field):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from mrcnn import datasets
 from mrcnn.config import Config
-from mrcnn.geometry.image_meta import META_COLUMNS
-from mrcnn.pipeline.example import ExampleSource
-from mrcnn.pipeline.loader import Loader
-from mrcnn.pipeline.workers import WorkerPool
+from mrcnn.loader.example import ExampleSource
+from mrcnn.loader.loader import Loader
+from mrcnn.loader.workers import WorkerPool
+from mrcnn.structures.image_meta import META_COLUMNS
 
 
 def padding_and_shapes(

@@ -148,7 +148,7 @@ def gpu_work() -> dict[str, float]:
     with (
         wrapped(tf.config, "get_visible_devices", listing),
         wrapped(tf.config, "list_logical_devices", listing),
-        mock.patch("mrcnn.distribute.devices.claim_gpus", lambda count: count),
+        mock.patch("mrcnn.network.distribute.devices.claim_gpus", lambda count: count),
         wrapped(ConcreteFunction, "_call_flat", noting),
     ):
         train(1, lambda: None, queued=0, GPU_COUNT=2, DEVICE="auto", NUM_CLASSES=4, DATA_WORKERS=0)

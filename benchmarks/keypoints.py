@@ -5,18 +5,18 @@ import logging
 from pathlib import Path
 
 import numpy as np
+from mrcnn.cli.options import sized_config
+from mrcnn.cli.results import write_results
 
 from mrcnn import datasets
 from mrcnn.cli import recipe
 from mrcnn.cli.demo import DemoConfig
-from mrcnn.cli.options import sized_config
-from mrcnn.cli.results import write_results
 from mrcnn.datasets.loading import with_images
 from mrcnn.drawing import sheets
 from mrcnn.drawing.detections import draw_detections
-from mrcnn.geometry.boxes import compute_overlaps, extract_bboxes
 from mrcnn.model import Flip, MaskRCNN
-from mrcnn.recipe import for_keypoint_classes
+from mrcnn.structures.boxes import compute_overlaps, extract_bboxes
+from mrcnn.training.recipe import for_keypoint_classes
 from mrcnn.training.runs import last_checkpoint
 from mrcnn.utils import Dataset
 

@@ -18,7 +18,7 @@ from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import Collected, collect
 from mrcnn.evaluation.errors import Verdict
 from mrcnn.evaluation.overlaps import MATCHING_IOU, overlaps_of
-from mrcnn.workflows.scoring import SCORING, open_for_scoring
+from mrcnn.inference.evaluate import SCORING, open_for_scoring
 
 SHARE, MIN_SCORE, SCENE_SEEDS = 0.1, 0.5, range(700_000, 700_200)
 

@@ -19,10 +19,9 @@ import numpy as np
 from mrcnn.datasets import Dataset
 from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import collect
+from mrcnn.evaluation.html_report.page import write_errors, write_report
 from mrcnn.evaluation.report import evaluation_of
-from mrcnn.geometry.patches import Patches
-from mrcnn.results.error_report.page import write_report
-from mrcnn.results.error_report.table import write_errors
+from mrcnn.structures.patches import Patches
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.browser import browser_page

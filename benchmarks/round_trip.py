@@ -26,7 +26,7 @@ from skimage import measure
 from mrcnn import datasets
 from mrcnn.datasets.regions import at_full_size
 from mrcnn.datasets.writers import WRITTEN_FORMATS
-from mrcnn.geometry.mask_forms import run_lengths
+from mrcnn.structures.patches import run_lengths
 
 LEAST_MEAN, LEAST_SINGLE, SMALL = 0.95, 0.9, 20
 LEAST_MEAN_IN_TOOLS = 0.8

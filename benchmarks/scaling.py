@@ -5,10 +5,10 @@ import time
 
 from mrcnn import datasets
 from mrcnn.config import Config
-from mrcnn.pipeline.batches import collate
-from mrcnn.pipeline.example import ExampleSource
-from mrcnn.pipeline.loader import Loader
-from mrcnn.pipeline.workers import WorkerPool
+from mrcnn.loader.batches import collate
+from mrcnn.loader.example import ExampleSource
+from mrcnn.loader.loader import Loader
+from mrcnn.loader.workers import WorkerPool
 
 BATCH, SLEEP = 8, 0.005  # images, and the seconds that stand in for a step
 
@@ -37,7 +37,7 @@ def loader_rate(dataset, workers):
 
 
 def replica_rates(size, steps):
-    from mrcnn.workflows.diagnosis import measure_pace
+    from mrcnn.training.doctor import measure_pace
 
     config, rates = FullSize(), {}
     config.IMAGE_MIN_DIM = config.IMAGE_MAX_DIM = size

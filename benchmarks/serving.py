@@ -30,8 +30,8 @@ from pycocotools import mask as rle
 
 import mrcnn
 from mrcnn.config import Config
+from mrcnn.scripting.options import import_user_code
 from mrcnn.scripting.settings import add_settings_option, parse_settings
-from mrcnn.workflows.user_code import import_user_code
 
 JUNK_SHARE, PERIODS = 0.25, 10
 # From the medians of the second period to those of the last.

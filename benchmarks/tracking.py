@@ -22,12 +22,12 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 import mrcnn
-from mrcnn.geometry.boxes import compute_overlaps, extract_bboxes
-from mrcnn.geometry.patches import Patches
-from mrcnn.media.video import VideoReader
-from mrcnn.results.motion import Follower
-from mrcnn.results.tracks import Moment, Tracker
+from mrcnn.inference.tracking.motion import Follower
+from mrcnn.inference.tracking.tracker import Moment, Tracker
+from mrcnn.io.video import VideoReader
 from mrcnn.startup import start_tensorflow
+from mrcnn.structures.boxes import compute_overlaps, extract_bboxes
+from mrcnn.structures.patches import Patches
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))

@@ -28,29 +28,29 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from mrcnn.checking.report import Report
+    from mrcnn.detections import Detections
     from mrcnn.evaluation.report import Evaluation
-    from mrcnn.results.detections import Detections
-    from mrcnn.workflows.data_check import check
-    from mrcnn.workflows.detected import Detected
-    from mrcnn.workflows.detection import detect
-    from mrcnn.workflows.fine_tuning import train
-    from mrcnn.workflows.loaded_model import Model, load
-    from mrcnn.workflows.results import Run
-    from mrcnn.workflows.scoring import evaluate
+    from mrcnn.inference.detect.job import detect
+    from mrcnn.inference.detect.recording import Detected
+    from mrcnn.inference.evaluate import evaluate
+    from mrcnn.inference.model import Model, load
+    from mrcnn.training.check import check
+    from mrcnn.training.checking.report import Report
+    from mrcnn.training.results import Run
+    from mrcnn.training.train import train
 else:
     _MODULES = {
-        "Report": "checking.report",
+        "Report": "training.checking.report",
         "Evaluation": "evaluation.report",
-        "Detections": "results.detections",
-        "check": "workflows.data_check",
-        "detect": "workflows.detection",
-        "Detected": "workflows.detected",
-        "train": "workflows.fine_tuning",
-        "Model": "workflows.loaded_model",
-        "load": "workflows.loaded_model",
-        "evaluate": "workflows.scoring",
-        "Run": "workflows.results",
+        "Detections": "detections",
+        "check": "training.check",
+        "detect": "inference.detect.job",
+        "Detected": "inference.detect.recording",
+        "train": "training.train",
+        "Model": "inference.model",
+        "load": "inference.model",
+        "evaluate": "inference.evaluate",
+        "Run": "training.results",
     }
 
     def __getattr__(name):

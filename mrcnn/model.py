@@ -3,12 +3,16 @@
 # Scripts reach it through this module too, as `modellib.utils`.
 from mrcnn import utils
 from mrcnn.conventions import Conventions
-from mrcnn.distribute.cluster import ClusterError
-from mrcnn.distribute.devices import DeviceError
-from mrcnn.geometry.anchors import compute_backbone_shapes
-from mrcnn.geometry.image_meta import compose_image_meta, mold_image, parse_image_meta, unmold_image
+from mrcnn.datasets.dataset import DatasetError
+from mrcnn.inference.evaluate import evaluate
+from mrcnn.loader.augmentation import Flip, ScaleJitter, Zoom
+from mrcnn.loader.contract import UnreadableImageError
+from mrcnn.loader.example import load_image_gt
+from mrcnn.loader.targets import build_detection_targets, build_rpn_targets, generate_random_rois
+from mrcnn.loader.workers import LoaderError
 from mrcnn.matterport import replacements
 from mrcnn.matterport.callbacks import MeanAveragePrecisionCallback
+from mrcnn.matterport.generator import DataGenerator, data_generator
 from mrcnn.matterport.graph_functions import (
     DetectionTargetLayer,
     PyramidROIAlign,
@@ -27,6 +31,8 @@ from mrcnn.matterport.inspection import log
 from mrcnn.matterport.mask_rcnn import MaskRCNN
 from mrcnn.network.backbones import Backbone, backbone_names, register_backbone
 from mrcnn.network.backbones.resnet import conv_block, identity_block, resnet_graph
+from mrcnn.network.distribute.cluster import ClusterError
+from mrcnn.network.distribute.devices import DeviceError
 from mrcnn.network.layers.batch_norm import BatchNorm
 from mrcnn.network.ops.boxes import (
     apply_box_deltas_graph,
@@ -40,15 +46,9 @@ from mrcnn.network.ops.losses import smooth_l1_loss
 from mrcnn.network.ops.proposals import ProposalLayer
 from mrcnn.network.ops.tensors import log2_graph, parse_image_meta_graph
 from mrcnn.network.rpn import build_rpn_model, rpn_graph
-from mrcnn.pipeline.augmentation import Flip, ScaleJitter, Zoom
-from mrcnn.pipeline.contract import DatasetError, UnreadableImageError
-from mrcnn.pipeline.example import load_image_gt
-from mrcnn.pipeline.generator import DataGenerator, data_generator
-from mrcnn.pipeline.roi_targets import build_detection_targets, generate_random_rois
-from mrcnn.pipeline.rpn_targets import build_rpn_targets
-from mrcnn.pipeline.workers import LoaderError
+from mrcnn.structures.anchors import compute_backbone_shapes
+from mrcnn.structures.image_meta import compose_image_meta, mold_image, parse_image_meta, unmold_image
 from mrcnn.training.trainer import DivergenceError
-from mrcnn.workflows.scoring import evaluate
 
 __all__ = [
     "Backbone",

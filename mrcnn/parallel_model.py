@@ -1,5 +1,5 @@
 """matterport's import path for ParallelModel."""
 
-from mrcnn.distribute.parallel_model import ParallelModel
+from mrcnn.matterport.parallel_model import ParallelModel
 
 __all__ = ["ParallelModel"]

@@ -5,9 +5,8 @@ import xml.etree.ElementTree  # noqa: F401 (scripts import only xml.etree, as th
 from typing import Any
 
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.evaluation.matching import compute_ap, compute_ap_range, compute_matches, compute_recall
-from mrcnn.geometry.anchors import generate_anchors, generate_pyramid_anchors
-from mrcnn.geometry.boxes import (
+from mrcnn.structures.anchors import generate_anchors, generate_pyramid_anchors
+from mrcnn.structures.boxes import (
     apply_box_deltas,
     box_refinement,
     compute_iou,
@@ -18,8 +17,9 @@ from mrcnn.geometry.boxes import (
     norm_boxes,
     trim_zeros,
 )
-from mrcnn.geometry.masks import compute_overlaps_masks, expand_mask, minimize_mask, resize_mask, unmold_mask
-from mrcnn.geometry.resizing import resize, resize_image
+from mrcnn.structures.masks import compute_overlaps_masks, expand_mask, minimize_mask, resize_mask, unmold_mask
+from mrcnn.structures.matching import compute_ap, compute_ap_range, compute_matches, compute_recall
+from mrcnn.structures.resizing import resize, resize_image
 from mrcnn.weights.downloads import COCO_MODEL_URL, download_trained_weights
 
 __all__ = [

@@ -13,8 +13,7 @@ from mrcnn.drawing.metrics import plot_overlaps, plot_precision_recall
 from mrcnn.drawing.overlay import draw_instances
 from mrcnn.drawing.paint import apply_mask, draw_box
 from mrcnn.drawing.proposals import draw_boxes, draw_rois
-from mrcnn.drawing.tables import display_table
-from mrcnn.drawing.weight_stats import display_weight_stats
+from mrcnn.drawing.tables import display_table, display_weight_stats
 
 __all__ = [
     "Polygon",

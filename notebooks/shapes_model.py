@@ -12,8 +12,8 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 from mrcnn.datasets import Shapes
+from mrcnn.demo import DemoConfig
 from mrcnn.model import MaskRCNN
-from mrcnn.workflows.demo import DemoConfig
 
 RUNS = Path(os.environ.get("MRCNN_NOTEBOOK_RUNS") or Path(__file__).resolve().parents[1] / "runs" / "notebooks")
 STEPS = int(os.environ.get("MRCNN_NOTEBOOK_STEPS") or 300)

@@ -16,7 +16,7 @@ def pytest_collection_finish():
     import sys
 
     if "tensorflow" in sys.modules:
-        from mrcnn.distribute.devices import claim_cpus
+        from mrcnn.network.distribute.devices import claim_cpus
 
         claim_cpus(8)
 

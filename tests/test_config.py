@@ -114,5 +114,5 @@ def test_only_other_parts_allow_other_losses():
 
 
 def test_data_modules_and_the_command_start_without_tensorflow():
-    modules = "mrcnn.utils, mrcnn.visualize, mrcnn.cli, mrcnn.pipeline.loader"
+    modules = "mrcnn.utils, mrcnn.visualize, mrcnn.cli, mrcnn.loader.loader"
     assert run_python("-c", f"import sys, {modules}; print('tensorflow' in sys.modules)").split()[-1] == "False"

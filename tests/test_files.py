@@ -1,6 +1,6 @@
 import pytest
 
-from mrcnn.files import atomic_path
+from mrcnn.io.files import atomic_path
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import mrcnn
 from mrcnn import datasets
 from mrcnn.cli import main
-from mrcnn.outputs.folder import OutputFolder, output_file
+from mrcnn.io.outputs.folder import OutputFolder, output_file
 from tests.datasets import exports
 from tests.support import TRAINED, finish, start_python
 
@@ -82,7 +82,7 @@ def test_jobs_that_start_together_get_different_folders(tmp_path):
 
 KILLED = """
 import pathlib, signal, sys
-from mrcnn.outputs.folder import OutputFolder
+from mrcnn.io.outputs.folder import OutputFolder
 root = pathlib.Path(sys.argv[1])
 results, dataset = OutputFolder(root / "results", "detect"), OutputFolder(root / "set", "dataset")
 with results.claimed() as out, dataset.replacing() as new:

@@ -11,7 +11,7 @@ from tests.support import ROOT, run_python
 
 OWN_HANDLERS = """
 import faulthandler, signal
-from mrcnn.signals import deferred_stop
+from mrcnn.io.signals import deferred_stop
 signal.signal(signal.SIGUSR1, lambda *_: print("own handler"))
 faulthandler.register(signal.SIGUSR2)
 with deferred_stop("stopping") as stop:
@@ -22,9 +22,9 @@ print("noted", stop.number)
 """
 LOADER = """
 import os, signal, sys
-from mrcnn.pipeline.example import ExampleSource
-from mrcnn.pipeline.workers import WorkerPool
-from mrcnn.signals import deferred_stop
+from mrcnn.loader.example import ExampleSource
+from mrcnn.loader.workers import WorkerPool
+from mrcnn.io.signals import deferred_stop
 from tests.support import Data, tiny_config
 config = tiny_config(DATA_START_METHOD=sys.argv[1])
 source = ExampleSource(Data(), config, 0)

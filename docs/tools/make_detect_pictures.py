@@ -16,7 +16,7 @@ from PIL import Image
 from skimage import data
 
 import mrcnn
-from mrcnn.media.video import VideoReader
+from mrcnn.io.video import VideoReader
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))

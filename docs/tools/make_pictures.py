@@ -16,7 +16,7 @@ from skimage import data, filters, measure, segmentation
 import mrcnn
 from mrcnn import datasets
 from mrcnn.drawing.overlay import draw_instances
-from mrcnn.geometry.boxes import extract_bboxes
+from mrcnn.structures.boxes import extract_bboxes
 
 PICTURES = Path(__file__).parents[1] / "pictures"
 # Two rows of coins lie above this line and two below.

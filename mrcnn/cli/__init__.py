@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from mrcnn import __version__
 from mrcnn.cli import check, convert, dataset, demo, detect, doctor, evaluate, export, serve, train
-from mrcnn.scripting.errors import run_reporting_errors
-from mrcnn.workflows.user_code import import_user_code
+from mrcnn.scripting.options import import_user_code
+from mrcnn.scripting.printing import run_reporting_errors
 
 _COMMANDS = {
     "demo": demo,

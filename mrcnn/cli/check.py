@@ -4,14 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
-from mrcnn.checking import draw_sheet
 from mrcnn.config import Config
 from mrcnn.datasets import load_splits
 from mrcnn.datasets.problems import Problem
-from mrcnn.outputs.folder import check_file
+from mrcnn.io.outputs.folder import check_file
 from mrcnn.scripting.options import add_data_arguments, add_size_option, data_options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
-from mrcnn.workflows.data_check import check
+from mrcnn.training.check import check
+from mrcnn.training.checking import draw_sheet
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

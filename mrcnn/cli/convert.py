@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from mrcnn.config import LAYOUT_NAMES, Config, validate
-from mrcnn.outputs.folder import check_file, output_file
+from mrcnn.io.outputs.folder import check_file, output_file
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from mrcnn.weights.h5 import write_h5
-    from mrcnn.weights.report import abbreviate
+    from mrcnn.weights.matching import abbreviate
     from mrcnn.weights.sources import open_weights
     from mrcnn.weights.stored_config import config_from_json, config_to_json
 

@@ -4,12 +4,12 @@ import argparse
 import time
 
 from mrcnn.datasets import Shapes
-from mrcnn.outputs.folder import OutputFolder
+from mrcnn.demo import DemoConfig
+from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.scripting.options import add_training_options, apply_training_options, positive_int
-from mrcnn.scripting.results import write_results
+from mrcnn.scripting.printing import write_results
 from mrcnn.startup import start_tensorflow
-from mrcnn.workflows.demo import DemoConfig
-from mrcnn.workflows.results import SCORE_FILES
+from mrcnn.training.results import SCORE_FILES
 
 _BATCH_SIZE, _EPOCHS, _VALIDATION_IMAGES = 4, 4, 100
 
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     OutputFolder(arguments.out, "evaluate").check(SCORE_FILES)
     start_tensorflow(arguments.device)
-    from mrcnn.distribute.devices import claim_gpus
     from mrcnn.matterport.mask_rcnn import MaskRCNN
+    from mrcnn.network.distribute.devices import claim_gpus
 
     config = DemoConfig()
     apply_training_options(config, arguments, _BATCH_SIZE)

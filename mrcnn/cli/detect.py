@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _open_model(arguments: argparse.Namespace, settings: dict[str, Any]) -> "MaskRCNN":
-    from mrcnn.workflows.detection import open_detector
+    from mrcnn.inference.detect.job import open_detector
 
     flags = {"DEVICE": arguments.device, "GPU_COUNT": arguments.replicas}
     given = {name: value for name, value in flags.items() if value}
@@ -50,7 +50,7 @@ def _open_model(arguments: argparse.Namespace, settings: dict[str, Any]) -> "Mas
 def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from mrcnn.workflows.detection import Request, run_detection
+    from mrcnn.inference.detect.job import Request, run_detection
 
     settings = options.min_score_setting(arguments) | parse_settings(arguments.settings, Config())
     given: dict[str, Any] = vars(arguments) | {"pictures": not arguments.no_pictures}

@@ -8,9 +8,9 @@ from importlib import metadata
 from mrcnn import __version__, datasets
 from mrcnn.compatibility import check_installation
 from mrcnn.config import Config
+from mrcnn.demo import DemoConfig
 from mrcnn.scripting.options import positive_int
 from mrcnn.startup import start_tensorflow
-from mrcnn.workflows.demo import DemoConfig
 
 
 class _FullSizeConfig(Config):
@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     start_tensorflow(arguments.device)
     import tensorflow as tf
 
-    from mrcnn.workflows import diagnosis
+    from mrcnn.training import doctor
 
     gpus = _print_setup()
     small = DemoConfig()
@@ -83,18 +83,18 @@ def run(arguments: argparse.Namespace) -> int:
     # TensorFloat-32 keeps ten bits, which is too few to tell a fault from rounding.
     tensor_float = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
-    agreement = diagnosis.compare_with_one(small, replicas)
+    agreement = doctor.compare_with_one(small, replicas)
     tf.config.experimental.enable_tensor_float_32_execution(tensor_float)
     print(
         f"\n1 against {replicas} replicas on {where}: losses differ by {agreement.losses:.1e} and the update by "
-        f"{agreement.update:.1e}, of {diagnosis.ALLOWED_ERROR:g} allowed: {'OK' if agreement.holds else 'FAILED'}"
+        f"{agreement.update:.1e}, of {doctor.ALLOWED_ERROR:g} allowed: {'OK' if agreement.holds else 'FAILED'}"
     )
     if not agreement.holds:
         print("Do not train on several replicas here. On GPUs, try again with NCCL_P2P_DISABLE=1, or MRCNN_NCCL=off.")
 
     timed = _FullSizeConfig() if gpus else small
     counts = [1] if gpus and small.DEVICE == "cpu" else [replicas, 1]
-    paces = {count: diagnosis.measure_pace(timed, count, steps, dataset) for count in counts}
+    paces = {count: doctor.measure_pace(timed, count, steps, dataset) for count in counts}
     print(
         f"Training {timed.BACKBONE} at {timed.IMAGE_MAX_DIM} pixels on {arguments.data or 'generated shapes'}, "
         f"{timed.IMAGES_PER_GPU} image(s) a replica, {steps} steps:"
@@ -106,11 +106,11 @@ def run(arguments: argparse.Namespace) -> int:
             print("    busy: " + ", ".join(f"GPU {index} {share:.0%}" for index, share in enumerate(pace.busy)))
         elif gpus:
             print("    busy: not known, since nvidia-smi gave no readings; the figures below count whole steps as busy")
-        shares = diagnosis.lost_time(pace, paces[1])
+        shares = doctor.lost_time(pace, paces[1])
         if not gpus:
             del shares["network"]  # it cannot be told from the replicas' sharing of the cores
         print("    time lost: " + ", ".join(f"{cause} {share:.0%}" for cause, share in shares.items()))
-        print(f"    likely cause: {_ADVICE[diagnosis.likely_cause(shares)]}")
+        print(f"    likely cause: {_ADVICE[doctor.likely_cause(shares)]}")
     if not gpus:
         print("Replicas on a CPU share its cores, so expect no gain.")
     return int(not agreement.holds)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from mrcnn import datasets
 from mrcnn.config import Config
-from mrcnn.outputs.folder import OutputFolder
+from mrcnn.inference.evaluate import images_to_score
+from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.scripting.options import add_checkpoint_arguments, add_data_arguments, add_device_option, data_options
-from mrcnn.scripting.results import score_and_write
+from mrcnn.scripting.printing import score_and_write
 from mrcnn.scripting.settings import add_settings_option, parse_settings
-from mrcnn.workflows.results import SCORE_FILES, show_latest
-from mrcnn.workflows.scoring import images_to_score
+from mrcnn.training.results import SCORE_FILES, show_latest
 
 _RUNS = Path("runs/evaluate")
 

@@ -5,11 +5,11 @@ import dataclasses
 import math
 
 from mrcnn.config import Config
+from mrcnn.inference.model import load
 from mrcnn.scripting import options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 from mrcnn.serving.launch import HOST, PORT, serve
 from mrcnn.serving.limits import Limits, flag
-from mrcnn.workflows.loaded_model import load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from mrcnn import recipe
 from mrcnn.config import Config
 from mrcnn.scripting import options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
-from mrcnn.workflows.fine_tuning import train
+from mrcnn.training import recipe
+from mrcnn.training.train import train
 
 _PASSED_ON = "config out resume model weights size epochs patience layers flips seed replicas device"
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mrcnn.datasets.dataset import Dataset, overrides
-from mrcnn.datasets.images import read_header, read_image
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.records import Instance, Photo
 from mrcnn.datasets.regions import Regions, SizeMismatchError, at_full_size
+from mrcnn.io.images import read_header, read_image
 
 
 class Stated(NamedTuple):

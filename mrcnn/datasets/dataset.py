@@ -1,17 +1,24 @@
-"""The base class of every dataset."""
+"""The base class of every dataset.
+
+Checking that keypoints are [N, K, (x, y, visibility)] in COCO's convention.
+
+Matching two lists of class names. Each list starts with the background, whatever that is called.
+"""
 
 from __future__ import annotations
 
 import copy
 import logging
 import warnings
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mrcnn.datasets.images import read_image
-from mrcnn.geometry.patches import Patches
+from mrcnn.io.images import read_image
 from mrcnn.keypoint_layout import KeypointLayout
+from mrcnn.structures.patches import Patches
 
 _logger = logging.getLogger(__name__)
 
@@ -221,3 +228,79 @@ def _shorten(value: Any) -> str:
     """One line that keeps the end, where a path has its file name."""
     text = " ".join(str(value).splitlines())
     return text if len(text) <= _LONGEST_LABEL else "..." + text[3 - _LONGEST_LABEL :]
+
+
+class KeypointError(ValueError):
+    """A dataset's keypoints are not in that convention, or do not go with its masks."""
+
+
+def checked_points(points: np.ndarray) -> np.ndarray:
+    """Raises ValueError, with the end of a sentence, unless [..., 3] is in COCO's convention."""
+    if (odd := (points[..., 2] != 0) & (points[..., 2] != 1) & (points[..., 2] != 2)).any():
+        raise ValueError(f"has a keypoint of visibility {points[odd][0, 2]:g}, which should be 0, 1 or 2")
+    if not np.isfinite(points[points[..., 2] > 0]).all():
+        raise ValueError("has a labelled keypoint that is not finite")
+    return points
+
+
+def _as_numbers(given: Any) -> np.ndarray:
+    try:
+        return np.asarray(given, np.float32)
+    except (TypeError, ValueError):
+        raise ValueError(f"is a {type(given).__name__} that makes no array of numbers") from None
+
+
+def read_keypoints(dataset: Any, image_id: int, instances: int, count: int | None) -> np.ndarray:
+    """Return float32 [instances, count, 3], some of which may lie outside the image. With None, any count will do."""
+    given = dataset.load_keypoints(image_id)
+    try:
+        points = _as_numbers([] if given is None else given)
+        if not points.size:
+            return np.zeros((instances, count or 0, 3), np.float32)
+        if points.ndim != 3 or points.shape != (instances, count or points.shape[1], 3):
+            raise ValueError(f"has the shape {points.shape}")
+        return np.where(checked_points(points)[..., 2:] > 0, points, np.float32(0))
+    except ValueError as error:
+        raise KeypointError(
+            f"For {describe_image(dataset, image_id)}, the result of load_keypoints {error}. It must be "
+            f"[{instances}, {count or 'K'}, (x, y, visibility)], with a row for each instance of load_mask."
+        ) from None
+
+
+def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[int, int]:
+    """Class id in `names` -> id of the same class in `known`, for those that both have.
+
+    A name that repeats is matched in order. Letter case is ignored where that leaves only one choice.
+    """
+    free = defaultdict[str, deque[int]](deque)
+    for class_id, name in enumerate(known[1:], 1):
+        free[name].append(class_id)
+    matches = {0: 0}
+    for class_id, name in enumerate(names[1:], 1):
+        if free[name]:
+            matches[class_id] = free[name].popleft()
+    ours, theirs = (Counter(name.casefold() for name in each[1:]) for each in (names, known))
+    known_ids = {name.casefold(): class_id for class_id, name in enumerate(known[1:], 1)}
+    for class_id, name in enumerate(names[1:], 1):
+        if ours[name.casefold()] == theirs[name.casefold()] == 1:
+            matches[class_id] = known_ids[name.casefold()]
+    return matches
+
+
+def known_first(names: Sequence[str], known: Sequence[str]) -> list[str]:
+    """`names`, with those that are `known` first and in that order."""
+    matches = match_classes(names, known)
+    return [names[i] for i in sorted(range(len(names)), key=lambda i: matches.get(i, len(known)))]
+
+
+class DatasetError(ValueError):
+    """A dataset breaks the contract, or holds nothing to train on."""
+
+
+def check_prepared(dataset: Any, role: str) -> None:
+    if not hasattr(dataset, "load_mask"):
+        raise DatasetError(f"Expected a utils.Dataset as the {role} set, received {type(dataset).__name__}.")
+    if not hasattr(dataset, "num_classes"):
+        raise DatasetError(f"The {role} set is not prepared. Call dataset.prepare() after adding classes and images.")
+    if len(dataset.image_ids) == 0:
+        raise DatasetError(f"The {role} set has no images. Check its path, and call add_image() before prepare().")

@@ -3,8 +3,9 @@
 import numpy as np
 from roifile import ROI_OPTIONS, ROI_SUBTYPE, ROI_TYPE, ImagejRoi
 
-from mrcnn.datasets import limits, polygons
+from mrcnn.datasets import regions
 from mrcnn.datasets.regions import Outline, Part, Rings
+from mrcnn.io import limits
 
 _OPEN = (ROI_TYPE.LINE, ROI_TYPE.FREELINE, ROI_TYPE.POLYLINE, ROI_TYPE.ANGLE, ROI_TYPE.POINT, ROI_TYPE.NOROI)
 # A pixel centre on an edge is inside for ImageJ on the right and at the bottom, and for us on the other sides.
@@ -25,13 +26,13 @@ def parts_of(roi: ImagejRoi) -> list[Part]:
         else (roi.left, roi.top, roi.right - roi.left, roi.bottom - roi.top)
     )
     if roi.roitype in (ROI_TYPE.RECT, ROI_TYPE.OVAL):
-        vertices = Outline.through(polygons.rectangle(x, y, width, height)).vertices()
+        vertices = Outline.through(regions.rectangle(x, y, width, height)).vertices()
         if roi.roitype == ROI_TYPE.OVAL:
-            vertices = polygons.ellipse(x + width / 2, y + height / 2, width / 2, height / 2)
+            vertices = regions.ellipse(x + width / 2, y + height / 2, width / 2, height / 2)
         elif (diameter := roi.rounded_rect_arc_size) > 0:
             # An oval whose quarters are moved apart.
             radii = np.minimum(diameter, np.abs([width, height])) / 2
-            oval = polygons.ellipse(0, 0, radii[0], radii[1])
+            oval = regions.ellipse(0, 0, radii[0], radii[1])
             straight = np.abs([width, height]) / 2 - radii
             vertices = vertices.mean(0) + oval + np.where(oval < 0, -straight, straight)
     elif roi.integer_coordinates is not None:

@@ -12,16 +12,14 @@ from typing import Any
 
 from mrcnn.datasets import sources
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand
-from mrcnn.datasets.caffe import CaffeDataset
 from mrcnn.datasets.dataset import Dataset, with_images
-from mrcnn.datasets.options import Options
-from mrcnn.datasets.origins import add_origins, unchanged_predictions
-from mrcnn.datasets.photos import listings_remembered, split_named
-from mrcnn.datasets.predictions import is_predictions
+from mrcnn.datasets.file_search import is_predictions, listings_remembered, split_named
+from mrcnn.datasets.formats.caffe import CaffeDataset
 from mrcnn.datasets.problems import Problem, some, summarise
-from mrcnn.datasets.records import Annotations, Photo
+from mrcnn.datasets.records import Annotations, Options, Photo
 from mrcnn.datasets.sources import UNSPLIT
-from mrcnn.datasets.splits import NO_TRUTH, Sides, divide, keep_apart, leaks
+from mrcnn.datasets.splits.dividing import NO_TRUTH, Sides, divide, keep_apart, leaks
+from mrcnn.datasets.splits.origins import add_origins, unchanged_predictions
 from mrcnn.keypoint_layout import KeypointLayout
 
 FilePath = str | os.PathLike[str]

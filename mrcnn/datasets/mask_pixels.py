@@ -13,9 +13,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mrcnn.datasets.image_files import opened
-from mrcnn.datasets.images import read_image, read_palette_indices
-from mrcnn.datasets.stacks import describe_stack
+from mrcnn.io.image_files import opened
+from mrcnn.io.images import read_image, read_palette_indices
+from mrcnn.io.stacks import describe_stack
 
 _TIFF_DESCRIPTION, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 270, 262, 0
 _PNG_DEPTH_OFFSET = 24

@@ -2,6 +2,11 @@
 
 An instance is the union of its parts. Every part can give its *switches*: the sorted flat pixel indices at which its
 mask turns on, off, on, off and so on. Those can be resampled without drawing the mask at its full size.
+
+Outlines, and the pixels inside them.
+
+An outline is float [V, (x, y)] in pixels, closed implicitly. Pixel (row, column) spans [column, column + 1) by
+[row, row + 1), and is inside when its centre is, by the even-odd rule. COCO's coordinates mean the same.
 """
 
 from __future__ import annotations
@@ -17,9 +22,53 @@ from typing import Any, Protocol
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from mrcnn.datasets import limits, polygons
 from mrcnn.datasets.mask_pixels import object_pixels
-from mrcnn.geometry.patches import NOTHING, Patches, Placed
+from mrcnn.io import limits
+from mrcnn.structures.masks import blank_stack
+from mrcnn.structures.patches import NOTHING, Patches, Placed
+
+
+def rectangle(x: float, y: float, width: float, height: float) -> np.ndarray:
+    """Return the outline of the rectangle with a corner at (x, y)."""
+    return np.array([[x, y], [x + width, y], [x + width, y + height], [x, y + height]], np.float64)
+
+
+def ellipse(x: float, y: float, radius_x: float, radius_y: float, angle: float = 0.0) -> np.ndarray:
+    """Return the outline of an ellipse centred on (x, y), turned clockwise on screen by `angle` radians."""
+    # Enough vertices that no chord strays 0.02 pixels from the curve.
+    count = min(16 + int(16 * math.sqrt(max(abs(radius_x), abs(radius_y)))), 4096)
+    steps = np.linspace(0, 2 * np.pi, count, endpoint=False)
+    points = (radius_x * np.cos(steps) + 1j * radius_y * np.sin(steps)) * np.exp(1j * angle)
+    return np.column_stack([x + points.real, y + points.imag])
+
+
+def rotated(outline: np.ndarray, degrees: float, centre: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Return the outline turned clockwise on screen about `centre`, (x, y)."""
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    return (outline - centre) @ [[cos, sin], [-sin, cos]] + centre
+
+
+def rasterise(outlines: Sequence[np.ndarray], height: int, width: int) -> np.ndarray:
+    """Return bool [height, width, N], for a Dataset's own `load_mask`."""
+    masks = blank_stack((height, width), len(outlines))
+    for plane, outline in zip(masks.transpose(2, 0, 1), outlines, strict=True):
+        if len(found := switches(outline, height, width)):
+            plane.reshape(-1)[found[0] : found[-1]] = np.repeat(np.arange(len(found) - 1) % 2 == 0, np.diff(found))
+    return masks
+
+
+def switches(outline: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Return the sorted flat pixel indices where the mask turns on, off, on, off and so on."""
+    x0, y0 = outline.T - 0.5
+    x1, y1 = np.roll(outline, -1, axis=0).T - 0.5
+    first = np.ceil(np.minimum(y0, y1)).clip(0, height).astype(np.int64)
+    counts = np.ceil(np.maximum(y0, y1)).clip(0, height).astype(np.int64) - first
+    # One entry for each row of pixel centres that each edge crosses.
+    edge = np.repeat(np.arange(len(outline)), counts)
+    rows = np.arange(len(edge)) + (first + counts - np.cumsum(counts))[edge]
+    crossings = x0[edge] + (rows - y0[edge]) * (x1 - x0)[edge] / (y1 - y0)[edge]
+    return np.sort(rows * width + np.ceil(crossings).clip(0, width).astype(np.int64))
+
 
 _FAR = 10  # times an image's longer side
 Extent = tuple[float, float, float, float]  # (x1, y1, x2, y2) in pixels
@@ -90,7 +139,7 @@ class Outline:
         return twice_area > 2 * (x2 - x1 + y2 - y1)
 
     def switches(self, height: int, width: int) -> np.ndarray:
-        return polygons.switches(self.vertices(), height, width)
+        return switches(self.vertices(), height, width)
 
 
 class Box(Outline):
@@ -101,8 +150,8 @@ class Box(Outline):
     @classmethod
     def between(cls, x1: float, y1: float, x2: float, y2: float, degrees: float = 0) -> Outline:
         """Turned clockwise about its centre."""
-        corners = polygons.rectangle(x1, y1, x2 - x1, y2 - y1)
-        return cls.through(polygons.rotated(corners, degrees, corners.mean(0)) if degrees else corners)
+        corners = rectangle(x1, y1, x2 - x1, y2 - y1)
+        return cls.through(rotated(corners, degrees, corners.mean(0)) if degrees else corners)
 
 
 class CocoOutline(Outline):
@@ -117,7 +166,7 @@ class CocoOutline(Outline):
             return np.zeros(0, np.int64)
         # It also walks the whole outline, which takes seconds if that strays far from the image.
         if max(map(abs, self.bounds)) > _FAR * max(height, width):
-            return polygons.switches(self.vertices()[:, ::-1], width, height)
+            return switches(self.vertices()[:, ::-1], width, height)
         return _switches_between(decode_counts(coco_mask.frPyObjects([self.points], height, width)[0]["counts"]))
 
 

@@ -7,13 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from mrcnn.datasets import layout, unlabelled, vetting
-from mrcnn.datasets.archives import is_archive
-from mrcnn.datasets.format import FORMATS, Rank
-from mrcnn.datasets.options import Options, argument
-from mrcnn.datasets.photos import fold, split_named
+from mrcnn.datasets import discovery, sanitizing, unlabelled
+from mrcnn.datasets.file_search import fold, split_named
+from mrcnn.datasets.formats.base import FORMATS, Rank
 from mrcnn.datasets.problems import refuse, some
-from mrcnn.datasets.records import Annotations, Instance, Photo
+from mrcnn.datasets.records import Annotations, Instance, Options, Photo, argument
+from mrcnn.io.archives import is_archive
 
 UNSPLIT = "all"
 _SPLITS = ("train", UNSPLIT, "val", "test")
@@ -46,7 +45,7 @@ def read_source(path: Path, options: Options, strict: bool) -> Source:
     """With each photo found, and each instance labelled with its class's name or None."""
     if not path.exists():
         raise FileNotFoundError(f"There is no {path}. Pass a dataset's folder or its annotation file.")
-    root, found = layout.read_path(path, options)
+    root, found = discovery.read_path(path, options)
     malformed = [x.detail for _, each in found for x in each.problems if x.kind == "malformed"]
     if malformed and (strict or not any(each.photos for _, each in found)):
         raise ValueError(malformed[0] + (f" `mrcnn check` lists {len(malformed) - 1} more." * bool(malformed[1:])))
@@ -57,15 +56,15 @@ def read_source(path: Path, options: Options, strict: bool) -> Source:
     for split, own in source.splits.items():
         for annotations in own:
             listed = {id(photo): tuple(photo.instances) for photo in annotations.photos}
-            vetting.vet(annotations, split, root, options.stack, beside=None if root == path else path.parent)
+            sanitizing.vet(annotations, split, root, options.stack, beside=None if root == path else path.parent)
             for photo in (x for x in annotations.photos if len(x.instances) < len(listed.get(id(x), ()))):
                 kept = set(map(id, photo.instances))
                 source.places[id(photo)] = [n for n, each in enumerate(listed[id(photo)], 1) if id(each) in kept]
-    vetting.report_unlisted(files)
+    sanitizing.report_unlisted(files)
     unlabelled.settle(source.splits, options)
     if strict or not any(annotations.photos for annotations in files):
         refuse(problem for annotations in files for problem in annotations.problems)
-    vetting.report_unused_splits(root, files)
+    sanitizing.report_unused_splits(root, files)
     _split_by_photo_folders(source)
     files = source.files
     if not any(annotations.photos for annotations in files):
@@ -74,7 +73,7 @@ def read_source(path: Path, options: Options, strict: bool) -> Source:
         if own := [annotations for annotations in files if annotations.format == name]:
             format(root, root, options).name_classes(own)
     for annotations in files:
-        vetting.report_duplicates(annotations)
+        sanitizing.report_duplicates(annotations)
     return source
 
 

@@ -9,14 +9,13 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mrcnn.datasets.images import read_header
-from mrcnn.datasets.options import Options, argument
-from mrcnn.datasets.pairing import core_of, mask_word_in, stem_of
-from mrcnn.datasets.photos import IMAGE_SUFFIXES
+from mrcnn.datasets.file_search import IMAGE_SUFFIXES
+from mrcnn.datasets.formats.pairing import core_of, mask_word_in, stem_of
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Listing, Photo
-from mrcnn.datasets.stacks import describe_stack
-from mrcnn.outputs.written import is_as_written
+from mrcnn.datasets.records import Annotations, Listing, Options, Photo, argument
+from mrcnn.io.images import read_header
+from mrcnn.io.outputs.manifest import is_as_written
+from mrcnn.io.stacks import describe_stack
 
 # Ultralytics advises up to a tenth of background images, which need no label file there.
 _MOST_WITHOUT_A_FILE = 0.1

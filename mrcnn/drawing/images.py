@@ -5,10 +5,9 @@ import colorsys
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mrcnn.geometry.channels import looks_like_alpha, without_alpha
-from mrcnn.geometry.intensity import percentile_range, scale_between, scale_intensity
-from mrcnn.geometry.intensity_scaling import PERCENTILES, IntensityScaling
-from mrcnn.geometry.pixel_levels import OVERSHOOT, WHITE_LEVELS, bands, extremes
+from mrcnn.io.pixels.levels import OVERSHOOT, WHITE_LEVELS, bands, extremes, looks_like_alpha, without_alpha
+from mrcnn.io.pixels.scaling import percentile_range, scale_between, scale_intensity
+from mrcnn.io.pixels.settings import PERCENTILES, IntensityScaling
 
 # A deep image that uses less of its range than this is stretched to be seen.
 _LEAST_CONTRAST = 0.5

@@ -20,9 +20,9 @@ from mrcnn.drawing.inputs import (
     is_given,
     require_entries,
 )
+from mrcnn.drawing.overlay import Skeleton, add_skeleton, as_keypoints
 from mrcnn.drawing.paint import apply_mask
-from mrcnn.drawing.skeletons import Skeleton, add_skeleton, as_keypoints
-from mrcnn.evaluation.matching import compute_matches
+from mrcnn.structures.matching import compute_matches
 
 _TRUTH_COLOR = (0, 1, 0, 0.8)
 _PREDICTION_COLOR = (1, 0, 0, 1)

@@ -12,7 +12,7 @@ from mrcnn.drawing.colors import random_colors
 from mrcnn.drawing.images import to_rgb8
 from mrcnn.drawing.inputs import Captions, ClassNames, as_boxes, as_masks, class_name, is_drawable, require_entries
 from mrcnn.drawing.paint import apply_mask
-from mrcnn.geometry.masks import unmold_mask
+from mrcnn.structures.masks import unmold_mask
 
 _FIGSIZE = (12, 12)
 # Visibility: (line style, opacity)

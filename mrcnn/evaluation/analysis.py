@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mrcnn.evaluation.errors import Verdict, error_costs, judge
+from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.label_errors import mark_label_errors
 from mrcnn.evaluation.records import Records
 from mrcnn.evaluation.scenes import count_labels, scenes_of
-from mrcnn.evaluation.stated import Record
 from mrcnn.evaluation.threshold import best_f1
 
 

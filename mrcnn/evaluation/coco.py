@@ -11,9 +11,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mrcnn.datasets.dataset import Dataset
+from mrcnn.evaluation.ground_truth import Record as Record
 from mrcnn.evaluation.overlaps import MATCHING_IOU, Touching, greedy_matches, similar_keypoints, touching_of
 from mrcnn.evaluation.records import Detect, Records, gather
-from mrcnn.evaluation.stated import Record as Record
 
 Metrics = dict[str, float | None]
 

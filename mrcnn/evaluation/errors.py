@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.overlaps import MATCHING_IOU
 from mrcnn.evaluation.scenes import Outcome, Scene, count_labels, mean_ap
-from mrcnn.evaluation.stated import Record
 
 MISSED, BACKGROUND, WRONG_CLASS, POOR_OUTLINE, DUPLICATE = KINDS = (
     "missed",

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mrcnn.evaluation.errors import BACKGROUND, MISSED, POOR_OUTLINE, RIGHT, WRONG_CLASS, Verdict
+from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.overlaps import MATCHING_IOU, overlaps_of
-from mrcnn.evaluation.stated import Record
 
 NO_LABEL, OTHER_CLASS, NO_OBJECT = "no label", "other class", "no object"
 _CONFIDENT, _LEAST_SUSPICION = 0.5, 0.25

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from pycocotools import mask as rle
 
-from mrcnn.evaluation.stated import Record
+from mrcnn.evaluation.ground_truth import Record
 
 MATCHING_IOU = 0.5
 _ROWS_AT_ONCE = 256

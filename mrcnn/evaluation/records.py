@@ -10,14 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mrcnn.datasets.annotated import AnnotatedDataset
-from mrcnn.datasets.dataset import Dataset, overrides
-from mrcnn.datasets.keypoints import read_keypoints
+from mrcnn.datasets.dataset import Dataset, overrides, read_keypoints
 from mrcnn.datasets.regions import Regions, at_full_size
-from mrcnn.evaluation.stated import Record, keypoint_fields, list_images, with_stated
-from mrcnn.geometry.checks import as_boxes, as_masks, require_same_count
-from mrcnn.geometry.keypoints import keep_inside
-from mrcnn.geometry.mask_forms import run_lengths
-from mrcnn.geometry.patches import NOTHING, Patches, Placed
+from mrcnn.evaluation.ground_truth import Record, keypoint_fields, list_images, with_stated
+from mrcnn.structures.boxes import as_boxes, as_masks, require_same_count
+from mrcnn.structures.keypoints import keep_inside
+from mrcnn.structures.patches import NOTHING, Patches, Placed, run_lengths
 
 Detect = Callable[[np.ndarray], Mapping[str, Any]]
 Size = tuple[int, int]

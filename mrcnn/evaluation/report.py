@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from mrcnn import markup
 from mrcnn.datasets.problems import shortened
 from mrcnn.evaluation import coco
 from mrcnn.evaluation.analysis import Analysis, Mistake
@@ -18,6 +17,7 @@ from mrcnn.evaluation.overlaps import MATCHING_IOU as MATCHING_IOU
 from mrcnn.evaluation.records import Detect
 from mrcnn.evaluation.scenes import scenes_of
 from mrcnn.evaluation.threshold import OperatingPoint
+from mrcnn.io import markup
 from mrcnn.keypoint_layout import KeypointLayout
 
 # Only a class with more than half of the probability is sure to be its ROI's likeliest.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.overlaps import MATCHING_IOU, Touching, greedy_matches, touching_of
 from mrcnn.evaluation.records import Records
-from mrcnn.evaluation.stated import Record
 
 _RECALLS = np.linspace(0, 1, 101)
 

@@ -1,5 +1,1 @@
-"""From users' images to results: the predictor, tiles and export."""
-
-from mrcnn.compatibility import check_installation
-
-check_installation()
+"""Model and its engine, and what is built on them: tiles, detection jobs, scoring, tracking and export."""

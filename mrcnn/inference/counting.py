@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.network.crowds import ANCHORS, PROPOSALS, SLOTS, Outputs, Room, predict_crowded, predict_within_limits
-from mrcnn.network.ops.duplicates import repeats
+from mrcnn.network.ops.detections import repeats
 from mrcnn.network.ops.tensors import per_image
 from mrcnn.network.rcnn import RCNN
 

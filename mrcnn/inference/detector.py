@@ -12,18 +12,19 @@ import numpy as np
 
 from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
-from mrcnn.geometry.borders import Borders
-from mrcnn.geometry.intensity import ScaledImage
-from mrcnn.geometry.mask_forms import in_form
-from mrcnn.geometry.masks import SAME_BOX_IOU, SAME_MASK_IOU
-from mrcnn.geometry.tiles import merge_tiles, tile_boxes
+from mrcnn.datasets.dataset import DatasetError
 from mrcnn.inference.counting import REPEATS, Counting, held_limits
 from mrcnn.inference.limit import report_capped
 from mrcnn.inference.oversize import SURE, OversizeWatch
 from mrcnn.inference.predictor import Predictor
 from mrcnn.inference.unmolding import unmolder_for
+from mrcnn.io.pixels.scaling import ScaledImage
+from mrcnn.loader.contract import check_finite, conform_image, range_warning, scaled_once
 from mrcnn.network.crowds import CAPPED
-from mrcnn.pipeline.contract import DatasetError, check_finite, conform_image, range_warning, scaled_once
+from mrcnn.structures.borders import Borders
+from mrcnn.structures.masks import SAME_BOX_IOU, SAME_MASK_IOU
+from mrcnn.structures.patches import in_form
+from mrcnn.structures.tiles import merge_tiles, tile_boxes
 
 Detections = dict[str, Any]
 Item = TypeVar("Item")

@@ -11,13 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.distribute.replicas import Replicas
-from mrcnn.geometry.image_meta import compose_image_meta, mold_image
 from mrcnn.inference.counting import Rules
+from mrcnn.loader.contract import check_finite, conform_image
+from mrcnn.loader.placement import resizer_for
 from mrcnn.network.crowds import CROWDED
+from mrcnn.network.distribute.replicas import Replicas
 from mrcnn.network.rcnn import RCNN
-from mrcnn.pipeline.contract import check_finite, conform_image
-from mrcnn.pipeline.placement import resizer_for
+from mrcnn.structures.image_meta import compose_image_meta, mold_image
 
 
 class Predictor:

@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 
 from mrcnn.conventions import Conventions
-from mrcnn.geometry.boxes import denorm_boxes, norm_boxes
-from mrcnn.geometry.masks import stretch_mask
-from mrcnn.geometry.patches import Placed
+from mrcnn.structures.boxes import denorm_boxes, norm_boxes
+from mrcnn.structures.masks import stretch_mask
+from mrcnn.structures.patches import Placed
 
 
 class Unmolder:

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from mrcnn.evaluation.matching import compute_ap
 from mrcnn.inference.limit import recording_capped
+from mrcnn.loader.example import load_image_gt
 from mrcnn.matterport.mask_rcnn import MaskRCNN
 from mrcnn.network.variables import copy_weights, flat_variables
-from mrcnn.pipeline.example import load_image_gt
+from mrcnn.structures.matching import compute_ap
 
 
 class MeanAveragePrecisionCallback(keras.callbacks.Callback):

@@ -9,13 +9,13 @@ import numpy as np
 
 from mrcnn.config import Config, validate
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.distribute.replicas import Replicas
 from mrcnn.keypoint_layout import layout_of
+from mrcnn.loader.augmentation import Flip, plain_steps
+from mrcnn.loader.contract import check_dataset
+from mrcnn.loader.example import ExampleSource, seed_for
 from mrcnn.network.assembly import follow
+from mrcnn.network.distribute.replicas import Replicas
 from mrcnn.network.rcnn import RCNN
-from mrcnn.pipeline.augmentation import Flip, plain_steps
-from mrcnn.pipeline.contract import check_dataset
-from mrcnn.pipeline.example import ExampleSource, seed_for
 from mrcnn.training.state import TrainingState
 
 

@@ -3,8 +3,8 @@
 import keras
 
 from mrcnn.config import Config
-from mrcnn.distribute.replicas import Replicas
 from mrcnn.matterport.graph import wire
+from mrcnn.network.distribute.replicas import Replicas
 from mrcnn.network.model import NetworkModel, build_network
 
 

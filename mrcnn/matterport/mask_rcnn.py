@@ -15,12 +15,6 @@ import tensorflow as tf
 
 from mrcnn.config import Config, validate
 from mrcnn.conventions import conventions_of
-from mrcnn.distribute.cluster import training_replicas
-from mrcnn.distribute.parallel_model import ParallelModel
-from mrcnn.distribute.replicas import Replicas, local_replicas
-from mrcnn.geometry.anchors import image_anchors
-from mrcnn.geometry.intensity_scaling import scaling_of
-from mrcnn.geometry.mask_forms import check_form, in_form
 from mrcnn.inference import predictor
 from mrcnn.inference.counting import Counting
 from mrcnn.inference.detector import Detections, Detector, Molded
@@ -28,31 +22,36 @@ from mrcnn.inference.export.writing import check_request, export_config, input_t
 from mrcnn.inference.oversize import OversizeWatch
 from mrcnn.inference.predictor import Predictor
 from mrcnn.inference.unmolding import unmolder_for
+from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.keypoint_layout import KeypointLayout, layout_of
+from mrcnn.loader.contract import check_finite
+from mrcnn.loader.placement import tile_side
 from mrcnn.matterport import fit, inspection
 from mrcnn.matterport.inspection import log
 from mrcnn.matterport.keras_model import KerasModel, build_keras_model
+from mrcnn.matterport.parallel_model import ParallelModel
 from mrcnn.matterport.replacements import refuse_replaced_functions
-from mrcnn.network.backbones.stages import layers_from_stage
+from mrcnn.network.backbones.declaration import layers_from_stage
+from mrcnn.network.distribute.cluster import training_replicas
+from mrcnn.network.distribute.replicas import Replicas, local_replicas
 from mrcnn.network.model import FilePath
 from mrcnn.network.pretrained import imagenet_weights_for
 from mrcnn.network.pyramid import normalised_anchors
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.variables import copy_weights, flat_variables, leaf_layers, top_layers
-from mrcnn.pipeline.contract import check_finite
-from mrcnn.pipeline.placement import tile_side
+from mrcnn.structures.anchors import image_anchors
+from mrcnn.structures.patches import check_form, in_form
 from mrcnn.training import runs
 from mrcnn.training.folder import OfRunFolder, RunFolder, Saving
 from mrcnn.training.keras_optimizers import keras_optimizer
-from mrcnn.training.schedules import Schedule
+from mrcnn.training.optimizers import Schedule
 from mrcnn.training.state import TrainingState
 from mrcnn.training.trainer import Trainer
-from mrcnn.weights.backbones import HEAD_LAYERS
 from mrcnn.weights.h5 import read_training_state
 from mrcnn.weights.inferred_config import with_background
-from mrcnn.weights.report import LoadReport, abbreviate
+from mrcnn.weights.matching import LoadReport, abbreviate
 from mrcnn.weights.sources import open_weights
-from mrcnn.weights.stored import StoredWeights
+from mrcnn.weights.stored import HEAD_LAYERS, StoredWeights
 from mrcnn.weights.stored_config import config_of, warn_of_other_scaling
 
 LAYER_GROUPS = {"heads": HEAD_LAYERS, **{f"{n}+": f"(res|bn)[{n}-5].*|{HEAD_LAYERS}" for n in (3, 4, 5)}, "all": ".*"}

@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import BUILT_IN_NAMES, KEYPOINT_LOSS, LOSS_NAMES, Config
-from mrcnn.geometry.image_meta import compose_image_meta
 from mrcnn.network.fpn import FPN
 from mrcnn.network.heads import fine_mask, two_pass_box  # noqa: F401  # they register themselves
 from mrcnn.network.heads.box import BoxStage
@@ -25,7 +24,8 @@ from mrcnn.network.rcnn import RCNN
 from mrcnn.network.rpn import RPN
 from mrcnn.network.structures import Features, Rois
 from mrcnn.network.variables import leaf_layers
-from mrcnn.weights.backbones import HEAD_LAYERS
+from mrcnn.structures.image_meta import compose_image_meta
+from mrcnn.weights.stored import HEAD_LAYERS
 
 
 @contextlib.contextmanager

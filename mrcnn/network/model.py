@@ -12,8 +12,8 @@ import numpy as np
 
 from mrcnn.config import BUILT_IN_NAMES, Config
 from mrcnn.conventions import conventions_of
-from mrcnn.distribute.replicas import Replicas
 from mrcnn.network.assembly import assemble, building, make_weights
+from mrcnn.network.distribute.replicas import Replicas
 from mrcnn.network.pretrained import open_weights_for
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.variables import (
@@ -26,8 +26,7 @@ from mrcnn.network.variables import (
 )
 from mrcnn.weights.h5 import write_h5
 from mrcnn.weights.head_depths import warn_of_skipped_depth
-from mrcnn.weights.matching import match_weights
-from mrcnn.weights.report import LoadReport, abbreviate
+from mrcnn.weights.matching import LoadReport, abbreviate, match_weights
 from mrcnn.weights.stored import Provenance, StoredWeights
 from mrcnn.weights.stored_config import config_to_json
 

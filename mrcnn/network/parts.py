@@ -1,6 +1,10 @@
-"""What every replaceable part of the network has, and the names under which settings and checkpoints know them."""
+"""What every replaceable part of the network has, and the names under which settings and checkpoints know them.
+
+Checking the options of the built-in parts, which may come from a checkpoint.
+"""
 
 import inspect
+import numbers
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +18,7 @@ from mrcnn.config import Config
 from mrcnn.network.fast.folding import Foldable
 from mrcnn.network.ops.losses import Loss
 from mrcnn.network.structures import Features, Rois, Truth
+from mrcnn.setting import brief
 
 
 class Part:
@@ -130,3 +135,24 @@ def make_part(config: Config, setting: str, choice: str | Mapping[str, object], 
     except TypeError as error:
         raise ValueError(f"Config.{setting} gives the part {name!r} the options {options}: {error}.") from None
     return part(config, **options)
+
+
+_MOST_LAYERS = 8
+_MOST_ROIS = 1_000_000
+
+
+def layer_count(setting: str, option: str, value: object, least: int) -> int:
+    """`value`, if it is a count of layers that the part in `setting` can have."""
+    return _count(setting, option, value, least, _MOST_LAYERS)
+
+
+def roi_count(setting: str, option: str, value: object) -> int:
+    return _count(setting, option, value, 1, _MOST_ROIS)
+
+
+def _count(setting: str, option: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ValueError(
+            f"Config.{setting} has the option {option}={brief(value)}. Set it to a whole number from {least} to {most}."
+        )
+    return int(value)

@@ -7,11 +7,10 @@ from typing import Any
 from mrcnn.config import Config
 from mrcnn.network.backbones import backbone_of
 from mrcnn.network.backbones.applications import APPLICATIONS
-from mrcnn.weights.backbones import HEAD_LAYERS
 from mrcnn.weights.downloads import imagenet_weights_path, keras_cache
 from mrcnn.weights.h5 import write_h5
 from mrcnn.weights.sources import locate_weights, open_weights
-from mrcnn.weights.stored import StoredWeights
+from mrcnn.weights.stored import HEAD_LAYERS, StoredWeights
 
 _FROM_RESNET_50 = ("resnet50", "resnet101", "tiny")
 

@@ -8,8 +8,6 @@ import tensorflow as tf
 
 from mrcnn.config import SIZE_MULTIPLE, Config
 from mrcnn.conventions import conventions_of
-from mrcnn.geometry.anchors import image_anchors
-from mrcnn.geometry.boxes import norm_boxes
 from mrcnn.network.backbones import backbone_of, build_backbone
 from mrcnn.network.backbones.alignment import align_stages
 from mrcnn.network.fast.folding import Foldable
@@ -19,6 +17,8 @@ from mrcnn.network.ops.coordinates import coordinates_for
 from mrcnn.network.ops.roi_align import pooler_for
 from mrcnn.network.structures import Features
 from mrcnn.network.variables import leaf_layers
+from mrcnn.structures.anchors import image_anchors
+from mrcnn.structures.boxes import norm_boxes
 
 
 def normalised_anchors(config: Config, image_shape: Sequence[int]) -> np.ndarray:

@@ -14,8 +14,7 @@ from mrcnn.network.layers.convolution import Conv2D
 from mrcnn.network.ops.losses import Loss, rpn_bbox_loss, rpn_class_loss
 from mrcnn.network.ops.proposals import ProposalLayer
 from mrcnn.network.ops.tensors import Float32Layer, Size, shape_of
-from mrcnn.network.options import layer_count
-from mrcnn.network.parts import Part, register_part
+from mrcnn.network.parts import Part, layer_count, register_part
 from mrcnn.network.structures import Features, Proposals, Truth
 
 _AtAnchors = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]

@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from mrcnn.config import ARCHITECTURE_NAMES, Config, validate
-from mrcnn.scripting.errors import run_reporting_errors
+from mrcnn.inference.model import load
 from mrcnn.scripting.options import add_device_option, positive_int
+from mrcnn.scripting.printing import run_reporting_errors
 from mrcnn.scripting.settings import add_settings_option, apply_settings, parse_settings
 from mrcnn.startup import start_tensorflow
 from mrcnn.training import runs
@@ -28,7 +29,6 @@ from mrcnn.weights.downloads import download_trained_weights
 from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored import StoredWeights
 from mrcnn.weights.stored_config import config_to_json
-from mrcnn.workflows.loaded_model import load
 
 if TYPE_CHECKING:
     from mrcnn.matterport.mask_rcnn import MaskRCNN

@@ -11,11 +11,11 @@ from PIL import Image
 from mrcnn.config import SIZE_MULTIPLE
 from mrcnn.drawing.images import viewable
 from mrcnn.inference.limit import recording_capped
+from mrcnn.inference.model import Model
 from mrcnn.inference.oversize import recording_oversize
-from mrcnn.pipeline.contract import depth_warning, range_warning
-from mrcnn.pipeline.placement import tile_side
+from mrcnn.loader.contract import depth_warning, range_warning
+from mrcnn.loader.placement import tile_side
 from mrcnn.serving.schemas import Answer, Object
-from mrcnn.workflows.loaded_model import Model
 
 _PREVIEW_SIDE = 1280
 _POINT_KEYS = ("keypoints", "keypoint_scores", "keypoint_visibility")

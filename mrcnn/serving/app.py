@@ -15,7 +15,8 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.exceptions import HTTPException as AnyHTTPException
 from starlette.requests import ClientDisconnect
 
-from mrcnn.datasets.limits import most_pixels
+from mrcnn.inference.model import Model
+from mrcnn.io.limits import most_pixels
 from mrcnn.serving.answers import answer_for, warm_up
 from mrcnn.serving.images import FORMATS, check_image, decode
 from mrcnn.serving.limits import Limits
@@ -24,7 +25,6 @@ from mrcnn.serving.schemas import Answer, Health, Refusal
 from mrcnn.serving.sites import OwnSiteOnly
 from mrcnn.serving.uploads import LingeringClose, client_left, read_upload
 from mrcnn.version import __version__
-from mrcnn.workflows.loaded_model import Model
 
 _PARAMETERS = ("min_score", "preview")
 _FILE = {"type": "string", "format": "binary"}

@@ -17,15 +17,15 @@ from fastapi import HTTPException
 from PIL import Image, UnidentifiedImageError
 
 from mrcnn.config import Config
-from mrcnn.datasets import stacks
-from mrcnn.datasets.image_files import TIFF_SIGNATURES, explaining
-from mrcnn.datasets.images import decode_image
-from mrcnn.datasets.limits import most_pixels
-from mrcnn.datasets.tiff_pages import open_tiff
-from mrcnn.geometry.resizing import resizing_scale
-from mrcnn.geometry.tiles import tile_boxes
-from mrcnn.pipeline.placement import resizer_for, tile_side
+from mrcnn.io import stacks
+from mrcnn.io.image_files import TIFF_SIGNATURES, explaining
+from mrcnn.io.images import decode_image
+from mrcnn.io.limits import most_pixels
+from mrcnn.io.tiff_pages import open_tiff
+from mrcnn.loader.placement import resizer_for, tile_side
 from mrcnn.serving.limits import Limits
+from mrcnn.structures.resizing import resizing_scale
+from mrcnn.structures.tiles import tile_boxes
 
 # No other bytes reach a decoder. Some of Pillow's run programs, as the one for EPS does.
 FORMATS = {

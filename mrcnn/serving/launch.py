@@ -8,10 +8,10 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from mrcnn.inference.model import Model
 from mrcnn.serving.heap import keep_large_blocks_out_of_heap
 from mrcnn.serving.limits import Limits
 from mrcnn.serving.sites import host_names, is_loopback
-from mrcnn.workflows.loaded_model import Model
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

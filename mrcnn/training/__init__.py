@@ -1,5 +1,1 @@
-"""The Trainer, its compiled step, the optimisers and schedules, and the run folder."""
-
-from mrcnn.compatibility import check_installation
-
-check_installation()
+"""`mrcnn.train`: its run folder and its recipe, and the Trainer with its compiled step and optimizers."""

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 import keras
 import numpy as np
 
-from mrcnn.distribute.replicas import Replicas
-from mrcnn.distribute.watchdog import ClusterError
+from mrcnn.loader.example import ExampleSource
+from mrcnn.network.distribute.replicas import Replicas
+from mrcnn.network.distribute.watchdog import ClusterError
 from mrcnn.network.variables import flat_variables, read_variable
-from mrcnn.pipeline.example import ExampleSource
 from mrcnn.training.optimizers import OptimizerOptions
 from mrcnn.training.state import TrainingState
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 
-from mrcnn.distribute.replicas import Replicas
+from mrcnn.network.distribute.replicas import Replicas
 from mrcnn.training import runs
 from mrcnn.training.state import TrainingState
 

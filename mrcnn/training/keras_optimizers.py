@@ -1,17 +1,20 @@
-"""Reading a Keras optimizer. It takes no step itself, but holds the rate and the momentum where callbacks look."""
+"""Reading a Keras optimizer. It takes no step itself, but holds the rate and the momentum where callbacks look.
+
+Which Keras callbacks need to be called at every step, and which of those need the step to wait for them.
+"""
 
 import contextlib
 import json
 import re
 from typing import TypeAlias
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.network.compat import with_lr_alias
-from mrcnn.training.optimizers import OptimizerOptions
-from mrcnn.training.schedules import Schedule
+from mrcnn.training.optimizers import OptimizerOptions, Schedule
 
 KerasOptimizer: TypeAlias = tf.keras.optimizers.Optimizer
 _RULES = ("sgd", "adam", "adamw")
@@ -123,3 +126,18 @@ def _is_set(value: object) -> bool:
         if isinstance(value, list | set | tuple)
         else isinstance(value, int | float | re.Pattern) and bool(value)
     )
+
+
+_BATCH_HOOKS = [f"on_{kind}batch_{end}" for kind in ("", "train_", "test_") for end in ("begin", "end")]
+
+
+def follows_batches(callback: keras.callbacks.Callback) -> bool:
+    hooks = {name: getattr(callback, name) for name in _BATCH_HOOKS}
+    return any(getattr(x, "__func__", x) is not getattr(keras.callbacks.Callback, name) for name, x in hooks.items())
+
+
+def acts_between_steps(callback: keras.callbacks.Callback) -> bool:
+    """Whether `callback` may read or change the model after a step, so that the next must not have started."""
+    if type(callback) is keras.callbacks.ModelCheckpoint:
+        return callback.save_freq != "epoch"
+    return follows_batches(callback) and type(callback) is not keras.callbacks.TensorBoard

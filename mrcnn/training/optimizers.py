@@ -1,20 +1,89 @@
-"""SGD, Adam, AdamW and Muon on all trained weights at once, with clipping, weight decay and an average of them."""
+"""SGD, Adam, AdamW and Muon on all trained weights at once, with clipping, weight decay and an average of them.
+
+Muon's direction (Jordan et al., 2024): a kernel's momentum, with all its singular values brought near to 1.
+
+The gradient of one image is dominated by a few directions. Adam follows those, and this learns the others as quickly.
+
+The learning rate at each step, worked out inside the compiled step.
+"""
 
 import math
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
+from mrcnn.config import Config
 from mrcnn.network.variables import read_variable
-from mrcnn.training import muon
 from mrcnn.training.flat import FlatLayout
-from mrcnn.training.schedules import Schedule
 from mrcnn.training.state import OptimizerState
-from mrcnn.weights.backbones import HEAD_LAYERS
+from mrcnn.weights.stored import HEAD_LAYERS
+
+# Repeating a s + b s^3 + c s^5 five times takes every singular value s from 0.002 to 1 to between 0.7 and 1.2.
+_A, _B, _C = 3.4445, -4.775, 2.0315
+_ITERATIONS = 5
+# Narrower kernels are outputs, whose columns differ in how much they should move.
+_FEWEST_CHANNELS = 24
+
+
+def suits(shape: Sequence[int]) -> bool:
+    """Whether a weight of `shape` is the kernel of a hidden convolution."""
+    return len(shape) == 4 and min(shape[2:]) >= _FEWEST_CHANNELS
+
+
+def orthogonalised(kernels: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Each of `kernels` as a matrix [inputs, outputs] with singular values near 1, in its own shape. Zeros stay."""
+    by_side: dict[int, dict[str, tf.Tensor]] = defaultdict(dict)
+    for key, kernel in kernels.items():
+        matrix = tf.reshape(kernel, [-1, kernel.shape[-1]])
+        by_side[min(matrix.shape)][key] = matrix
+    results = {}
+    for matrices in by_side.values():
+        tall = [matrix.shape[0] > matrix.shape[1] for matrix in matrices.values()]
+        grams = [tf.matmul(x, x, is_tall, not is_tall) for x, is_tall in zip(matrices.values(), tall, strict=True)]
+        factors = tf.unstack(_inverse_roots(tf.stack(grams)))
+        for (key, matrix), factor, is_tall in zip(matrices.items(), factors, tall, strict=True):
+            results[key] = tf.reshape(matrix @ factor if is_tall else factor @ matrix, kernels[key].shape)
+    return results
+
+
+def _inverse_roots(grams: tf.Tensor) -> tf.Tensor:
+    """The iteration on the Gram matrices [N, side, side] alone, which are much smaller than the kernels."""
+    # In a GPU's TensorFloat-32, rounding would make eigenvalues negative, and those grow without limit.
+    grams, identity = tf.cast(grams, tf.float64), tf.eye(grams.shape[1], dtype=tf.float64)
+    squared_norms = tf.reduce_sum(grams * identity, [1, 2], keepdims=True) + 1e-24
+    grams, factors = grams / squared_norms, None
+    for remaining in reversed(range(_ITERATIONS)):
+        polynomial = _A * identity + _B * grams + _C * (grams @ grams)
+        factors = polynomial if factors is None else factors @ polynomial
+        if remaining:
+            grams = polynomial @ grams @ polynomial
+    return tf.cast(factors * tf.math.rsqrt(squared_norms), tf.float32)
+
+
+# From the number of steps that an optimizer has taken to its rate, as Keras's LearningRateSchedule is.
+Schedule = Callable[[tf.Tensor], tf.Tensor]
+
+
+def schedule_factor(config: Config, step: tf.Tensor, first_step: int, end_step: int) -> tf.Tensor:
+    """What warm-up and LR_SCHEDULE multiply the learning rate by at `step`, counted from 0 at the start of the run.
+
+    A cosine falls from 1 at `first_step`, or when the warm-up is over, to 0 at `end_step`.
+    """
+    step = tf.cast(step, tf.float64)
+    factor = tf.minimum((step + 1) / max(config.LR_WARMUP_STEPS, 1), 1.0)
+    if config.LR_SCHEDULE == "cosine":
+        start = max(first_step, config.LR_WARMUP_STEPS)
+        progress = tf.clip_by_value((step - start) / max(end_step - start, 1), 0, 1)
+        factor *= (1 + tf.cos(math.pi * progress)) / 2
+    elif len(config.LR_DECAY_STEPS):
+        passed = step >= tf.constant([float(drop) for drop in config.LR_DECAY_STEPS], tf.float64)
+        factor *= tf.constant(config.LR_DECAY_FACTOR, tf.float64) ** tf.reduce_sum(tf.cast(passed, tf.float64))
+    return tf.cast(factor, tf.float32)
 
 
 @dataclass(frozen=True)
@@ -167,8 +236,8 @@ class Optimizer:
         Each keeps its length, so that a head which has had no gradient for a while comes to rest.
         """
         steps, nesterov = self.layout.split(steps), self.layout.split(momentum * means + (1 - momentum) * gradient)
-        kernels = {key: x for key, x in nesterov.items() if _is_of_the_heads(key) and muon.suits(x.shape)}
-        for key, direction in muon.orthogonalised(kernels).items():
+        kernels = {key: x for key, x in nesterov.items() if _is_of_the_heads(key) and suits(x.shape)}
+        for key, direction in orthogonalised(kernels).items():
             matrix = math.prod(direction.shape[:-1]), direction.shape[-1]
             steps[key] = direction * tf.sqrt(tf.nn.l2_loss(steps[key]) * (2 / min(matrix)))
         return self.layout.join(steps)

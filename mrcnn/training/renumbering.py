@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_keypoints
-from mrcnn.datasets.class_names import match_classes
-from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.dataset import Dataset, match_classes
 from mrcnn.datasets.loading import with_images
-from mrcnn.training.split import KeypointSubset, Subset
+from mrcnn.datasets.splits.stored import KeypointSubset, Subset
 
 
 class _Renumbered(Subset):

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from mrcnn.files import file_lock
+from mrcnn.io.files import file_lock
 from mrcnn.training import runs
 from mrcnn.training.run_record import RECORD_FILE, RunRecord, write_record
 

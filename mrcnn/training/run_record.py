@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from mrcnn.config import Config
-from mrcnn.datasets.options import OPTION_NAMES
-from mrcnn.files import write_json
+from mrcnn.datasets.records import OPTION_NAMES
+from mrcnn.io.files import write_json
 
 RECORD_FILE = "run.json"
 # Format 2 added `unlabelled`, `flips`, `mirrors`, `patience` and `samples`.

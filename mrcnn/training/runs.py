@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from mrcnn.config import Config
-from mrcnn.files import PARTIAL_PREFIX
+from mrcnn.io.files import PARTIAL_PREFIX
 
 _STAMP = r"\d{8}T\d{4}"
 HISTORY_FILE, BEST_FILE = "history.json", "best.h5"

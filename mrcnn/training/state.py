@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mrcnn.pipeline.order import Cursor
+from mrcnn.loader.order import Cursor
 
 FIRST_LOSS_SCALE = 2.0**15
 STEPS_TO_DOUBLE_LOSS_SCALE = 2000

@@ -14,14 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.distribute.replicas import Replicas
-from mrcnn.distribute.shared_trace import Inputs, ReplicaFunction, compile_for_replicas
 from mrcnn.network.compat import all_variables
+from mrcnn.network.distribute.replicas import Replicas
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.replica_sums import sum_over_replicas
 from mrcnn.network.variables import first_copy, flat_variables, leaf_layers, read_variable
-from mrcnn.training.optimizers import Optimizer, OptimizerOptions, own_variable
-from mrcnn.training.schedules import schedule_factor
+from mrcnn.training.optimizers import Optimizer, OptimizerOptions, own_variable, schedule_factor
+from mrcnn.training.shared_trace import Inputs, ReplicaFunction, compile_for_replicas
 from mrcnn.training.state import FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_LOSS_SCALE, OptimizerState
 
 Signature = Mapping[str, tf.TensorSpec]

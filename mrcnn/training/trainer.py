@@ -10,24 +10,31 @@ import keras
 import numpy as np
 
 from mrcnn.config import Config
-from mrcnn.datasets.dataset import describe_image
-from mrcnn.distribute.cluster import reporting_lost_machines
-from mrcnn.distribute.replicas import Replicas
-from mrcnn.distribute.watchdog import ClusterError
+from mrcnn.datasets.dataset import DatasetError, describe_image
+from mrcnn.io.signals import deferred_stop, stop_for
+from mrcnn.loader.contract import UnreadableImageError
+from mrcnn.loader.example import ExampleSource
+from mrcnn.loader.loader import Loader, Share
+from mrcnn.loader.workers import LoaderError, WorkerPool, worker_count
 from mrcnn.network.compat import tell_direction
+from mrcnn.network.distribute.cluster import reporting_lost_machines
+from mrcnn.network.distribute.replicas import Replicas
+from mrcnn.network.distribute.watchdog import ClusterError
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.variables import flat_variables
-from mrcnn.pipeline.contract import DatasetError, UnreadableImageError
-from mrcnn.pipeline.example import ExampleSource
-from mrcnn.pipeline.loader import Loader, Share
-from mrcnn.pipeline.workers import LoaderError, WorkerPool, worker_count
-from mrcnn.signals import deferred_stop, stop_for
 from mrcnn.training import runs
 from mrcnn.training.agreement import check_machines_agree, training_facts
-from mrcnn.training.callbacks import acts_between_steps, follows_batches
 from mrcnn.training.feed import Control, Feed, Taken
 from mrcnn.training.folder import Saving
-from mrcnn.training.keras_optimizers import describe_schedule, momentum_of, options_of, rate_of, schedule_of
+from mrcnn.training.keras_optimizers import (
+    acts_between_steps,
+    describe_schedule,
+    follows_batches,
+    momentum_of,
+    options_of,
+    rate_of,
+    schedule_of,
+)
 from mrcnn.training.progress import Progress, format_losses
 from mrcnn.training.state import OptimizerState, TrainingState
 from mrcnn.training.step import TrainingStep

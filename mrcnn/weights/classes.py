@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from mrcnn.datasets.class_names import match_classes
-from mrcnn.weights.report import abbreviate
+from mrcnn.datasets.dataset import match_classes
+from mrcnn.weights.matching import abbreviate
 from mrcnn.weights.stored import StoredWeights, by_layer
 
 # The share of the background's probability that the new classes start with, together.

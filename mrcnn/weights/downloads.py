@@ -10,7 +10,7 @@ from pathlib import Path
 import h5py
 from tqdm.auto import tqdm
 
-from mrcnn.files import atomic_path
+from mrcnn.io.files import atomic_path
 from mrcnn.weights.sniffing import TENSOR_FILES, sniff
 
 COCO_MODEL_URL = "https://github.com/matterport/Mask_RCNN/releases/download/v2.0/mask_rcnn_coco.h5"

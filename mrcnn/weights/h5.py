@@ -13,12 +13,11 @@ import numpy as np
 
 from mrcnn.config import changed_parts
 from mrcnn.conventions import FORMAT_2_FIELDS
-from mrcnn.files import atomic_path
+from mrcnn.io.files import atomic_path
 from mrcnn.setting import brief
-from mrcnn.weights.backbones import recognise_backbone
 from mrcnn.weights.keras_names import RPN_LAYERS, keys_for
 from mrcnn.weights.sniffing import describe, sniff
-from mrcnn.weights.stored import Provenance, StoredWeights, by_layer
+from mrcnn.weights.stored import Provenance, StoredWeights, by_layer, recognise_backbone
 
 FORMAT_VERSION = 2
 # Version 2 changed the training state and added settings. A file that needs neither is written as version 1,

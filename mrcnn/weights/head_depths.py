@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from mrcnn.config import SETTINGS, changed_parts
-from mrcnn.weights.report import LoadReport, abbreviate
+from mrcnn.weights.matching import LoadReport, abbreviate
 from mrcnn.weights.stored import StoredWeights, by_layer
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mrcnn.resnet_designs import IMAGENET_MEAN, IMAGENET_STD, RESNET_DESIGNS
-from mrcnn.weights.dinov2 import DINOV2_SMALL
-from mrcnn.weights.foreign_backbones import CONVNEXT, DINOV2
-from mrcnn.weights.torch_resnet import SUPPORTED as SUPPORTED_RESNETS
+from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2
+from mrcnn.weights.foreign.key_plans import DINOV2_SMALL
+from mrcnn.weights.foreign.resnet import SUPPORTED as SUPPORTED_RESNETS
+from mrcnn.weights.foreign.resnet_designs import IMAGENET_MEAN, IMAGENET_STD, RESNET_DESIGNS
 
 # Only these count: any "folder/file" looks like a hub name, and a typo must not reach the network.
 HUB_NAME = re.compile(r"(timm/\w|microsoft/resnet-|facebook/detr-resnet-|facebook/dinov2-)[\w.-]*")

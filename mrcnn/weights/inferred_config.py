@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from mrcnn.config import Config, changed_parts
-from mrcnn.resnet_designs import RESNET_DESIGNS
-from mrcnn.weights.backbones import HEAD_LAYERS, MATTERPORT_RESNETS
-from mrcnn.weights.report import abbreviate
-from mrcnn.weights.stored import StoredWeights, by_layer
+from mrcnn.weights.foreign.resnet_designs import RESNET_DESIGNS
+from mrcnn.weights.matching import abbreviate
+from mrcnn.weights.stored import HEAD_LAYERS, MATTERPORT_RESNETS, StoredWeights, by_layer
 
 ANCHORS_PER_CELL = "anchors in a cell"
 MASK_DOUBLINGS = "doublings in the mask head"

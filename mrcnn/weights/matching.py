@@ -1,21 +1,74 @@
-"""Pairing stored weights with a model's by name. Everything is checked before anything is returned."""
+"""Pairing stored weights with a model's by name. Everything is checked before anything is returned.
+
+What a load did to each layer.
+"""
 
 import difflib
 import json
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from mrcnn.config import changed_parts
 from mrcnn.conventions import MATTERPORT, Conventions, as_conventions
-from mrcnn.resnet_designs import RESNET_DESIGNS
-from mrcnn.weights.backbones import HEAD_LAYERS, MATTERPORT_RESNETS, is_backbone_layer
+from mrcnn.weights.foreign.resnet_designs import RESNET_DESIGNS
 from mrcnn.weights.keras_names import nested_renaming
-from mrcnn.weights.report import LoadReport, abbreviate
-from mrcnn.weights.stored import OUTPUTS_PER_CLASS, StoredWeights, by_layer
+from mrcnn.weights.stored import (
+    HEAD_LAYERS,
+    MATTERPORT_RESNETS,
+    OUTPUTS_PER_CLASS,
+    StoredWeights,
+    by_layer,
+    is_backbone_layer,
+)
+
+
+def abbreviate(names: Sequence[str], limit: int = 6) -> str:
+    """Join names with commas; of more than `limit`, keep the first few and the last."""
+    if len(names) <= limit:
+        return ", ".join(names)
+    return ", ".join([*names[: limit - 2], f"... {len(names) - limit + 1} more ...", names[-1]])
+
+
+@dataclass
+class LoadReport:
+    """Layer names, by what happened to them.
+
+    Attributes:
+        loaded: Given values from the file.
+        excluded: Named by `exclude`, themselves or through their group.
+        skipped: In the file and not in the model.
+        left_random: In the model and not loaded, the excluded among them. They keep the values that they had.
+        adapted: Loaded after fitting an RGB kernel to the model's input channels. Also in `loaded`.
+        source: The path or hub name.
+        dropped: Not layers, but the keys of a foreign file that have no place here.
+    """
+
+    loaded: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    left_random: list[str] = field(default_factory=list)
+    adapted: list[str] = field(default_factory=list)
+    source: str = ""
+    dropped: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        origin = f" from {self.source}" if self.source else ""
+        lines = [f"Loaded {len(self.loaded)} of {len(self.loaded) + len(self.left_random)} layers{origin}"]
+        for label, names in [
+            ("adapted to the input channels", self.adapted),
+            ("excluded", self.excluded),
+            ("skipped, not in the model", self.skipped),
+            ("keys dropped", self.dropped),
+            ("left random", self.left_random),
+        ]:
+            if names:
+                lines.append(f"  {label} ({len(names)}): {abbreviate(names)}")
+        return "\n".join(lines)
+
 
 Shape = tuple[int, ...]
 

@@ -4,7 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from mrcnn.weights.foreign_backbones import convert_backbone
+from mrcnn.weights.foreign.backbones import convert_backbone
+from mrcnn.weights.foreign.tensor_files import read_tensor_file
+from mrcnn.weights.foreign.torchvision import convert_detector, is_detector
 from mrcnn.weights.h5 import read_h5
 from mrcnn.weights.hub import HUB_NAME, fetch_backbone
 from mrcnn.weights.published import (
@@ -17,8 +19,6 @@ from mrcnn.weights.published import (
 )
 from mrcnn.weights.sniffing import TENSOR_FILES, sniff
 from mrcnn.weights.stored import StoredWeights
-from mrcnn.weights.tensor_files import read_tensor_file
-from mrcnn.weights.torchvision_detector import convert_detector, is_detector
 
 _FILE_SUFFIXES = (".h5", ".hdf5", ".keras", ".safetensors", ".pt", ".pth", ".bin", ".pkl", ".ckpt", ".npz")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mrcnn.config import SETTINGS, Config, check_settings
 from mrcnn.conventions import as_conventions, conventions_of
-from mrcnn.geometry.intensity_scaling import PERCENTILES, scaling_of
+from mrcnn.io.pixels.settings import PERCENTILES, scaling_of
 from mrcnn.setting import Scope, brief
 from mrcnn.weights.config_limits import check_shapes, check_tensor_sizes, check_value
 from mrcnn.weights.inferred_config import describe_inference, infer_settings

@@ -24,10 +24,10 @@ from tqdm.auto import tqdm
 
 from mrcnn import datasets, utils
 from mrcnn.config import Config
-from mrcnn.datasets.images import read_image
-from mrcnn.datasets.polygons import rasterise
+from mrcnn.datasets.regions import rasterise
 from mrcnn.drawing.images import to_rgb8
-from mrcnn.files import atomic_path
+from mrcnn.io.files import atomic_path
+from mrcnn.io.images import read_image
 from mrcnn.scripting import samples
 
 if TYPE_CHECKING:

@@ -31,8 +31,8 @@ from tqdm.auto import tqdm
 from mrcnn import utils
 from mrcnn.config import Config
 from mrcnn.evaluation.coco import METRIC_NAMES, Metrics, Record
-from mrcnn.files import PARTIAL_PREFIX, atomic_path
-from mrcnn.pipeline.augmentation import Flip
+from mrcnn.io.files import PARTIAL_PREFIX, atomic_path
+from mrcnn.loader.augmentation import Flip
 from mrcnn.scripting import samples
 
 if TYPE_CHECKING:

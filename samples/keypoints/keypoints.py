@@ -13,11 +13,12 @@ import os
 import sys
 from pathlib import Path
 
-from mrcnn import Model, datasets, recipe
+from mrcnn import Model, datasets
 from mrcnn.config import Config
-from mrcnn.pipeline.augmentation import Flip
+from mrcnn.loader.augmentation import Flip
 from mrcnn.scripting import samples
-from mrcnn.scripting.results import write_results
+from mrcnn.scripting.printing import write_results
+from mrcnn.training import recipe
 
 ROOT_DIR = os.getcwd()
 COCO_WEIGHTS_PATH = os.path.join(ROOT_DIR, "mask_rcnn_coco.h5")

@@ -23,10 +23,10 @@ from tqdm.auto import tqdm
 
 from mrcnn import utils
 from mrcnn.config import Config
-from mrcnn.datasets.images import read_header, read_image
 from mrcnn.drawing.overlay import draw_instances
-from mrcnn.files import atomic_path
-from mrcnn.pipeline.augmentation import Flip
+from mrcnn.io.files import atomic_path
+from mrcnn.io.images import read_header, read_image
+from mrcnn.loader.augmentation import Flip
 from mrcnn.scripting import samples
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from mrcnn.config import Config
 from mrcnn.datasets import Shapes
 from mrcnn.scripting import samples
 from mrcnn.scripting.options import positive_int
-from mrcnn.scripting.results import write_results
+from mrcnn.scripting.printing import write_results
 
 ROOT_DIR = os.getcwd()
 COCO_WEIGHTS_PATH = os.path.join(ROOT_DIR, "mask_rcnn_coco.h5")

@@ -75,7 +75,7 @@ def test_a_runs_config_repeats_it_and_a_flag_overrides_it(data, trained, tmp_pat
 
 @pytest.mark.full
 def test_an_interrupted_run_resumes_to_the_same_weights_and_keeps_its_best(data, trained, tmp_path, monkeypatch):
-    from mrcnn.workflows import scoring
+    from mrcnn.inference import evaluate as scoring
 
     values, evaluate = iter([0.2, 0.7, 0.4, 0.4, 0.6]), scoring.score  # three epochs, then the last and best.h5
 

@@ -14,7 +14,7 @@ from pycocotools.coco import COCO
 from mrcnn import Model, datasets, load
 from mrcnn.cli import detect as command
 from mrcnn.cli import main
-from mrcnn.media.sources import open_source
+from mrcnn.inference.sources import open_source
 from tests.datasets import exports
 from tests.support import TRAINED, Data
 

@@ -20,9 +20,9 @@ from mrcnn.cli import main
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.drawing.colors import class_color
 from mrcnn.inference.limit import InstanceLimitWarning
-from mrcnn.media.growing_table import growing_table
-from mrcnn.media.sources import open_source
-from mrcnn.outputs.folder import OutputFolder
+from mrcnn.inference.sources import open_source
+from mrcnn.io.outputs.folder import OutputFolder
+from mrcnn.io.tables import growing_table
 from tests.clips import Mover, draw, write_clip
 from tests.datasets import exports
 from tests.support import ROOT, TRAINED_BY_RECIPE, Data

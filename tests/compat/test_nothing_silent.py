@@ -6,7 +6,7 @@ import pytest
 import skimage.draw
 
 from mrcnn import model as modellib
-from mrcnn.network.backbones.tiny import tiny_graph
+from mrcnn.network.backbones.resnet import tiny_graph
 from tests.support import TRAINED, Data, tiny_config
 
 

@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from mrcnn import checking, datasets
+from mrcnn import datasets
+from mrcnn.training import checking
 from tests.datasets import exports
 from tests.datasets.exports import HEIGHT, WIDTH, flat, mask_of, write
 from tests.datasets.reading import PHOTO, assert_objects, details, read

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from mrcnn import datasets
-from mrcnn.datasets.leveldb import LevelDb
-from mrcnn.pipeline.example import ExampleSource
-from mrcnn.pipeline.workers import WorkerPool
+from mrcnn.datasets.formats.leveldb import LevelDb
+from mrcnn.loader.example import ExampleSource
+from mrcnn.loader.workers import WorkerPool
 from tests.support import SHARED, tiny_config
 
 RGB = np.random.default_rng(0).integers(0, 256, (4, 21, 28, 3), np.uint8)

@@ -77,7 +77,7 @@ def test_the_quirks_of_other_tools_change_nothing(document, load):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_the_parser_for_large_files_gives_the_same(tmp_path, document, monkeypatch, encoding):
-    monkeypatch.setattr("mrcnn.datasets.text._LARGE_FILE", 0)
+    monkeypatch.setattr("mrcnn.io.text._LARGE_FILE", 0)
     assert contents_of(datasets.load(write(tmp_path / "result.json", document, encoding))) == PHOTOS
 
 

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from mrcnn.datasets.images import decode_image, pixels_of, read_header, read_image
+from mrcnn.io.images import decode_image, pixels_of, read_header, read_image
 
 RGB = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 DEEP = np.random.default_rng(1).integers(0, 65536, (24, 40, 5), np.uint16)

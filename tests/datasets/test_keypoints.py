@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from mrcnn import datasets
-from mrcnn.checking import check
 from mrcnn.keypoint_layout import COCO_PERSON
+from mrcnn.training.checking import check
 from tests.support import SHARED
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

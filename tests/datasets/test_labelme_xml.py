@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mrcnn import datasets
-from mrcnn.datasets.format import FORMATS, Document
-from mrcnn.datasets.options import Options
+from mrcnn.datasets.formats.base import FORMATS, Document
+from mrcnn.datasets.records import Options
 from tests.datasets import tool_exports
 from tests.datasets.exports import contents_of, corners, mask_of, write
 from tests.datasets.tool_exports import (

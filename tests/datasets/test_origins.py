@@ -11,7 +11,7 @@ import yaml
 from pycocotools import mask as coco_mask
 
 from mrcnn import datasets
-from mrcnn.datasets.predictions import DESCRIPTION
+from mrcnn.datasets.file_search import DESCRIPTION
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from tests.datasets.exports import write
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mrcnn import datasets
-from mrcnn.media.sources import open_source
+from mrcnn.inference.sources import open_source
 from tests.datasets.exports import HEIGHT, WIDTH, mask_of, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*leave something open")

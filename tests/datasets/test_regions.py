@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from mrcnn import datasets, utils
-from mrcnn.datasets import polygons
+from mrcnn.datasets import regions as polygons
 from mrcnn.datasets.regions import CocoOutline, Outline, Regions, Runs, at_full_size
-from mrcnn.geometry.patches import Patches
-from mrcnn.pipeline.augmentation import Flip, ScaleJitter
-from mrcnn.pipeline.example import load_image_gt
+from mrcnn.loader.augmentation import Flip, ScaleJitter
+from mrcnn.loader.example import load_image_gt
+from mrcnn.structures.patches import Patches
 from tests.datasets import exports
 from tests.support import tiny_config
 

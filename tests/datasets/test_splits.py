@@ -12,7 +12,7 @@ import tifffile
 import yaml
 
 from mrcnn import datasets
-from mrcnn.datasets.splits import divide
+from mrcnn.datasets.splits.dividing import divide
 from tests.datasets.exports import write
 
 pytestmark = pytest.mark.usefixtures("without_warnings")

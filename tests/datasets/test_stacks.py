@@ -10,8 +10,8 @@ from PIL import Image
 from PIL.TiffImagePlugin import ImageFileDirectory_v2 as ImageFileDirectory
 
 from mrcnn import datasets
-from mrcnn.datasets.calibration import read_calibration
-from mrcnn.datasets.stacks import describe_stack
+from mrcnn.io.calibration import read_calibration
+from mrcnn.io.stacks import describe_stack
 from tests.datasets import exports
 from tests.datasets.exports import HEIGHT, WIDTH, mask_of, write
 
@@ -180,7 +180,7 @@ def test_a_plane_is_read_without_the_other_planes_directories(tmp_path, monkeypa
 @pytest.mark.parametrize("how", [{"tile": (16, 32)}, {"rowsperstrip": 7, "byteorder": ">", "predictor": True}])
 def test_pillow_decodes_the_strips_or_tiles_that_tifffile_cannot(tmp_path, monkeypatch, how):
     save_as_ome(tmp_path / "a.tif", pixels := array(3), photometric="minisblack", **how)
-    monkeypatch.setattr("mrcnn.datasets.tiff_pages.can_decode", lambda page: False)
+    monkeypatch.setattr("mrcnn.io.tiff_pages.can_decode", lambda page: False)
     np.testing.assert_array_equal(datasets.read_image(tmp_path / "a.tif", page=2)[..., 0], pixels[2])
 
 

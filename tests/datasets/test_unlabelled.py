@@ -2,8 +2,9 @@
 
 import pytest
 
-from mrcnn import checking, datasets
-from mrcnn.media.sources import open_source
+from mrcnn import datasets
+from mrcnn.inference.sources import open_source
+from mrcnn.training import checking
 from tests.datasets import all_exports, exports, microscopy_exports, tool_exports
 from tests.datasets.exports import scenes, write
 from tests.datasets.reading import PHOTO, details, read

@@ -15,7 +15,7 @@ from scipy import ndimage
 from skimage import draw
 
 from mrcnn import datasets
-from mrcnn.datasets.predictions import DESCRIPTION
+from mrcnn.datasets.file_search import DESCRIPTION
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.datasets.writers.uncertainty import doubt
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mrcnn import cli, datasets
-from mrcnn.datasets.photos import files_under
+from mrcnn.datasets.file_search import files_under
 from tests.datasets.test_writers import AWKWARD, RING, TRIANGLE, Given, detections, via_file
 
 pytestmark = pytest.mark.usefixtures("without_warnings")

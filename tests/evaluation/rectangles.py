@@ -4,7 +4,7 @@ import numpy as np
 
 from mrcnn.datasets import Dataset
 from mrcnn.evaluation.report import evaluate_detector
-from mrcnn.geometry.patches import Patches
+from mrcnn.structures.patches import Patches
 
 SIZE = (120, 200)
 

@@ -10,9 +10,9 @@ from PIL import Image
 
 from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import collect
+from mrcnn.evaluation.html_report import page as report
+from mrcnn.evaluation.html_report.page import write_errors
 from mrcnn.evaluation.report import evaluation_of
-from mrcnn.results.error_report import page as report
-from mrcnn.results.error_report.table import write_errors
 from tests.browser import browser_page
 from tests.evaluation.rectangles import SIZE, Rectangles, random_images, slot
 

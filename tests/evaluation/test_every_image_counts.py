@@ -13,9 +13,9 @@ from mrcnn import datasets
 from mrcnn.evaluation import coco, overlaps
 from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import collect
+from mrcnn.evaluation.html_report.page import write_report
 from mrcnn.evaluation.records import gather
 from mrcnn.evaluation.report import evaluate_detector, evaluation_of
-from mrcnn.results.error_report.page import write_report
 from tests.evaluation.rectangles import Rectangles, random_images, result_of, slot
 
 
@@ -77,7 +77,7 @@ def labelled(folder, names, boxes, size=(120, 200)):
 def test_a_perfect_detector_of_many_objects_scores_one_without_a_stack_of_masks(tmp_path, monkeypatch):
     size, boxes = (900, 1200), [(y, x, y + 12, x + 14) for y in range(0, 900, 45) for x in range(0, 1200, 60)]
     data = datasets.load(labelled(tmp_path, ["tray.png"], boxes, size))
-    monkeypatch.setattr("mrcnn.geometry.patches.Patches.dense", None)
+    monkeypatch.setattr("mrcnn.structures.patches.Patches.dense", None)
     tracemalloc.start()
     collected = collect(data, lambda _: result_of([(box, 1, 0.9) for box in boxes], size))
     result = evaluation_of(collected, 0.5, Analysis(*collected[:3], 0.5))

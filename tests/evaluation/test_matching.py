@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mrcnn.evaluation.matching import compute_ap, compute_ap_range, compute_matches, compute_recall
+from mrcnn.structures.matching import compute_ap, compute_ap_range, compute_matches, compute_recall
 
 
 def strips(spans, class_ids, scores=None, width=100):

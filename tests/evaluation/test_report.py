@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mrcnn import utils
-from mrcnn.drawing import scores
+from mrcnn.evaluation import plots
 from mrcnn.evaluation.report import evaluate_detector
 
 NAMES = ["BG", "_cat $1$", r"dog $\x$", "bird"]
@@ -71,7 +71,7 @@ def test_classes_are_matched_by_name():
 
 
 @pytest.mark.parametrize("found", [[], [(0, 1, 0.9)]])
-@pytest.mark.parametrize("plot", [scores.confusion_matrix, scores.precision_recall_curves])
+@pytest.mark.parametrize("plot", [plots.confusion_matrix, plots.precision_recall_curves])
 def test_plots_show_names_as_they_are(found, plot):
     figure = plot(evaluate_detector(Row(), detector(*found)))
     figure.savefig(io.BytesIO())

@@ -10,9 +10,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mrcnn import datasets
+from mrcnn.datasets.splits.stored import Subset
 from mrcnn.evaluation.report import evaluate_detector
 from mrcnn.training.renumbering import with_class_order
-from mrcnn.training.split import Subset
 from tests.evaluation.rectangles import SIZE, result_of, slot
 from tests.support import SHARED
 

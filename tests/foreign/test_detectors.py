@@ -9,8 +9,8 @@ from mrcnn import utils
 from mrcnn.cli import main
 from mrcnn.datasets import ShapeCorners, Shapes
 from mrcnn.model import MaskRCNN
+from mrcnn.weights.foreign.tensor_files import read_tensor_file
 from mrcnn.weights.published import PUBLISHED, published_name
-from mrcnn.weights.tensor_files import read_tensor_file
 from tests.support import tiny_config, weights_of
 
 pytestmark = pytest.mark.full

@@ -12,14 +12,14 @@ import pytest
 import tensorflow as tf
 
 import mrcnn
-from mrcnn.geometry.borders import Borders
 from mrcnn.inference.limit import InstanceLimitWarning
+from mrcnn.inference.model import counting_of
 from mrcnn.inference.oversize import LargeImageWarning
 from mrcnn.model import MaskRCNN
-from mrcnn.network.ops.duplicates import repeats
+from mrcnn.network.ops.detections import repeats
+from mrcnn.structures.borders import Borders
 from mrcnn.weights.h5 import read_h5
 from mrcnn.weights.stored import Provenance
-from mrcnn.workflows.loaded_model import counting_of
 from tests.support import TRAINED, TRAINED_BY_RECIPE, Data, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

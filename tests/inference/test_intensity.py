@@ -10,11 +10,11 @@ import pytest
 import tensorflow as tf
 
 import mrcnn
-from mrcnn.geometry.intensity import scale_intensity
-from mrcnn.geometry.intensity_scaling import as_scaling
 from mrcnn.inference.export.intensity import scale_in_graph
+from mrcnn.io.pixels.scaling import scale_intensity
+from mrcnn.io.pixels.settings import as_scaling
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN, load_image_gt
-from mrcnn.pipeline.example import ExampleSource
 from tests.support import TRAINED, Data, tiny_config
 
 # A camera with an offset, for which this range gives the 8-bit pixels back.

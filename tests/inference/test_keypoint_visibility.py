@@ -8,12 +8,13 @@ import pytest
 import tensorflow as tf
 
 import mrcnn
-from mrcnn import datasets, recipe
+from mrcnn import datasets
 from mrcnn.cli import main
 from mrcnn.config import validate
 from mrcnn.datasets import ShapeCorners
 from mrcnn.extend import KeypointHead
 from mrcnn.keypoint_layout import make_layout
+from mrcnn.training import recipe
 from mrcnn.training.renumbering import with_class_order
 from mrcnn.utils import compute_overlaps, extract_bboxes, norm_boxes
 from mrcnn.weights.h5 import read_h5

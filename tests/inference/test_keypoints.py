@@ -6,10 +6,10 @@ import tensorflow as tf
 
 from mrcnn.datasets import ShapeCorners
 from mrcnn.evaluation.report import evaluate_detector
+from mrcnn.loader.batches import collate
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import DatasetError, Flip, MaskRCNN, data_generator, evaluate
 from mrcnn.network.heads.keypoint import KeypointHead
-from mrcnn.pipeline.batches import collate
-from mrcnn.pipeline.example import ExampleSource
 from mrcnn.training.feed import step_once
 from mrcnn.utils import extract_bboxes, norm_boxes
 from tests.support import Data, tiny_config, training_step, update_error, weights_of

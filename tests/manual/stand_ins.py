@@ -86,9 +86,9 @@ def keep_mlflow_in(folder: Path) -> None:
 def shrink_training() -> None:
     """Make Config's defaults a tiny network's, and every training one epoch of one step on at most two CPU replicas."""
     os.environ["MRCNN_DEVICE"] = "cpu"
-    from mrcnn.distribute.devices import claim_cpus
     from mrcnn.matterport.mask_rcnn import MaskRCNN
-    from mrcnn.workflows import fine_tuning
+    from mrcnn.network.distribute.devices import claim_cpus
+    from mrcnn.training import train as fine_tuning
 
     claim_cpus(8)
     for name, value in vars(TinyConfig).items():

@@ -6,8 +6,7 @@ import sys
 import tempfile
 import warnings
 
-from mrcnn.compatibility import UntestedStackWarning
-from mrcnn.matrix import ROWS
+from mrcnn.compatibility import ROWS, UntestedStackWarning
 
 
 def is_row(name):

@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from mrcnn.matrix import DEVELOPMENT, ROWS
+from mrcnn.compatibility import DEVELOPMENT, ROWS
 from tests.support import ROOT
 
 

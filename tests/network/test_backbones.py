@@ -9,7 +9,7 @@ import tensorflow as tf
 from mrcnn.datasets import Shapes
 from mrcnn.model import Backbone, MaskRCNN, backbone_names, compute_backbone_shapes, register_backbone
 from mrcnn.network.backbones.applications import APPLICATIONS
-from mrcnn.network.backbones.stages import layers_from_stage
+from mrcnn.network.backbones.declaration import layers_from_stage
 from mrcnn.network.backbones.torch_resnet import GroupedConv
 from mrcnn.network.variables import leaf_layers
 from tests.support import tiny_config

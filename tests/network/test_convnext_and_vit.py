@@ -14,8 +14,7 @@ from mrcnn.model import MaskRCNN, register_backbone
 from mrcnn.network.backbones import backbone_of
 from mrcnn.network.backbones.vit import bicubic_matrix
 from mrcnn.network.variables import flat_variables
-from mrcnn.weights.convnext import ConvNeXtDesign
-from mrcnn.weights.dinov2 import ViTDesign
+from mrcnn.weights.foreign.key_plans import ConvNeXtDesign, ViTDesign
 from tests.support import Data, tiny_config, weights_in, weights_of
 
 NARROW = {"torch_convnext_tiny": ConvNeXtDesign((1, 1, 1, 1), (8, 8, 16, 16)), "dinov2_small": ViTDesign(4, 16, 2)}

@@ -6,14 +6,14 @@ import tensorflow as tf
 
 from mrcnn.conventions import NAMED
 from mrcnn.datasets import ShapeCorners
+from mrcnn.loader.batches import collate
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN, ProposalLayer, compose_image_meta
 from mrcnn.network.heads import box
 from mrcnn.network.ops.bilinear import crop_masks, flatten_maps
 from mrcnn.network.ops.roi_align import pooler_for
 from mrcnn.network.ops.sampling import sample_rois
 from mrcnn.network.variables import flat_variables
-from mrcnn.pipeline.batches import collate
-from mrcnn.pipeline.example import ExampleSource
 from mrcnn.utils import compute_overlaps
 from tests.support import RECIPE, Data, tiny_config
 

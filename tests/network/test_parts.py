@@ -11,11 +11,11 @@ from PIL import Image
 from mrcnn import load
 from mrcnn.cli import main
 from mrcnn.extend import FPN, RPN, Loss, MaskHead, RoiHead, register_part
+from mrcnn.loader.batches import collate
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import DatasetError, MaskRCNN, ScaleJitter
 from mrcnn.network import parts
 from mrcnn.network.variables import flat_variables
-from mrcnn.pipeline.batches import collate
-from mrcnn.pipeline.example import ExampleSource
 from tests.support import TRAINED, Data, tiny_config, weights_of
 
 

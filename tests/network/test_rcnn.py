@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from mrcnn.loader.batches import collate
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN, data_generator
 from mrcnn.network.variables import flat_variables
-from mrcnn.pipeline.batches import collate
-from mrcnn.pipeline.example import ExampleSource
 from tests.support import Data, tiny_config
 
 

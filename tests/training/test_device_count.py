@@ -59,8 +59,8 @@ def test_trained_batch_norm_is_synchronised():
 
 def test_accumulating_takes_the_mean_of_the_batches_gradients(tmp_path):
     """Without momentum or clipping a step is linear in its gradient, so single steps give the answer."""
+    from mrcnn.loader.example import ExampleSource
     from mrcnn.network.variables import flat_variables
-    from mrcnn.pipeline.example import ExampleSource
     from mrcnn.training.feed import step_once
 
     config = tiny_config(GRADIENT_CLIP_NORM=None, GRADIENT_ACCUMULATION_STEPS=3, STEPS_PER_EPOCH=1, LEARNING_MOMENTUM=0)

@@ -9,11 +9,11 @@ import tensorflow as tf
 from benchmarks.gpu_graph import analyse, gpu_kernel
 from mrcnn.datasets import ShapeCorners
 from mrcnn.inference.predictor import Predictor
+from mrcnn.loader.batches import collate
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN
 from mrcnn.network.ops.tensors import roi_count_for
 from mrcnn.network.variables import flat_variables
-from mrcnn.pipeline.batches import collate
-from mrcnn.pipeline.example import ExampleSource
 from mrcnn.training.feed import step_once
 from tests.network.test_gpu_forms import open_specs
 from tests.support import RECIPE, Data, tiny_config, training_step

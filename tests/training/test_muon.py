@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mrcnn.training.muon import orthogonalised
-from mrcnn.training.optimizers import Optimizer, OptimizerOptions
+from mrcnn.training.optimizers import Optimizer, OptimizerOptions, orthogonalised
 
 SHAPES = {
     "fpn_a/kernel": (3, 3, 24, 32),

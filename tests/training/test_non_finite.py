@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from mrcnn.inference.evaluate import evaluate
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import DivergenceError, MaskRCNN
-from mrcnn.network.backbones.tiny import tiny_graph
+from mrcnn.network.backbones.resnet import tiny_graph
 from mrcnn.network.variables import flat_variables
-from mrcnn.pipeline.example import ExampleSource
 from mrcnn.training.feed import step_once
-from mrcnn.workflows.scoring import evaluate
 from tests.support import TRAINED, Data, tiny_config, training_step, weights_in, weights_of
 
 MARK = 999.0

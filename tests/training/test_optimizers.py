@@ -10,8 +10,7 @@ import tensorflow as tf
 from mrcnn.config import LOSS_NAMES, validate
 from mrcnn.model import MaskRCNN
 from mrcnn.training.keras_optimizers import describe_schedule, momentum_of, options_of, rate_of
-from mrcnn.training.optimizers import Optimizer
-from mrcnn.training.schedules import schedule_factor
+from mrcnn.training.optimizers import Optimizer, schedule_factor
 from mrcnn.training.state import OptimizerState
 from mrcnn.weights.h5 import read_training_state
 from tests.support import Data, tiny_config, update_error, weights_in, weights_of

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN
-from mrcnn.network.backbones.tiny import tiny_graph
-from mrcnn.pipeline.example import ExampleSource
+from mrcnn.network.backbones.resnet import tiny_graph
 from mrcnn.training.feed import step_once
 from tests.support import Data, tiny_config, training_step, update_error, weights_of
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from mrcnn import datasets
-from mrcnn.training.split import Division
+from mrcnn.datasets.splits.stored import Division
 from tests.datasets import exports
 from tests.support import Data
 

@@ -77,7 +77,7 @@ def test_a_checkpoint_needs_nothing_else(run):
 
 
 def test_a_function_as_backbone_must_be_passed_again(tmp_path):
-    from mrcnn.network.backbones.tiny import tiny_graph
+    from mrcnn.network.backbones.resnet import tiny_graph
 
     def my_backbone(image, stage5, train_bn):
         return tiny_graph(image, train_bn)

@@ -12,10 +12,10 @@ from safetensors.numpy import save
 import mrcnn
 from mrcnn.cli import main
 from mrcnn.model import MaskRCNN
+from mrcnn.training.run_config import read_config
 from mrcnn.weights import downloads, published
+from mrcnn.weights.foreign.torchvision import convert_detector
 from mrcnn.weights.sources import open_weights
-from mrcnn.weights.torchvision_detector import convert_detector
-from mrcnn.workflows.run_config import read_config
 from tests.support import TRAINED, Data, tiny_config, weights_in
 from tests.weights.test_downloads import server  # noqa: F401
 from tests.weights.test_sources import resnet

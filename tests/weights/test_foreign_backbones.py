@@ -6,9 +6,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from mrcnn.weights.convnext import ConvNeXtDesign, convnext_plan
-from mrcnn.weights.dinov2 import ViTDesign, dinov2_plan
-from mrcnn.weights.foreign_backbones import CONVNEXT, DINOV2, convert_backbone
+from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2, convert_backbone
+from mrcnn.weights.foreign.key_plans import ConvNeXtDesign, ViTDesign, convnext_plan, dinov2_plan
 from mrcnn.weights.sources import open_weights
 
 

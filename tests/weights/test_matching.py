@@ -5,8 +5,7 @@ import ast
 import numpy as np
 import pytest
 
-from mrcnn.weights.matching import match_weights
-from mrcnn.weights.report import LoadReport
+from mrcnn.weights.matching import LoadReport, match_weights
 from mrcnn.weights.stored import StoredWeights
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from mrcnn.weights.foreign.tensor_files import read_tensor_file
 from mrcnn.weights.sniffing import sniff
 from mrcnn.weights.sources import open_weights
-from mrcnn.weights.tensor_files import read_tensor_file
 
 
 class Call:

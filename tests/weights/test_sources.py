@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from mrcnn.weights.foreign.resnet import convert_torch_resnet
 from mrcnn.weights.h5 import write_h5
 from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored import StoredWeights
-from mrcnn.weights.torch_resnet import convert_torch_resnet
 
 
 def resnet(depths=(2, 2, 2, 2), bottleneck=False, widen=1, groups=1):

@@ -1,22 +1,82 @@
-"""COCO's JSON, as COCO, CVAT, Roboflow, Label Studio, LabelMe and VIA write it."""
+"""COCO's JSON, as COCO, CVAT, Roboflow, Label Studio, LabelMe and VIA write it.
+
+The keypoints of a COCO file. Categories with points of other names get places of their own in one layout.
+
+COCO's JSON with polygons, laid out as COCO's own download and CVAT's import are.
+"""
 
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from mrcnn.datasets import limits, polygons
+from mrcnn.datasets import regions
 from mrcnn.datasets.box_faults import are_corners
-from mrcnn.datasets.coco_keypoints import PointReader
-from mrcnn.datasets.format import Document, Format, Rank
+from mrcnn.datasets.dataset import checked_points
+from mrcnn.datasets.file_search import split_named
 from mrcnn.datasets.formats import cvat
-from mrcnn.datasets.holes import cut_holes
-from mrcnn.datasets.photos import split_named
+from mrcnn.datasets.formats.base import Document, Format, Rank, cut_holes
+from mrcnn.datasets.formats.cvat import EXPORT_ADVICE
 from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
 from mrcnn.datasets.regions import CocoOutline, CocoRuns, Holed, Outline, Part, extent_of
-from mrcnn.datasets.text import LazyList
+from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
+from mrcnn.datasets.writers.writer import Writer, json_list, json_text, write_text
+from mrcnn.io import limits
+from mrcnn.io.text import LazyList
+from mrcnn.keypoint_layout import KeypointLayout, make_layout
+from mrcnn.structures.patches import run_lengths
+
+
+class PointReader:
+    def __init__(self, categories: Mapping[Any, dict[str, Any]]) -> None:
+        """`categories` has the file's entries by id."""
+        self._names: list[str] = []
+        self._places: dict[Any, list[int]] = {}
+        self._bones: list[tuple[int, int]] = []
+        self._unnamed = 0
+        for key, entry in categories.items():
+            if isinstance(names := entry.get("keypoints"), list) and names:
+                self._add_category(key, list(map(as_text, names)), entry.get("skeleton"))
+
+    def _add_category(self, key: Any, names: list[str], skeleton: Any) -> None:
+        if len({*names, *self._names}) > limits.MOST_KEYPOINTS or len(names) > limits.MOST_KEYPOINTS:
+            raise ValueError(f"the categories have more keypoints than the limit of {limits.MOST_KEYPOINTS:,}")
+        names = [name if names.count(name) == 1 else f"{name} {index}" for index, name in enumerate(names, 1)]
+        self._names += [name for name in names if name not in self._names]
+        places = self._places[key] = [self._names.index(name) for name in names]
+        bones = [x for x in skeleton if isinstance(x, list) and len(x) == 2] if isinstance(skeleton, list) else []
+        # COCO counts from 1, and some tools from 0.
+        numbered = dict(enumerate(places, 0 if any(0 in bone for bone in bones) else 1))
+        known = list(numbered)
+        self._bones += [(numbered[a], numbered[b]) for a, b in bones if a in known and b in known]
+
+    def layout(self) -> KeypointLayout | None:
+        if self._names:
+            return make_layout(len(self._names), self._names, skeleton=list(dict.fromkeys(self._bones)) or None)
+        return KeypointLayout(self._unnamed) if self._unnamed else None
+
+    def read(self, values: Any, category: Any) -> np.ndarray:
+        """float32 [K, 3]. Raises ValueError, with the end of a sentence."""
+        try:
+            given = np.array(values, np.float32).reshape(-1, 3)
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError(f'should have triples of numbers as its "keypoints", not {reprlib.repr(values)}') from None
+        if len(given) > limits.MOST_KEYPOINTS:
+            raise ValueError(f"has {len(given):,} keypoints, and the limit is {limits.MOST_KEYPOINTS:,}")
+        if not self._names:
+            self._unnamed = self._unnamed or len(given)
+        places = self._places.get(category, range(self._unnamed))
+        points = np.zeros((len(self._names) or self._unnamed, 3), np.float32)
+        # Some tools write a row of zeros for every object.
+        if given[:, 2].any():
+            if len(given) != len(places):
+                raise ValueError(f"has {len(given)} keypoints, and its category has {len(places)}")
+            points[places] = checked_points(given)
+        return points
+
 
 _BACKGROUND_NAMES = ("_background_", "__background__", "background", "bg")
 HOLE_NAMES = ("_background_", "__background__")  # LabelMe and ISAT draw holes as shapes of these classes.
@@ -206,7 +266,62 @@ def _add_stated(instance: Instance, entry: dict[str, Any]) -> None:
 def _box(value: Any, degrees: Any) -> Outline:
     if not isinstance(value, list) or len(value) != 4:
         raise ValueError(f'should have a "segmentation", or four numbers as its "bbox", not {reprlib.repr(value)}')
-    corners = polygons.rectangle(*Outline(value).points)
+    corners = regions.rectangle(*Outline(value).points)
     if degrees and isinstance(degrees, int | float) and abs(degrees) <= 360:
-        corners = polygons.rotated(corners, degrees, corners.mean(0))
+        corners = regions.rotated(corners, degrees, corners.mean(0))
     return CocoOutline.through(corners)
+
+
+_NO_SPLIT = "default"  # CVAT's word
+
+
+class CocoWriter(Writer):
+    any_pixels = holds_crowds = holds_keypoints = True
+    reserved_names = HOLE_NAMES
+
+    def start(self) -> None:
+        self._images, self._annotations = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+        self._image_id = self._annotation_id = self._crowds = 0
+
+    def photo_folder(self, split: str) -> Path:
+        return super().photo_folder(split or _NO_SPLIT)
+
+    def add(self, image: LabelledImage) -> None:
+        self._image_id += 1
+        entry = {"id": self._image_id, "file_name": image.name, "height": image.size[0], "width": image.size[1]}
+        self._images[image.split].append(json_text(entry))
+        for each in image.objects:
+            self._annotation_id += 1
+            ids = {"id": self._annotation_id, "image_id": self._image_id, "category_id": each.class_id}
+            self._annotations[image.split].append(json_text(ids | self._annotation(each)))
+
+    def _annotation(self, each: LabelledObject) -> dict[str, object]:
+        x1, y1, x2, y2 = each.box
+        entry: dict[str, object] = {"bbox": numbers(np.array([x1, y1, x2 - x1, y2 - y1])), "area": each.area}
+        entry["iscrowd"] = int(each.crowd)
+        if each.crowd:
+            self._crowds += 1
+            entry["segmentation"] = run_lengths(each.image_size, *each.mask)
+        else:
+            entry["segmentation"] = [] if each.only_box else list(map(numbers, self.outlines(each)))
+        if self.layout:
+            points = np.zeros((self.layout.count, 3)) if each.keypoints is None else each.keypoints
+            entry |= {"keypoints": numbers(points), "num_keypoints": int(np.count_nonzero(points[:, 2]))}
+        return entry if each.score is None else entry | {"score": each.score}
+
+    def finish(self) -> str:
+        points: dict[str, object] = {}
+        if self.layout:
+            points["keypoints"] = list(self.layout.names or map(str, range(self.layout.count)))
+            points["skeleton"] = [[a + 1, b + 1] for a, b in self.layout.skeleton or ()]
+        categories = [{"id": n, "name": name, "supercategory": "", **points} for n, name in enumerate(self.classes, 1)]
+        for split, images in self._images.items():
+            text = f'{{"info":{{}},"licenses":[],\n"categories":{json_list(map(json_text, categories))},\n'
+            text += f'"images":{json_list(images)},\n"annotations":{json_list(self._annotations[split])}}}\n'
+            write_text(self.folder / "annotations" / f"instances_{split or _NO_SPLIT}.json", text)
+        if self._crowds or self.layout:
+            return "The COCO files are in annotations/. Do not correct them in CVAT, which loses crowds and keypoints."
+        return (
+            'The COCO files are in annotations/. For CVAT, zip annotations/ and images/, and import "COCO 1.0". '
+            + EXPORT_ADVICE
+        )

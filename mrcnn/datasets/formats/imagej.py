@@ -12,14 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mrcnn.datasets import archives, limits
-from mrcnn.datasets.format import Document, Format, Rank
-from mrcnn.datasets.nearby_images import LAST_WORD, NamedLabels, NearbyImages, Plane, Tallied
-from mrcnn.datasets.options import argument
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, files_under, fold, holds_images, split_named
+from mrcnn.datasets.file_search import IMAGE_SUFFIXES, files_under, fold, holds_images, split_named
+from mrcnn.datasets.formats.base import Document, Format, Rank
+from mrcnn.datasets.formats.pairing import LAST_WORD, NamedLabels, NearbyImages, Plane, Tallied
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Found, Instance, Listing, as_text, blaming
-from mrcnn.datasets.stacks import Stack, describe_stack
+from mrcnn.datasets.records import Annotations, Found, Instance, Listing, argument, as_text, blaming
+from mrcnn.io import archives, limits
+from mrcnn.io.stacks import Stack, describe_stack
 
 _ARGUMENT = argument("class_attribute")
 _COUNTER = re.compile(r"[-_. ]*\d+$")

@@ -4,9 +4,8 @@ from pathlib import PureWindowsPath
 
 import msgspec
 
-from mrcnn.datasets.format import Document, FilePerPhoto
-from mrcnn.datasets.holes import cut_holes
-from mrcnn.datasets.photos import fold
+from mrcnn.datasets.file_search import fold
+from mrcnn.datasets.formats.base import Document, FilePerPhoto, cut_holes
 from mrcnn.datasets.records import Instance, Photo, as_text, converted, coordinates, stated_size
 from mrcnn.datasets.regions import Outline
 

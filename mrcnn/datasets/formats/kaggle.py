@@ -12,14 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mrcnn.datasets import limits
-from mrcnn.datasets.format import Document, Format
-from mrcnn.datasets.options import argument
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, MASK_FOLDERS, files_under, fold, split_named
+from mrcnn.datasets.file_search import IMAGE_SUFFIXES, MASK_FOLDERS, files_under, fold, split_named
+from mrcnn.datasets.formats.base import Document, Format
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, stated_size
+from mrcnn.datasets.records import Annotations, Instance, Photo, argument, as_text, stated_size
 from mrcnn.datasets.regions import Runs
-from mrcnn.datasets.text import read_text
+from mrcnn.io import limits
+from mrcnn.io.text import read_text
 
 # Columns by `_plain` name, the likeliest first.
 _RUNS = ("encodedpixels", "rlemask", "maskrle", "rle")

@@ -1,23 +1,23 @@
-"""A label image for each photo, in masks/ or the like beside images/."""
+"""A label image for each photo, in masks/ or the like beside images/.
 
+objects.csv, which gives the class of each value in a folder of label images.
+
+One integer TIFF for each image, and a table of the objects' classes.
+"""
+
+import csv
+import io
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 from skimage import measure
 
-from mrcnn.datasets.class_table import names_by_value
-from mrcnn.datasets.format import Format, Rank
-from mrcnn.datasets.images import read_planes
-from mrcnn.datasets.label_pictures import BRUSH_EXPORT, as_labels, objects_in, read_labels
-from mrcnn.datasets.mask_pixels import drawn_on_white
-from mrcnn.datasets.object_table import ObjectTable, table_in
-from mrcnn.datasets.options import argument
-from mrcnn.datasets.pairing import pair_up
-from mrcnn.datasets.photos import (
+from mrcnn.datasets.file_search import (
     IMAGE_SUFFIXES,
     MASK_FOLDERS,
     by_split,
@@ -27,10 +27,71 @@ from mrcnn.datasets.photos import (
     holds_only_results,
     split_named,
 )
+from mrcnn.datasets.formats.base import Format, Rank
+from mrcnn.datasets.formats.label_pictures import BRUSH_EXPORT, as_labels, names_by_value, objects_in, read_labels
+from mrcnn.datasets.formats.pairing import pair_up
+from mrcnn.datasets.mask_pixels import drawn_on_white
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Found, Instance, Listing, Photo
+from mrcnn.datasets.records import Annotations, Found, Instance, Listing, Photo, argument, as_text
 from mrcnn.datasets.regions import Runs
-from mrcnn.datasets.stacks import Stack, describe_stack
+from mrcnn.datasets.writers.objects import LabelledImage
+from mrcnn.datasets.writers.writer import Writer
+from mrcnn.io.images import read_planes
+from mrcnn.io.markup import csv_text
+from mrcnn.io.stacks import Stack, describe_stack
+from mrcnn.io.text import read_text
+
+FILE = "objects.csv"
+_COLUMNS = ("image", "id", "class_id", "class", "score")
+Row = tuple[str, int, int, str, float | None]
+
+
+@dataclass
+class ObjectTable:
+    file: Path
+    classes: dict[int, str]
+    objects: dict[tuple[str, int], str]  # classes by the image's folded name and the value
+
+
+def write(path: Path, rows: Sequence[Row], classes: Sequence[str]) -> None:
+    """Each of `classes` that has no object gets a line without an image and an id."""
+    used = {class_id for _, _, class_id, _, _ in rows}
+    unused = [("", None, class_id, name, None) for class_id, name in enumerate(classes, 1) if class_id not in used]
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(_COLUMNS)
+        table.writerows([csv_text(x) if isinstance(x, str) else x for x in row] for row in (*rows, *unused))
+
+
+def table_in(*folders: Path) -> ObjectTable | None:
+    """The first in these folders. A file of that name with other columns is something else."""
+    for file in filter(None, (child(folder, FILE) for folder in folders)):
+        text = read_text(file)
+        # A spreadsheet may have saved it with another delimiter.
+        delimiter = max(",;\t", key=text.partition("\n")[0].count)
+        rows = csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, restval="")
+        if set(_COLUMNS[:4]) <= set(rows.fieldnames or ()):
+            return _read(file, rows)
+    return None
+
+
+def _read(file: Path, rows: "csv.DictReader[str]") -> ObjectTable:
+    objects, ids = dict[tuple[str, int], str](), dict[str, int]()
+    for row in (row for row in rows if any(row.values())):
+        name, value, class_id = as_text(_unquoted(row["class"])), row["id"].strip(), row["class_id"].strip()
+        if not name or not (value.isdecimal() or not value + row["image"].strip()):
+            raise ValueError(f"{file}: line {rows.line_num} should have a whole number as its id, and a class.")
+        if value and objects.setdefault((fold(_unquoted(row["image"])), int(value)), name) != name:
+            raise ValueError(f"{file}: line {rows.line_num} gives an object a second class. Delete one of the lines.")
+        if class_id.isdecimal():
+            ids.setdefault(name, int(class_id))
+    # The name counts, and the number only keeps the classes' order.
+    return ObjectTable(file, dict(enumerate(sorted(ids, key=ids.__getitem__), 1)), objects)
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:] if cell[1:] and csv_text(cell[1:]) == cell else cell
+
 
 _ARGUMENT = argument("label_values")
 
@@ -204,3 +265,44 @@ def _class_of(value: int, classes: dict[int, str], distinct: int, photo: Photo) 
             f'Add the class, or set {_ARGUMENT} to "objects" if each value is one object.'
         )
     return classes[value]
+
+
+_RULE = "A pixel has one value: that of the more confident object or, without scores, of the smaller"
+_COVERED = f"object(s) lost pixels to others that overlap them. {_RULE}"
+_HIDDEN = "object(s) are wholly covered by others, and are in no label image"
+
+
+class LabelImageWriter(Writer):
+    any_pixels = True
+
+    def start(self) -> None:
+        self._rows: list[Row] = []
+
+    def add(self, image: LabelledImage) -> None:
+        import tifffile  # late, as few datasets need it
+
+        highest = max((each.number for each in image.objects), default=0)
+        labels = np.zeros(image.size, np.uint16 if highest < 2**16 else np.uint32)
+        values = set[int]()
+        # Among equal scores the earlier wins, as detections are listed by their unrounded scores.
+        for each in sorted(image.objects, key=lambda x: (0, -x.score) if x.score is not None else (-1, x.area)):
+            top, left, pixels = each.mask
+            window = labels[top : top + pixels.shape[0], left : left + pixels.shape[1]]
+            free = pixels & (window == 0)
+            window[free] = each.number
+            if free.any():
+                values.add(each.number)
+            self.notes[_COVERED if free.any() else _HIDDEN] += not np.array_equal(free, pixels)
+        path = self.folder / "masks" / image.split / f"{image.stem}.tif"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(path, labels, photometric="minisblack", compression="zlib")
+        # A hidden object has no line, or one that is painted later with its value would get its class.
+        shown = (each for each in image.objects if each.number in values)
+        self._rows += [(image.name, x.number, x.class_id, self.class_of(x), x.score) for x in shown]
+
+    def finish(self) -> str:
+        write(self.folder / FILE, self._rows, self.classes)
+        return (
+            "Open a file of masks/ as labels over its image, in napari or Fiji, and save it in place. "
+            f"{FILE} has the class of each value."
+        )

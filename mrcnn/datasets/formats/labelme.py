@@ -1,6 +1,10 @@
-"""LabelMe's JSON, one file for each photo, which AnyLabeling and X-AnyLabeling write too."""
+"""LabelMe's JSON, one file for each photo, which AnyLabeling and X-AnyLabeling write too.
+
+LabelMe's JSON, one file beside each photo.
+"""
 
 import base64
+import json
 import reprlib
 from collections import defaultdict
 from collections.abc import Hashable
@@ -10,15 +14,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from mrcnn.datasets import polygons
+from mrcnn.datasets import regions
 from mrcnn.datasets.box_faults import BORDER_SLACK
-from mrcnn.datasets.format import Document, FilePerPhoto, Rank
-from mrcnn.datasets.holes import cut_holes
-from mrcnn.datasets.images import decode_image
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, names_listed_in
+from mrcnn.datasets.file_search import IMAGE_SUFFIXES, names_listed_in
+from mrcnn.datasets.formats.base import Document, FilePerPhoto, Rank, cut_holes
 from mrcnn.datasets.records import Annotations, Found, Instance, Photo, as_text, stated_size
 from mrcnn.datasets.regions import Bitmap, Outline, Part, extent_of
-from mrcnn.datasets.text import read_json
+from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
+from mrcnn.datasets.writers.writer import GROUPED, Writer, write_text
+from mrcnn.io.images import decode_image
+from mrcnn.io.text import read_json
 
 _IGNORED, _BACKGROUND = NOT_OBJECTS = ("__ignore__", "_background_")
 _BY_FOUR_CORNERS = ("rectangle", "rotation", "oriented_rectangle", "quadrilateral")
@@ -136,7 +141,7 @@ def _parts(shape: dict[str, Any], photo: Photo) -> list[Part]:
         corners = outline.vertices()
         (x, y), across, down = corners.mean(0), corners[1] - corners[0], corners[3] - corners[0]
         radii, angle = (np.hypot(*across) / 2, np.hypot(*down) / 2), np.arctan2(across[1], across[0])
-        return [Outline.through(polygons.ellipse(x, y, *radii, angle))]
+        return [Outline.through(regions.ellipse(x, y, *radii, angle))]
     if kind not in ("rectangle", "circle", "mask") or len(points) != 2:
         raise ValueError(f"should be a polygon, or a rectangle, circle or mask of two points, not this {kind!r}")
     first, second = outline.vertices()
@@ -145,5 +150,52 @@ def _parts(shape: dict[str, Any], photo: Photo) -> list[Part]:
         return [Bitmap.of(patch, int(first[1]), int(first[0]))]
     if kind == "circle":
         radius = float(np.hypot(*(second - first)))
-        return [Outline.through(polygons.ellipse(first[0], first[1], radius, radius))]
-    return [Outline.through(polygons.rectangle(*first, *(second - first)))]
+        return [Outline.through(regions.ellipse(first[0], first[1], radius, radius))]
+    return [Outline.through(regions.rectangle(*first, *(second - first)))]
+
+
+_VERSION = "5.0.1"  # of the files' layout
+
+
+class LabelMeWriter(Writer):
+    reserved_names = NOT_OBJECTS
+
+    def start(self) -> None:
+        self._splits: dict[str, None] = {}
+
+    def photo_folder(self, split: str) -> Path:
+        return self.folder / split
+
+    def add(self, image: LabelledImage) -> None:
+        self._splits[image.split] = None
+        document: dict[str, object] = {
+            "version": _VERSION,
+            "flags": {},
+            "shapes": [shape for each in image.objects for shape in self._shapes(each)],
+            "imagePath": image.name,
+            "imageData": None,
+            "imageHeight": image.size[0],
+            "imageWidth": image.size[1],
+        }
+        write_text(self.photo_folder(image.split) / f"{image.stem}.json", json.dumps(document, indent=2) + "\n")
+
+    def _shapes(self, each: LabelledObject) -> list[dict[str, object]]:
+        outlines = [np.reshape(each.box, (2, 2))] if each.only_box else self.outlines(each)
+        self.notes[GROUPED] += len(outlines) > 1
+        return [
+            {
+                "label": self.class_of(each),
+                "points": list(map(numbers, outline)),
+                "group_id": each.number if len(outlines) > 1 else None,
+                "description": "" if each.score is None else f"score {each.score:.2f}",
+                "shape_type": "rectangle" if each.only_box else "polygon",
+                "flags": {},
+            }
+            for outline in outlines
+        ]
+
+    def finish(self) -> str:
+        for split in self._splits:
+            write_text(self.photo_folder(split) / "labels.txt", "".join(f"{name}\n" for name in self.classes))
+        where = "that folder" if "" in self._splits else "a split's folder"
+        return f"In {where}, run `labelme . --labels labels.txt`. It saves your corrections in place."

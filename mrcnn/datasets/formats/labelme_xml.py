@@ -6,12 +6,10 @@ from collections import defaultdict
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from mrcnn.datasets.format import Document, FilePerPhoto, Rank
+from mrcnn.datasets.file_search import IMAGE_SUFFIXES, child, files_under, fold
+from mrcnn.datasets.formats.base import Document, FilePerPhoto, Rank, add_grouped, cut_holes, results_for_folders
 from mrcnn.datasets.formats.cvat import BACKGROUND
 from mrcnn.datasets.formats.voc import is_labelme
-from mrcnn.datasets.grouping import add_grouped, results_for_folders
-from mrcnn.datasets.holes import cut_holes
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, child, files_under, fold
 from mrcnn.datasets.records import Found, Instance, Photo, as_text, coordinates, stated_size
 from mrcnn.datasets.regions import Box, MaskFile, Outline, Part
 

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from mrcnn.datasets.format import Format, Rank
-from mrcnn.datasets.mask_pixels import drawn_on_white
-from mrcnn.datasets.photos import (
+from mrcnn.datasets.file_search import (
     IMAGE_SUFFIXES,
     child,
     contents,
@@ -13,6 +11,8 @@ from mrcnn.datasets.photos import (
     subfolders,
     with_suffix,
 )
+from mrcnn.datasets.formats.base import Format, Rank
+from mrcnn.datasets.mask_pixels import drawn_on_white
 from mrcnn.datasets.records import Found, Instance, Listing, Photo
 from mrcnn.datasets.regions import MaskFile
 

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mrcnn.datasets.format import Rank
+from mrcnn.datasets.file_search import IMAGE_SUFFIXES, contents, files_under, fold, split_named, subfolders, with_suffix
+from mrcnn.datasets.formats.base import Rank
 from mrcnn.datasets.formats.label_images import LabelImages
-from mrcnn.datasets.label_pictures import LOSSY_SUFFIXES, look_like_labels
-from mrcnn.datasets.options import argument
-from mrcnn.datasets.pairing import is_photo_word, mask_word_in, pair_up, stem_of
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, contents, files_under, fold, split_named, subfolders, with_suffix
+from mrcnn.datasets.formats.label_pictures import LOSSY_SUFFIXES, look_like_labels
+from mrcnn.datasets.formats.pairing import is_photo_word, mask_word_in, pair_up, stem_of
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Found
+from mrcnn.datasets.records import Found, argument
 
 _MOST_FOLDERS = 64  # more are a folder for each photo or video, and not for each kind of picture
 _OWN_ENDING = re.compile(r"(.+)([-_. ][a-z]+[-_. ][a-z]+)")

@@ -11,8 +11,8 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
-from mrcnn.datasets.format import Document, FilePerPhoto
-from mrcnn.datasets.nearby_images import NamedLabels, NearbyImages, Plane, Tallied, bounds_of
+from mrcnn.datasets.formats.base import Document, FilePerPhoto
+from mrcnn.datasets.formats.pairing import NamedLabels, NearbyImages, Plane, Tallied, bounds_of
 from mrcnn.datasets.records import Annotations, Found, Instance, as_text, converted
 from mrcnn.datasets.regions import Outline, Part, Rings
 

@@ -14,10 +14,9 @@ import cv2
 import msgspec
 import numpy as np
 
-from mrcnn.datasets.format import Document, FilePerPhoto
-from mrcnn.datasets.grouping import add_grouped, results_for_folders
-from mrcnn.datasets.label_pictures import PNG_SIGNATURE, opaque_pixels
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, child, contents, subfolders, with_suffix
+from mrcnn.datasets.file_search import IMAGE_SUFFIXES, child, contents, subfolders, with_suffix
+from mrcnn.datasets.formats.base import Document, FilePerPhoto, add_grouped, results_for_folders
+from mrcnn.datasets.formats.label_pictures import PNG_SIGNATURE, opaque_pixels
 from mrcnn.datasets.records import (
     Found,
     Instance,

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from mrcnn.datasets import undecodable
-from mrcnn.datasets.format import Document, Format, Rank
+from mrcnn.datasets import sanitizing
+from mrcnn.datasets.file_search import MASK_FOLDERS, child, files_under, fold, holds_images, names_in
+from mrcnn.datasets.formats.base import Document, Format, Rank
 from mrcnn.datasets.formats.label_images import LabelImages
-from mrcnn.datasets.label_pictures import BRUSH_EXPORT
-from mrcnn.datasets.photos import MASK_FOLDERS, child, files_under, fold, holds_images, names_in
+from mrcnn.datasets.formats.label_pictures import BRUSH_EXPORT
 from mrcnn.datasets.records import Found
 
 
@@ -82,9 +82,9 @@ class UnreadFile(Format):
     def read_layout(self) -> Found:
         """Label files are found through their photos, so they go unseen if no photo can be decoded."""
         photos = child(self.source, "images") or self.source
-        files = [] if holds_images(photos) else files_under(photos, *undecodable.KINDS_BY_SUFFIX)
+        files = [] if holds_images(photos) else files_under(photos, *sanitizing.KINDS_BY_SUFFIX)
         if files and (child(self.source, *MASK_FOLDERS) or any(child(x.parent, f"{x.stem}.txt") for x in files)):
-            raise ValueError(f"{undecodable.refusal(files[0])} Do the same for all {len(files)} such photo(s).")
+            raise ValueError(f"{sanitizing.refusal(files[0])} Do the same for all {len(files)} such photo(s).")
         return []
 
 

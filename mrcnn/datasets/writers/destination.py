@@ -5,11 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mrcnn.datasets.photos import IMAGE_SUFFIXES, files_under
-from mrcnn.datasets.predictions import COCO_FILE, holds_predictions
-from mrcnn.outputs.folder import OutputFolder
-from mrcnn.outputs.manifest import digest
-from mrcnn.outputs.written import DATASET, written_files
+from mrcnn.datasets.file_search import COCO_FILE, IMAGE_SUFFIXES, files_under, holds_predictions
+from mrcnn.io.outputs.folder import OutputFolder
+from mrcnn.io.outputs.manifest import DATASET, digest, written_files
 
 
 def check_destination(out: Path, sources: Sequence[Path]) -> None:

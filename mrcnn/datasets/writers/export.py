@@ -1,30 +1,72 @@
-"""From any dataset to a folder in a labelling tool's format."""
+"""From any dataset to a folder in a labelling tool's format.
+
+What `write` returns.
+"""
 
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from mrcnn.datasets import origins
+import numpy as np
+
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_boxes_alone
 from mrcnn.datasets.dataset import Dataset, with_images
-from mrcnn.datasets.image_names import name_of
+from mrcnn.datasets.file_search import split_named
+from mrcnn.datasets.formats.coco import CocoWriter
+from mrcnn.datasets.formats.cvat import CvatWriter
+from mrcnn.datasets.formats.label_images import LabelImageWriter
+from mrcnn.datasets.formats.label_studio import LabelStudioWriter
+from mrcnn.datasets.formats.labelme import LabelMeWriter
+from mrcnn.datasets.formats.via import ViaWriter
+from mrcnn.datasets.formats.yolo import YoloWriter
 from mrcnn.datasets.loading import PATHS, Paths, as_paths, choose_split, load_splits
-from mrcnn.datasets.photos import split_named
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.sources import UNSPLIT
-from mrcnn.datasets.splits import Sides, divide, keep_apart
-from mrcnn.datasets.writers import WRITTEN_FORMATS, destination, names, photos, uncertainty
-from mrcnn.datasets.writers.coco import CocoWriter
-from mrcnn.datasets.writers.cvat import CvatWriter
-from mrcnn.datasets.writers.label_images import LabelImageWriter
-from mrcnn.datasets.writers.label_studio import LabelStudioWriter
-from mrcnn.datasets.writers.labelme import LabelMeWriter
+from mrcnn.datasets.splits import origins
+from mrcnn.datasets.splits.dividing import Sides, divide, keep_apart
+from mrcnn.datasets.splits.thumbnails import name_of
+from mrcnn.datasets.writers import WRITTEN_FORMATS, destination, photos, uncertainty
+from mrcnn.datasets.writers import photos as names
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, objects_of
-from mrcnn.datasets.writers.via import ViaWriter
 from mrcnn.datasets.writers.writer import Writer
-from mrcnn.datasets.writers.written import Written
-from mrcnn.datasets.writers.yolo import YoloWriter
+
+_IMAGES_SHOWN = 5
+
+
+@dataclass
+class Written:
+    """An export. Print it for a summary.
+
+    Attributes:
+        files: each photo's path in the export, in the order of the data.
+        notes: what the format could not hold, and what was done about it.
+        advice: how to open the export in its tool.
+        vertex_counts: of each object that was written as polygons.
+        least_sure: the images that a model labelled, by their names in the export, the least sure first.
+    """
+
+    folder: Path
+    format: str
+    files: list[Path] = field(default_factory=list, repr=False)
+    objects: int = 0
+    notes: list[str] = field(default_factory=list)
+    advice: str = ""
+    vertex_counts: list[int] = field(default_factory=list, repr=False)
+    least_sure: list[uncertainty.Unsure] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        lines = [f"Wrote {len(self.files)} image(s) and {self.objects} object(s) as {self.format} to {self.folder}"]
+        if counts := self.vertex_counts:
+            lines.append(f"  Outlines have a median of {np.median(counts):.0f} vertices, and at most {max(counts)}.")
+        lines += [f"  {note}" for note in self.notes]
+        lines.append(self.advice)
+        if self.least_sure:
+            lines.append(f"Label these first, as the model is least sure of them. {uncertainty.FILE} ranks all.")
+            lines += [f"  {image}" for image in self.least_sure[:_IMAGES_SHOWN]]
+        return "\n".join(lines)
+
 
 Data = Paths | Dataset | Mapping[str, Dataset]
 _Entry = tuple[str, Dataset, int]  # a split's name, its dataset and an image id

@@ -7,12 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_boxes_alone, has_keypoints
-from mrcnn.datasets.dataset import Dataset, describe_image
-from mrcnn.datasets.keypoints import read_keypoints
+from mrcnn.datasets.dataset import Dataset, describe_image, read_keypoints
 from mrcnn.datasets.regions import Box, Outline, Part, at_full_size
 from mrcnn.datasets.writers import tracing
 from mrcnn.datasets.writers.tracing import Piece
-from mrcnn.geometry.patches import Patches, Placed
+from mrcnn.structures.patches import Patches, Placed
 
 # A source's own polygons are traced again if, as the tools fill them, they are further than this from its mask.
 _LEAST_OWN_IOU = 0.9

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from mrcnn.datasets import polygons
+from mrcnn.datasets import regions
 from mrcnn.datasets.regions import CocoOutline, Outline, Regions, at_full_size
-from mrcnn.geometry.patches import Placed
+from mrcnn.structures.patches import Placed
 
 # The outline of one piece, and then those of its holes. Each is float [V, (x, y)] in pixels.
 Piece = list[np.ndarray]
@@ -115,7 +115,7 @@ def iou(first: Placed, second: Placed) -> float:
 
 def is_ellipse(outline: np.ndarray) -> bool:
     """Whether it is what `polygons.ellipse` makes, whose many vertices nobody drew."""
-    if len(outline) < len(polygons.ellipse(0, 0, 0, 0)):
+    if len(outline) < len(regions.ellipse(0, 0, 0, 0)):
         return False
     radii = outline - outline.mean(0)
     neighbours = np.roll(radii, 1, 0) + np.roll(radii, -1, 0)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mrcnn.files import atomic_path
-from mrcnn.markup import csv_text
+from mrcnn.io.files import atomic_path
+from mrcnn.io.markup import csv_text
 
 FILE = "label_next.csv"
 

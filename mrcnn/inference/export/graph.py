@@ -3,12 +3,12 @@
 import tensorflow as tf
 
 from mrcnn.conventions import conventions_of
-from mrcnn.geometry.borders import BOX_REACH, BOX_SHARE, MASK_REACH
 from mrcnn.inference.counting import REPEATS, Rules
 from mrcnn.inference.export.molding import anchors_for, mold
 from mrcnn.network.crowds import CAPPED
 from mrcnn.network.ops.bilinear import blending
 from mrcnn.network.rcnn import RCNN
+from mrcnn.structures.borders import BOX_REACH, BOX_SHARE, MASK_REACH
 
 
 def _stretching(start: tf.Tensor, end: tf.Tensor, length: tf.Tensor, cells: int) -> tf.Tensor:

@@ -3,17 +3,9 @@
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.geometry.blank_frames import ROUNDING, STEP_LENGTH, STEP_PERCENTILES, Statistics, keeping_blank
-from mrcnn.geometry.intensity_scaling import IntensityScaling
-from mrcnn.geometry.pixel_levels import (
-    COPY_WHITES,
-    FAULTY_RANGE,
-    GRID_SIDE,
-    OVERSHOOT,
-    SOLID_SIDE,
-    type_range,
-    white_levels,
-)
+from mrcnn.io.pixels.levels import COPY_WHITES, FAULTY_RANGE, GRID_SIDE, OVERSHOOT, SOLID_SIDE, type_range, white_levels
+from mrcnn.io.pixels.scaling import ROUNDING, STEP_LENGTH, STEP_PERCENTILES, Statistics, keeping_blank
+from mrcnn.io.pixels.settings import IntensityScaling
 
 # Stands for infinity. The ONNX converter turns a selection into products, through which that and NaN would spread.
 _LARGEST = 1e30

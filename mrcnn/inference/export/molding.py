@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
-from mrcnn.geometry.anchors import anchor_layout
-from mrcnn.geometry.resizing import NUDGE
+from mrcnn.loader.placement import AveragingResizer, Resizer, TorchvisionResizer, resizer_for
 from mrcnn.network.ops.boxes import norm_boxes_graph
-from mrcnn.pipeline.placement import AveragingResizer, Resizer, TorchvisionResizer, resizer_for
+from mrcnn.structures.anchors import anchor_layout
+from mrcnn.structures.resizing import NUDGE
 
 
 class Molded(NamedTuple):

@@ -12,14 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import RESIZING_NAMES, Config
-from mrcnn.geometry.intensity_scaling import scaling_of
 from mrcnn.inference.counting import LIMITS, Rules
 from mrcnn.inference.export.graph import detect_in_graph
 from mrcnn.inference.export.intensity import scale_in_graph
+from mrcnn.io.outputs.folder import OutputFolder, check_file, output_file
+from mrcnn.io.outputs.manifest import EXPORT
+from mrcnn.io.pixels.settings import scaling_of
+from mrcnn.loader.placement import tile_side
 from mrcnn.network.rcnn import RCNN
-from mrcnn.outputs.folder import OutputFolder, check_file, output_file
-from mrcnn.outputs.written import EXPORT
-from mrcnn.pipeline.placement import tile_side
 
 ONNX_OPSET = 17
 INPUT_TYPES = ("uint8", "uint16", "int16", "float32")

@@ -8,14 +8,12 @@ from mrcnn.network.backbones.adapters import normalise_stages, pyramid_from_one_
 from mrcnn.network.backbones.applications import APPLICATIONS
 from mrcnn.network.backbones.convnext import convnext_graph
 from mrcnn.network.backbones.declaration import Backbone
-from mrcnn.network.backbones.resnet import RESNET_BLOCKS, resnet_stages
-from mrcnn.network.backbones.tiny import tiny_graph
+from mrcnn.network.backbones.resnet import RESNET_BLOCKS, resnet_stages, tiny_graph
 from mrcnn.network.backbones.torch_resnet import designed_resnet_graph
 from mrcnn.network.backbones.vit import vit_graph
-from mrcnn.resnet_designs import IMAGENET_MEAN, IMAGENET_STD, RESNET_DESIGNS
-from mrcnn.weights.convnext import CONVNEXT_TINY
-from mrcnn.weights.dinov2 import DINOV2_SMALL
-from mrcnn.weights.foreign_backbones import CONVNEXT, DINOV2
+from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2
+from mrcnn.weights.foreign.key_plans import CONVNEXT_TINY, DINOV2_SMALL
+from mrcnn.weights.foreign.resnet_designs import IMAGENET_MEAN, IMAGENET_STD, RESNET_DESIGNS
 
 _BUILT_IN = {
     **{

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mrcnn.network.backbones.blocks import Shape, layer_norm
+from mrcnn.network.backbones.convnext import Shape, layer_norm
 
 
 class Resize(keras.layers.Layer):

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import SIZE_MULTIPLE, Config
-from mrcnn.geometry.anchors import compute_backbone_shapes
+from mrcnn.structures.anchors import compute_backbone_shapes
 
 _EXACT_STRIDES = np.array([4, 8, 16, 32])
 

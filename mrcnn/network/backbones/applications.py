@@ -13,10 +13,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.network.backbones.blocks import ChannelScale
+from mrcnn.network.backbones.convnext import ChannelScale
 from mrcnn.network.layers.batch_norm import BatchNorm
 from mrcnn.network.variables import leaf_layers, own_weights
-from mrcnn.resnet_designs import IMAGENET_MEAN, IMAGENET_STD
+from mrcnn.weights.foreign.resnet_designs import IMAGENET_MEAN, IMAGENET_STD
 
 _AUTOMATIC_NAME = re.compile(r"(conv2d|batch_normalization|activation)(?:_(\d+))?")
 

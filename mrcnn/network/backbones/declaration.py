@@ -1,4 +1,7 @@
-"""What a backbone declares about itself."""
+"""What a backbone declares about itself.
+
+Which stage of a backbone each layer belongs to.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import default_mean_pixel
+from mrcnn.network.variables import leaf_layers
 
 
 @dataclass(frozen=True)
@@ -42,3 +46,14 @@ class Backbone:
         known = self.mean is not None and np.size(self.mean) in (1, channels)
         offset = (default_mean_pixel(channels) - np.asarray(self.mean)) / std if known else np.zeros(())
         return keras.layers.Rescaling((1 / std).tolist(), offset.tolist(), name="input_scaling")(image)
+
+
+def layers_from_stage(image: Any, stages: Sequence[Any], first: int) -> set[str]:
+    """The names of the layers that C`first` to C5 depend on, and the earlier of `stages` (C2 to C5) do not."""
+    earlier, whole = (keras.Model(image, list(part)) for part in (stages[: first - 2], stages))
+    names = {layer.name for layer in leaf_layers(whole)} - {layer.name for layer in leaf_layers(earlier)}
+    for nested in earlier.layers:
+        # A model that gives all the stages at once is looked into.
+        if isinstance(nested, keras.Model) and len(getattr(nested, "outputs", None) or ()) >= 4:
+            names |= layers_from_stage(nested.inputs, nested.outputs[-4:], first)
+    return names

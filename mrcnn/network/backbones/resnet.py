@@ -1,4 +1,7 @@
-"""matterport's ResNets: biased convolutions, with the stride in each block's first 1x1."""
+"""matterport's ResNets: biased convolutions, with the stride in each block's first 1x1.
+
+A ten-layer backbone that learns simple data from scratch in minutes on a CPU.
+"""
 
 import string
 from collections.abc import Sequence
@@ -92,3 +95,19 @@ def resnet_stages(image: Any, architecture: str, stage5: bool, train_bn: bool | 
             x = _bottleneck(x, 3, (width, width, 4 * width), f"{stage}{letter}", strides, True, train_bn, map_stride)
         stages.append(x)
     return stages if stage5 else [*stages, None]
+
+
+def tiny_graph(image: Any, train_bn: bool | None) -> list[Any]:
+    """Stages C1 to C5, each a strided convolution and a plain one."""
+    stages = []
+    x = keras.layers.Rescaling(1 / 64, name="input_scaling")(image)
+    for stage, width in enumerate((16, 32, 48, 64, 64), 1):
+        for number, stride in ((1, 2), (2, 1)):
+            label = f"{stage}_conv{number}"
+            x = keras.layers.Conv2D(
+                width, 3, stride, "same", use_bias=False, kernel_initializer="he_normal", name=f"res{label}"
+            )(x)
+            x = BatchNorm(momentum=0.9, name=f"bn{label}")(x, training=train_bn)
+            x = keras.layers.Activation("relu", name=f"res{label}_out")(x)
+        stages.append(x)
+    return stages

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mrcnn.network.layers.batch_norm import BatchNorm
 from mrcnn.network.layers.convolution import Add, Conv2D
-from mrcnn.resnet_designs import STEM, Convolution, ResNetDesign
+from mrcnn.weights.foreign.resnet_designs import STEM, Convolution, ResNetDesign
 
 _PIECES = 4
 

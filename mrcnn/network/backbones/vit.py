@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.network.backbones.adapters import Resize
-from mrcnn.network.backbones.blocks import ChannelScale, Linear, Shape, layer_norm, mlp, small_normal
+from mrcnn.network.backbones.convnext import ChannelScale, Linear, Shape, layer_norm, mlp, small_normal
 from mrcnn.network.layers.convolution import Add
 from mrcnn.network.ops.tensors import Size, shape_of
-from mrcnn.weights.dinov2 import ViTDesign
+from mrcnn.weights.foreign.key_plans import ViTDesign
 
 # The image is resized so that a patch covers this many of its pixels, which lines the patches up with the anchors.
 STRIDE = 16

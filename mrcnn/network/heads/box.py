@@ -6,15 +6,13 @@ import keras
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.network.heads.block import Block
-from mrcnn.network.layers.roi import RoiConv, RoiDense
+from mrcnn.network.layers.roi import Block, RoiConv, RoiDense
 from mrcnn.network.ops.boxes import BoxCoder
 from mrcnn.network.ops.detections import DetectionLayer
 from mrcnn.network.ops.losses import Loss, bbox_loss, class_loss
 from mrcnn.network.ops.sampling import Sample, object_boxes, positive_slots, sample_rois
 from mrcnn.network.ops.tensors import parse_image_meta_graph, shape_of
-from mrcnn.network.options import layer_count
-from mrcnn.network.parts import Part, register_part
+from mrcnn.network.parts import Part, layer_count, register_part
 from mrcnn.network.rpn import numbered
 from mrcnn.network.structures import Features, Proposals, Rois, Truth
 

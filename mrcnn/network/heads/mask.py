@@ -8,8 +8,7 @@ import tensorflow as tf
 from mrcnn.config import Config
 from mrcnn.network.fast import fusion
 from mrcnn.network.fast.folding import Foldable
-from mrcnn.network.heads.block import Block
-from mrcnn.network.layers.roi import RoiConv, RoiDeconv
+from mrcnn.network.layers.roi import Block, RoiConv, RoiDeconv
 from mrcnn.network.ops.bilinear import crop_masks
 from mrcnn.network.ops.boxes import off_the_border
 from mrcnn.network.ops.coordinates import Coordinates

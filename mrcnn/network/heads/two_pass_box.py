@@ -13,8 +13,7 @@ from mrcnn.network.ops.detections import DetectionLayer
 from mrcnn.network.ops.losses import Loss, is_labelled
 from mrcnn.network.ops.sampling import POSITIVE_IOU, jittered_boxes, positive_slots
 from mrcnn.network.ops.tensors import parse_image_meta_graph, shape_of
-from mrcnn.network.options import roi_count
-from mrcnn.network.parts import Part, register_part
+from mrcnn.network.parts import Part, register_part, roi_count
 from mrcnn.network.rpn import numbered
 from mrcnn.network.structures import Features, Proposals, Rois, Truth
 

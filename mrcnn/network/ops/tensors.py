@@ -7,8 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
-from mrcnn.geometry.image_meta import META_COLUMNS
 from mrcnn.network.ops.coordinates import Coordinates
+from mrcnn.structures.image_meta import META_COLUMNS
 
 FEWEST_ROIS = 4
 # Arguments of tf.function that keep its calls from being inlined. TensorFlow 2.10 has none.

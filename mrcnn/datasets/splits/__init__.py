@@ -1,0 +1,1 @@
+"""Dividing images between training and validation, and recognising those that trained a model."""

@@ -1,0 +1,207 @@
+"""The groups of images that must lie on one side of a split, and the lot that each group draws for validation.
+
+A lot is a number from 0 to 1 that depends only on names. It therefore stays the same when other images are added.
+
+Finding the images of a dataset that are copies of one photo, while reading as little as possible.
+"""
+
+import hashlib
+import math
+import os
+import stat
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.splits.shots import Frame, Series, find_shots, split_at_number
+from mrcnn.datasets.splits.thumbnails import ImageName, file_of, map_images, name_of, parse_name
+
+_SAMPLE_BYTES, _CHUNK_BYTES = 2**12, 2**20
+
+
+def copies(dataset: Dataset, names: Sequence[ImageName], among: Callable[[list[int]], bool] = bool) -> list[list[int]]:
+    """Return sets of image ids that show one photo: Roboflow's augmentations, and exact duplicates. Sets may overlap.
+
+    `among` tells whether a set of ids is of interest, which spares reading the files of the others.
+    """
+    augmented = {name.stem for name in names if name.is_augmented}
+    families = sets_by(lambda x: names[x].stem if names[x].stem in augmented else None, range(len(names)))
+    return list(filter(among, families)) + _duplicates(dataset, among)
+
+
+def sets_by(key: Callable[[int], Hashable], image_ids: Iterable[int]) -> list[list[int]]:
+    """Return each set of two or more ids that have the same key, other than None."""
+    sets = defaultdict[Hashable, list[int]](list)
+    for image_id in image_ids:
+        sets[key(image_id)].append(image_id)
+    return [ids for value, ids in sets.items() if value is not None and len(ids) > 1]
+
+
+def _duplicates(dataset: Dataset, among: Callable[[list[int]], bool]) -> list[list[int]]:
+    """Files are compared by their sizes, then by a sample, and only then whole. Images without files, by pixels."""
+    infos = dataset.image_info
+    files = ["" if getattr(info.get("photo"), "embedded", None) else file_of(info) or "" for info in infos]
+    sizes = list(map(_size, files))
+    pages = [getattr(info.get("photo"), "page", None) for info in infos]
+    sets = sets_by(lambda x: (sizes[x], pages[x]) if sizes[x] else None, range(len(infos)))
+    for is_whole in (False, True):
+        sets = [part for ids in filter(among, sets) for part in _same_bytes(ids, files, is_whole)]
+    # Two blank frames are equal, and yet neither is a copy of the other.
+    blank = map_images(lambda _, pixels: _is_blank(pixels), dataset, [ids[0] for ids in sets])
+    sets = [ids for ids, is_blank in zip(sets, blank, strict=True) if not is_blank]
+    without_file = [image_id for image_id, size in enumerate(sizes) if size is None]
+    if len(without_file) > 1 and among(without_file):
+        digests = dict(zip(without_file, map_images(_pixel_digest, dataset, without_file), strict=True))
+        sets += sets_by(digests.get, without_file)
+    return list(filter(among, sets))
+
+
+def _same_bytes(image_ids: list[int], files: Sequence[str], is_whole: bool) -> list[list[int]]:
+    paths = {files[image_id] for image_id in image_ids}
+    digests = {path: _file_digest(path, is_whole) if len(paths) > 1 else b"" for path in paths}
+    return sets_by(lambda image_id: digests[files[image_id]], image_ids)
+
+
+def _size(path: str) -> int | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def _file_digest(path: str, is_whole: bool) -> bytes | None:
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as file:
+            if not is_whole:
+                file.seek(os.fstat(file.fileno()).st_size // 2)
+                digest.update(file.read(_SAMPLE_BYTES))
+            while is_whole and (chunk := file.read(_CHUNK_BYTES)):
+                digest.update(chunk)
+    except OSError:
+        return None
+    return digest.digest()
+
+
+def _pixel_digest(_: int, pixels: np.ndarray) -> Hashable:
+    return None if _is_blank(pixels) else (pixels.shape, hashlib.sha256(np.ascontiguousarray(pixels).data).digest())
+
+
+def _is_blank(pixels: np.ndarray) -> bool:
+    return bool((pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all())
+
+
+ONE_IN = 5  # groups is held out
+
+_OPENING_FRAMES = 30  # of a shot are one group, so a short clip is never cut
+# The stretch that starts at frame n ends at (n + _STRETCH_OFFSET) * _STRETCH_GROWTH - _STRETCH_OFFSET.
+_STRETCH_OFFSET, _STRETCH_GROWTH = 100, 1.2
+_LARGEST_FRAME_NUMBER = 10**7  # Larger numbers are dates or times.
+
+
+class Group(NamedTuple):
+    """Images that stay together.
+
+    Attributes:
+        image_ids: the images, in the order of time or depth if they are frames or planes.
+        lot: the group is held out if this is less than 1 / ONE_IN.
+        is_sequence: whether they are frames or planes, which can be cut apart if nothing else can be held out.
+    """
+
+    image_ids: list[int]
+    lot: float
+    is_sequence: bool
+
+
+def find_groups(dataset: Dataset) -> list[Group]:
+    """Put each entry of `image_info` in one group."""
+    from scipy.cluster.hierarchy import DisjointSet  # late, as it is slow to import
+
+    infos = dataset.image_info
+    names, every = list(map(name_of, infos)), range(len(infos))
+    stems = _distinctive_stems(names)
+    # An image's claim is the lot that it proposes for its group. Of several claims the least, a sequence's, wins.
+    claims = [(1, len(stem), stem, _lot(stem)) for stem in stems]
+    order, sequences = list(every), []
+    stacks = sets_by(lambda x: _stack_of(names[x], file_of(infos[x]), infos[x].get("photo")), every)
+    for ids in stacks:
+        ids.sort(key=lambda image_id: names[image_id].page or 0)
+        stem = stems[ids[0]] if names[ids[0]].page is None else stems[ids[0]].rpartition("_")[0]
+        sequences.append((ids, stem, _lot(stem)))
+    shared = {names[ids[0]].stem for ids in sets_by(lambda x: names[x].stem, every) if _folder_count(names, ids) > 1}
+    for shot in find_shots(dataset, names, sorted(set(every).difference(*stacks))):
+        first = min((names[x] for x in shot.frames[0].image_ids), key=lambda name: name.stem)
+        # Many videos have a folder each, in which the frames have the same names.
+        prefix = f"{_folder_name(first)}_" if first.stem in shared else ""
+        sequences += _stretches(shot._replace(before=prefix + shot.before), prefix + first.stem)
+    joined = DisjointSet(every)
+    for ids, stem, lot in sequences:
+        for place, image_id in enumerate(ids):
+            claims[image_id], order[image_id] = (0, len(stem), stem, lot), place
+    for ids in [ids for ids, _, _ in sequences] + copies(dataset, names):
+        for image_id in ids[1:]:
+            joined.merge(ids[0], image_id)
+    members = (sorted(ids, key=lambda x: (order[x], x)) for ids in joined.subsets())
+    # Among copies the shortest name counts, as it is most likely the original's.
+    best = ((ids, min(claims[image_id] for image_id in ids)) for ids in members)
+    return [Group(ids, claim[-1], claim[0] == 0) for ids, claim in best]
+
+
+def _stack_of(name: ImageName, file: str | None, photo: object) -> str | None:
+    """Name the file that an image is a part of. A user's Dataset may cut several images from one file."""
+    if name.page is not None:
+        return f"{name.folder}/{name.stem.rpartition('_')[0]}"
+    return file if photo is None else None
+
+
+def _folder_count(names: Sequence[ImageName], image_ids: Sequence[int]) -> int:
+    return len({names[image_id].folder for image_id in image_ids})
+
+
+def _folder_name(name: ImageName) -> str:
+    return parse_name(name.folder.removesuffix("/images")).stem
+
+
+def _distinctive_stems(names: Sequence[ImageName]) -> list[str]:
+    """Where folders tell images apart better than their files do, as in case_17/scan.png, the folder's name counts."""
+    counts = Counter(stem for _, stem in {(name.folder, name.stem) for name in names})
+    return [f"{_folder_name(x)}_{x.stem}" if counts[x.stem] > len(counts) else x.stem for x in names]
+
+
+def _stretches(shot: Series, first_stem: str) -> Iterator[tuple[list[int], str, float]]:
+    """Cut a shot into its opening and further stretches. Yield the image ids, a name and the lot of each.
+
+    The stretches grow with the frame number, so they hold many frames whether each frame was kept or one in a hundred.
+    Their bounds do not depend on which frames there are. Every fifth one is held out.
+    """
+    frames = shot.frames
+    yield [x for frame in frames[:_OPENING_FRAMES] for x in frame.image_ids], first_stem, _lot(first_stem)
+    if frames[-1].number > _LARGEST_FRAME_NUMBER:
+        frames = [Frame(place, frame.image_ids) for place, frame in enumerate(frames)]
+    stretches: dict[int, list[int]] = {}
+    for number, image_ids in frames[_OPENING_FRAMES:]:
+        stretches.setdefault(int(math.log(1 + number / _STRETCH_OFFSET, _STRETCH_GROWTH)), []).extend(image_ids)
+    video = f"{shot.before}/{shot.after}"
+    for index, image_ids in stretches.items():
+        yield image_ids, f"{video}/{index}", _turn(index, video, f"{video}/{index}")
+
+
+def _lot(stem: str) -> float:
+    """Of each five names that count up, such as img10 to img14, exactly one is held out. Small sets get their share."""
+    if (parts := split_at_number(stem)) is None:
+        return _hashed(stem)
+    before, number, after = parts
+    return _turn(number, f"{before}/{number // ONE_IN}/{after}", stem)
+
+
+def _turn(number: int, series: str, name: str) -> float:
+    """A lot that is low for every fifth number of a series. The series' name decides where that count starts."""
+    return ((number + int(_hashed(series) * ONE_IN)) % ONE_IN + _hashed(name)) / ONE_IN
+
+
+def _hashed(text: str) -> float:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:6], "big") / 2**48

@@ -1,0 +1,132 @@
+"""Reading many images quickly, and reducing each to a few numbers by which it can be compared with others.
+
+What an image's file name says about the photo that it shows, whichever tools have renamed the file since.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+
+from mrcnn.datasets.annotated import AnnotatedDataset
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.file_search import IMAGE_SUFFIXES, fold
+
+_SUFFIX = "|".join(sorted(suffix[1:] for suffix in IMAGE_SUFFIXES))
+_FILE_SUFFIX = re.compile(rf"\.({_SUFFIX})$")
+# Roboflow calls each copy of a.jpg "a_jpg.rf.<hash>.jpg", and repeats the ending when a copy is uploaded again.
+_ROBOFLOW_ENDING = re.compile(rf"(_({_SUFFIX}))?\.rf\.[0-9a-z]+.*|_({_SUFFIX})[_-]rf[_-][0-9a-z]+.*")
+# Label Studio puts eight hexadecimal digits before the name of an upload. A date looks the same, and stays.
+_UPLOAD_PREFIX = re.compile(r"^((?!(19|20)\d{6})[0-9a-f]{8}(-|__)(?=.))+")
+_PUNCTUATION = re.compile(r"[\W_]+")
+
+
+class ImageName(NamedTuple):
+    """An image's name, without what changes when a dataset is moved or converted.
+
+    Attributes:
+        folder: the folder of the image's file, or "" if it has no file.
+        stem: the name in lower case, with "_" for punctuation, and without a suffix or what tools have added.
+            A plane of a stack ends in its page number, as it does in an export.
+        is_augmented: whether Roboflow named the file, so that others of this stem are copies of the same photo.
+        page: which plane of a stack the image is, or None.
+    """
+
+    folder: str
+    stem: str
+    is_augmented: bool
+    page: int | None
+
+
+def file_of(info: Mapping[str, object]) -> str | None:
+    """The path in an entry of `image_info`. An image that lies inside its annotation file has the path "None"."""
+    path = info.get("path")
+    return str(path) if isinstance(path, str | os.PathLike) and str(path) not in ("", "None") else None
+
+
+def name_of(info: Mapping[str, object]) -> ImageName:
+    """The name of an entry of `image_info`. An image without a file of its own is named by its id."""
+    if isinstance(earlier := info.get("earlier_name"), ImageName):
+        return earlier
+    photo, file = info.get("photo"), file_of(info)
+    path = str(info["id"]) if file is None or getattr(photo, "embedded", None) else file
+    return parse_name(path, getattr(photo, "page", None))
+
+
+def parse_name(path: str, page: int | None = None) -> ImageName:
+    folder, _, name = path.replace("\\", "/").rpartition("/")
+    stem, endings = _ROBOFLOW_ENDING.subn("", _FILE_SUFFIX.sub("", fold(name)))
+    stem = _PUNCTUATION.sub("_", _UPLOAD_PREFIX.sub("", stem)).strip("_")
+    return ImageName(folder, stem if page is None else f"{stem}_{page:06d}", bool(endings), page)
+
+
+_Result = TypeVar("_Result")
+
+SIDE = 32
+_BACKGROUND_SIGMA = 3  # in the thumbnail's pixels
+_MOST_THREADS, _IMAGES_AT_ONCE = 8, 256
+
+
+def reads_files(dataset: Dataset) -> bool:
+    """Whether each image is what its file holds, which it need not be if a subclass replaces `load_image`."""
+    return getattr(dataset.load_image, "__func__", None) in (Dataset.load_image, AnnotatedDataset.load_image)
+
+
+def map_images(
+    function: Callable[[int, np.ndarray], _Result],
+    dataset: Dataset,
+    image_ids: Sequence[int],
+    load: Callable[[int], np.ndarray] | None = None,
+) -> Iterator[_Result | None]:
+    """Yield `function(image_id, pixels [H, W, C])` for each image, or None for one that cannot be read."""
+
+    def apply(image_id: int) -> _Result | None:
+        try:
+            pixels = np.atleast_3d((load or dataset.load_image)(image_id))
+        except Exception:  # Training and scoring report such an image themselves, with its cause.
+            return None
+        return function(image_id, pixels) if pixels.ndim == 3 and pixels.size and pixels.dtype.kind in "biuf" else None
+
+    # A user's own `load_image` need not be safe to call from several threads.
+    if not reads_files(dataset):
+        yield from map(apply, image_ids)
+        return
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        for start in range(0, len(image_ids), _IMAGES_AT_ONCE):
+            yield from pool.map(apply, image_ids[start : start + _IMAGES_AT_ONCE])
+
+
+def rough_thumbnails(dataset: Dataset, image_ids: Sequence[int]) -> Iterator[np.ndarray | None]:
+    """Yield each image's `thumbnail`, for which a JPEG file is decoded at a fraction of its size."""
+
+    def load(image_id: int) -> np.ndarray:
+        info = dataset.image_info[image_id]
+        path = file_of(info) or ""
+        if reads_files(dataset) and path.lower().endswith((".jpg", ".jpeg")) and os.path.isfile(path):
+            with Image.open(path) as picture:
+                picture.draft("L", (4 * SIDE, 4 * SIDE))
+                return np.asarray(ImageOps.exif_transpose(picture.convert("L")))
+        return dataset.load_image(image_id)
+
+    return map_images(lambda _, pixels: thumbnail(pixels), dataset, image_ids, load)
+
+
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    """Return the brightness of the first three channels of [H, W, C] as float32 [SIDE, SIDE], in their own units.
+
+    Smooth changes of brightness are taken out, since all the images from one microscope share its uneven lighting.
+    """
+    pixels = pixels[..., :3]
+    if pixels.dtype not in (np.uint8, np.uint16):
+        pixels = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
+    if pixels.shape[2] == 2:
+        pixels = np.pad(pixels, [(0, 0), (0, 0), (0, 1)])
+    grey = pixels[..., 0] if pixels.shape[2] == 1 else cv2.cvtColor(np.ascontiguousarray(pixels), cv2.COLOR_RGB2GRAY)
+    small = cv2.resize(grey.astype(np.float32), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    small -= np.median(small)
+    return small - cv2.GaussianBlur(small, (0, 0), _BACKGROUND_SIGMA, borderType=cv2.BORDER_REFLECT)

@@ -1,0 +1,74 @@
+"""What annotation files say about their images and objects beyond the masks, in the terms of COCO's records."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mrcnn.datasets.annotated import Stated
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.structures.patches import NOTHING, run_lengths
+
+# An entry of a COCO file, as pycocotools takes it.
+Record = dict[str, Any]
+
+
+def list_images(dataset: Dataset) -> list[Record]:
+    """For each of `image_ids`, its "dataset_id", its "name", and an "id" from 1.
+
+    The ids rise as a COCO file's own do, because pycocotools ranks equal scores by them.
+    """
+    ids, known = [int(image_id) for image_id in dataset.image_ids], getattr(dataset, "image_info", None)
+    infos = [known[image_id] if known else {"id": image_id} for image_id in ids]
+    names = [str(info["id"]) if "photo" in info else _path(info) for info in infos]
+    counts = Counter(names)
+    numbers = [getattr(info.get("photo"), "number", None) or 0 for info in infos]
+    ranks = {place: rank for rank, place in enumerate(sorted(range(len(ids)), key=numbers.__getitem__), 1)}
+    return [
+        {"id": ranks[place], "dataset_id": image_id, "name": name if counts[name] == 1 else _longer(name, info)}
+        for place, (image_id, name, info) in enumerate(zip(ids, names, infos, strict=True))
+    ]
+
+
+def _path(info: Mapping[str, object]) -> str:
+    path = info.get("path")
+    return os.fsdecode(path) if path and isinstance(path, str | bytes | os.PathLike) else str(info.get("id"))
+
+
+def _longer(name: str, info: Mapping[str, object]) -> str:
+    """For one of several images of one name."""
+    return f"{name} ({_path(info) if 'photo' in info else info.get('id')})"
+
+
+def with_stated(
+    records: list[Record], dataset: Dataset, image_id: int, size: tuple[int, ...], keypoints: int
+) -> list[Record]:
+    """The `records` of `load_mask`'s masks that can be scored, with the file's own boxes, areas and difficult flags."""
+    stated: Stated | None = dataset.load_stated(image_id) if hasattr(dataset, "load_stated") else None
+    if stated is None or len(stated.instances) != len(records):
+        return [record for record in records if record["area"]]  # nothing could match an empty mask
+    records = list(records)
+    # pycocotools counts an annotation whose outline covers no pixel, and a detection can still match its box.
+    class_ids = {entry["name"]: place for place, entry in enumerate(dataset.class_info) if place}
+    left_out = [each for each in stated.left_out if each.label in class_ids]
+    for each in left_out:
+        record: Record = {"category_id": class_ids[each.label], "iscrowd": int(each.crowd), "area": 0}
+        record["segmentation"] = run_lengths(size, *NOTHING)
+        records.append(record | (keypoint_fields(each.keypoints, keypoints) if keypoints else {}))
+    kept = []
+    for record, each in zip(records, [*stated.instances, *left_out], strict=True):
+        if record["area"] or each.box:
+            # Tools that work out neither write zeros.
+            if each.box and (min(each.box[2:]) > 0 or not record["area"]):
+                record["bbox"] = list(each.box)
+            record["area"] = each.area or record["area"]
+            kept.append(record | {"iscrowd": 1, "difficult": True} if each.difficult else record)
+    return kept
+
+
+def keypoint_fields(points: np.ndarray | None, count: int) -> Record:
+    """A record's fields for `points` [count, (x, y, visibility)]. Any others count as unlabelled."""
+    points = points if points is not None and len(points) == count else np.zeros((count, 3))
+    return {"keypoints": points.ravel().tolist(), "num_keypoints": np.count_nonzero(points[:, 2])}

@@ -1,0 +1,132 @@
+"""The folder that `mrcnn detect` writes."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mrcnn.datasets.file_search import COCO_FILE, COUNTS_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES_FOLDER, INCOMPLETE_FILE
+from mrcnn.drawing.detections import draw_detections
+from mrcnn.drawing.images import to_rgb8
+from mrcnn.inference.detect.tables import NO_EXTRAS, Extras, Writer, coco_writer, counts_writer, csv_writer
+from mrcnn.inference.sources import Frame, Skipped, Source
+from mrcnn.io.outputs.folder import OutputFolder
+from mrcnn.io.tables import partial_name
+from mrcnn.io.video import Append, video_writer
+from mrcnn.keypoint_layout import KeypointLayout
+
+PARTIAL_TABLES = partial_name(CSV_FILE), partial_name(COUNTS_FILE)
+# A drawing never has its photo's own name, or a reader of the JSON could take the drawing for the photo.
+_DRAWN_MARK = "_detected."
+
+
+def check_room(out: OutputFolder, inputs: Iterable[Path], also: Sequence[str], *, pictures: bool, frames: bool) -> None:
+    """Refuse a folder in which the results would replace an input or any other file of the user's.
+
+    `also` names the tables and the folders that this run writes, besides those that every run does.
+    """
+    tables = [COCO_FILE, CSV_FILE, COUNTS_FILE, INCOMPLETE_FILE, *PARTIAL_TABLES, *also]
+    written = [Path(os.path.realpath(out.path / name)) for name in (*tables, DRAWN_FOLDER, FRAMES_FOLDER)]
+    real_out = Path(os.path.realpath(out.path))
+    for given in inputs:
+        path = Path(os.path.realpath(given))
+        if real_out == path:
+            raise ValueError(f"--out {out.path} is the input itself. Choose another folder.")
+        if any(path.is_relative_to(each) or Path(os.path.abspath(given)).is_relative_to(each) for each in written):
+            raise ValueError(f"The input {given} lies where the results go, and could be overwritten. Change --out.")
+    out.check(name for name in tables if name.endswith((".json", ".csv", ".txt")))
+    out.check(out.names(f"{DRAWN_FOLDER}/**/*{_DRAWN_MARK}*") if pictures else ())
+    # Labels that were drawn on earlier frames would no longer fit the new ones.
+    out.check(out.names(f"{FRAMES_FOLDER}/**/*") if frames else ())
+
+
+def mark_incomplete(out: OutputFolder, explanation: str) -> None:
+    """The mark is written before the first result and removed after the last, so no way of ending can omit it."""
+    with out.writing(INCOMPLETE_FILE) as path:
+        path.write_text(f"These results of mrcnn detect are incomplete.\n{explanation}\n", "utf-8", "backslashreplace")
+
+
+def _drawn_name(name: str) -> str:
+    path = PurePosixPath(DRAWN_FOLDER, name)
+    keeps_format = path.suffix.lower() in (".jpg", ".jpeg", ".png")
+    return str(path.with_name(f"{path.stem}{_DRAWN_MARK}{path.suffix[1:]}{'' if keeps_format else '.png'}"))
+
+
+def _save(pixels: np.ndarray, out: OutputFolder, name: str) -> None:
+    with out.writing(name) as scratch:
+        Image.fromarray(pixels).save(scratch, quality=95, compress_level=3)
+
+
+def _save_plane(pixels: np.ndarray, out: OutputFolder, name: str) -> None:
+    """Write a TIFF that keeps the depth and the channels of `pixels` [H, W, C]."""
+    import tifffile  # late, as few sources need it
+
+    with out.writing(name) as scratch:
+        if pixels.shape[2] == 3:
+            tifffile.imwrite(scratch, pixels, photometric="rgb")
+        else:
+            tifffile.imwrite(scratch, np.moveaxis(pixels, 2, 0), photometric="minisblack", metadata={"axes": "CYX"})
+
+
+@contextlib.contextmanager
+def writing_results(
+    out: OutputFolder,
+    source: Source,
+    class_names: Sequence[str],
+    layout: KeypointLayout | None,
+    report: Callable[[str], None],
+    *,
+    pictures: bool,
+    frames: bool,
+    info: Mapping[str, object] | None = None,
+    skipped: Sequence[Skipped] = (),
+) -> Iterator[Writer]:
+    """The tables and the video appear when the block ends. `frames` keeps the pixels that have no file of their own.
+
+    A picture that cannot be written goes to `report`, so that it does not cost the tables. `info` goes into the
+    COCO file and `skipped` into the counts, as they stand when the block ends.
+    """
+    with (
+        csv_writer(out, class_names, layout, source.numbered) as write_csv,
+        counts_writer(out, class_names, source.numbered, skipped) as write_counts,
+        coco_writer(out, class_names, layout, info) as write_coco,
+        contextlib.ExitStack() as video,
+    ):
+        append: Append | None = None
+
+        def write_pictures(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any], extras: Extras) -> None:
+            nonlocal append, pictures
+            if frames and frame.path is None:
+                name = f"{FRAMES_FOLDER}/{frame.name}"
+                if frame.plane:
+                    _save_plane(pixels, out, name)
+                else:
+                    _save(to_rgb8(np.atleast_3d(pixels)[..., :3]), out, name)
+            if not pictures:
+                return
+            drawn = draw_detections(pixels, found, class_names, layout, track_ids=extras.track_ids)
+            if source.video is None:
+                return _save(drawn, out, _drawn_name(frame.name))
+            if append is None:
+                pictures = False  # if it fails to open, once is enough
+                path = video.enter_context(out.writing(f"{DRAWN_FOLDER}/{source.video.path.stem}{_DRAWN_MARK}mp4"))
+                append, pictures = video.enter_context(video_writer(path, source.video.rate, drawn.shape)), True
+            append(drawn, frame.time)
+
+        def write(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any], extras: Extras = NO_EXTRAS) -> None:
+            for write_table in (write_coco, write_csv, write_counts):
+                write_table(frame, pixels, found, extras)
+            try:
+                write_pictures(frame, pixels, found, extras)
+            except (OSError, MemoryError) as error:
+                report(f"the picture of {frame.name}: {error}")
+
+        yield write
+        try:
+            video.close()
+        except OSError as error:
+            report(str(error))

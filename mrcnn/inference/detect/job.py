@@ -1,0 +1,280 @@
+"""`mrcnn.detect`: from an image, a folder, a video or a dataset to a folder of tables and pictures."""
+
+import contextlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from PIL import Image
+from tqdm import tqdm
+
+from mrcnn import datasets
+from mrcnn.arguments import FilePath, check_counts, check_setting_names
+from mrcnn.config import Config
+from mrcnn.datasets.file_search import COCO_FILE, COUNTS_FILE, INCOMPLETE_FILE, is_export_of_results
+from mrcnn.datasets.problems import some
+from mrcnn.datasets.writers import WRITTEN_FORMATS
+from mrcnn.datasets.writers.destination import check_destination
+from mrcnn.inference import sources
+from mrcnn.inference.detect import folder
+from mrcnn.inference.detect.recording import Detected, Report, Searched, Wanted, batches, recording, search
+from mrcnn.inference.model import Model, load
+from mrcnn.inference.tracking import tracker as tracks
+from mrcnn.io.calibration import PixelSize, as_pixel_size
+from mrcnn.io.outputs.folder import OutputFolder
+from mrcnn.io.signals import deferred_stop, stop_for
+from mrcnn.io.stacks import check_stack_value
+from mrcnn.loader.placement import tile_side
+from mrcnn.startup import start_tensorflow
+from mrcnn.structures.tiles import tile_boxes
+from mrcnn.weights.sources import is_local
+
+if TYPE_CHECKING:
+    from mrcnn.matterport.mask_rcnn import MaskRCNN
+
+RUNS = Path("runs/detect")
+
+
+@dataclass(kw_only=True)
+class Request:
+    """The arguments of `detect` that do not concern the model."""
+
+    source: FilePath
+    out: FilePath | None
+    split: str | None
+    stack: str | None
+    tile: int | None
+    overlap: int | None
+    max_megapixels: int | None
+    pictures: bool
+    save_frames: bool
+    format: str | None
+    measure: bool
+    pixel_size: str | float | tuple[float, float] | PixelSize | None
+    track: bool
+    track_gap: int | None
+    track_min_frames: int | None
+
+    def __post_init__(self) -> None:
+        names = ("tile", "max_megapixels", "track_gap", "track_min_frames")
+        check_counts(**{name: getattr(self, name) for name in names})
+        check_stack_value(self.stack)
+        if self.tile:
+            tile_boxes((1, 1), self.tile, self.overlap)
+        if self.format not in (None, *WRITTEN_FORMATS):
+            raise ValueError(f"format: expected one of {', '.join(WRITTEN_FORMATS)}, received {self.format!r}.")
+        if (self.track_gap or self.track_min_frames) and not self.track:
+            raise ValueError("--track-gap and --track-min-frames are settings of tracking. Pass --track too.")
+
+
+def detect(
+    model: "FilePath | Model | MaskRCNN",
+    source: FilePath,
+    out: FilePath | None = None,
+    *,
+    min_score: float | None = None,
+    split: str | None = None,
+    stack: str | None = None,
+    tile: int | None = None,
+    overlap: int | None = None,
+    max_megapixels: int | None = None,
+    pictures: bool = True,
+    save_frames: bool = False,
+    format: str | None = None,
+    measure: bool = False,
+    pixel_size: str | float | tuple[float, float] | None = None,
+    track: bool = False,
+    track_gap: int | None = None,
+    track_min_frames: int | None = None,
+    class_names: Sequence[str] | None = None,
+    **settings: Any,
+) -> Detected:
+    """Find the objects in an image, a folder, a video or a dataset, and write tables and pictures, as `mrcnn detect`.
+
+    An image that cannot be used is skipped with a warning. After Ctrl-C, SIGTERM or an error, the results so far are
+    written and marked as incomplete, and the interruption is then raised.
+
+    Args:
+        model: a checkpoint, or a model that is loaded already. That one takes no `min_score`, names or settings.
+        source: an image, a TIFF stack, a folder, a video, or anything that `datasets.load` opens.
+        out: the folder for the results. By default it is a new one in runs/detect.
+        min_score: the lowest score that is kept. By default it is the checkpoint's.
+        split: of a dataset, "train", "val" or "test".
+        stack: what a TIFF's pages are, "channels" or "images", where the file does not say.
+        tile: cut each image into squares with this many pixels a side.
+        overlap: the fewest pixels that neighbouring tiles share.
+        max_megapixels: the largest image that is read.
+        pictures: whether to draw the objects.
+        save_frames: also write the images that have no file, such as a video's frames.
+        format: also write the detections for a labelling tool, as `datasets.write` does, in a subfolder of that name.
+        measure: add each object's position, shape and intensities to detections.csv.
+        pixel_size: measure, and in real units too: micrometres, (width, height), or text such as "2 mm".
+        track: give the objects of a video or a time series lasting ids, and count each once.
+        track_gap: for how many frames an object may go undetected and keep its id. By default it is one second.
+        track_min_frames: in how many frames in a row an object has to be detected to count. By default it is
+            a sixth of a second.
+        class_names: as for `load`.
+        settings: any of Config's, as for `load`.
+    """
+    given = locals()
+    request = Request(**{name: given[name] for name in Request.__annotations__})
+    check_setting_names("detect", settings)
+    if min_score is not None:
+        settings["DETECTION_MIN_CONFIDENCE"] = min_score
+
+    def warn(fault: str) -> None:
+        warnings.warn(f"Skipped: {fault}", stacklevel=1)
+
+    if isinstance(model, str | os.PathLike):
+        run = run_detection(request, lambda: open_detector(model, class_names, settings), warn, model)
+    else:
+        loaded = model.mask_rcnn if isinstance(model, Model) else model
+        if not hasattr(loaded, "detect"):
+            raise TypeError(f"Expected a checkpoint's path or a loaded model, received {type(model).__name__}.")
+        if settings or class_names:
+            raise ValueError("The model is loaded already. Pass min_score, class names and settings to mrcnn.load.")
+        run = run_detection(request, lambda: loaded, warn)
+    if run.stop_signal:
+        raise stop_for(run.stop_signal)
+    return run
+
+
+def open_detector(checkpoint: FilePath, class_names: Sequence[str] | None, settings: Mapping[str, Any]) -> "MaskRCNN":
+    """On every GPU, or else the CPU, unless the settings say otherwise."""
+    device = settings.get("DEVICE", Config().DEVICE)
+    if settings.get("IMAGE_RESIZE_MODE") == "crop":
+        raise ValueError("IMAGE_RESIZE_MODE=crop looks at a random part of each image. Use pad64, or --tile.")
+    start_tensorflow(device)
+    from mrcnn.network.distribute.devices import count_gpus
+
+    defaults = {"DEVICE": device, "GPU_COUNT": 1 if device == "cpu" else max(count_gpus(), 1)}
+    return load(checkpoint, class_names=class_names, **{**defaults, **settings}).mask_rcnn
+
+
+def run_detection(
+    request: Request, open_model: Callable[[], "MaskRCNN"], tell: Report, checkpoint: FilePath | None = None
+) -> Detected:
+    """All that can be refused is refused before `open_model` is called. `tell` gets each fault as it arises."""
+    with _pixel_limit(request.max_megapixels), contextlib.ExitStack() as stack:
+        source = sources.open_source(Path(request.source), request.split, request.stack)
+        wanted, name = _wanted(request, source), source.files[0].stem or "images"
+        out = OutputFolder(request.out, "detect") if request.out else OutputFolder.new(RUNS, name, "detect")
+        stack.enter_context(out.claimed())
+        checkpoints = [Path(checkpoint)] if checkpoint and is_local(os.fspath(checkpoint)) else []
+        also = [*wanted.tables, *filter(None, [request.format])]
+        folder.check_room(out, [*source.files, *checkpoints], also, pictures=wanted.pictures, frames=wanted.frames)
+        if request.format:
+            check_destination(out.path / request.format, [out.path / COCO_FILE])
+        model = open_model()
+        if request.overlap is not None and not request.tile:
+            if not (side := tile_side(model.config)):
+                raise ValueError("--overlap is that of tiles. Give their side too, as in --tile 1024.")
+            tile_boxes((1, 1), side, request.overlap)
+
+        run = Detected(out.path)
+        try:
+            _search_all(model, source, request, wanted, out, run, tell)
+        finally:
+            _warn_of_capped(run.capped, model)
+        if request.format and run.stop_signal:
+            run.notes.append(f"Nothing was written as {request.format}. `mrcnn dataset` writes what {COCO_FILE} has.")
+        elif request.format:
+            _export(out, run, request.format, request.stack, tell)
+        elif not wanted.frames and (source.video or any(frame.path is None for frame in source.frames())):
+            run.notes.append("These images have no files. To open the JSON as a dataset, run again with --save-frames.")
+        run.notes += [
+            f"{out.path / name} is from an earlier run, so its objects and ids are not those of these tables."
+            for name in WRITTEN_FORMATS
+            if is_export_of_results(out.path, name) and not (run.export and name == request.format)
+        ]
+        return run
+
+
+@contextlib.contextmanager
+def _pixel_limit(megapixels: int | None) -> Iterator[None]:
+    usual = Image.MAX_IMAGE_PIXELS
+    if megapixels:
+        Image.MAX_IMAGE_PIXELS = megapixels * 10**6 // 2  # Pillow refuses at twice this
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = usual
+
+
+def _wanted(request: Request, source: sources.Source) -> Wanted:
+    pixel_size, tracker = None if request.pixel_size is None else as_pixel_size(request.pixel_size), None
+    if request.track:
+        sources.check_ordered(source)
+        rate = source.video.rate if source.video else None
+        tracker = tracks.Tracker[Searched](request.track_gap, request.track_min_frames, rate)
+    frames, measurements = request.save_frames or bool(request.format), request.measure or bool(pixel_size)
+    return Wanted(request.pictures, frames, measurements, pixel_size, tracker, ranking=source.video is None)
+
+
+def _search_all(
+    model: "MaskRCNN",
+    source: sources.Source,
+    request: Request,
+    wanted: Wanted,
+    out: OutputFolder,
+    run: Detected,
+    tell: Report,
+) -> None:
+    def report(fault: str) -> None:
+        run.faults.append(fault)
+        tell(fault)
+
+    def skip(frame: sources.Frame, fault: str) -> None:
+        recorder.skipped.append(sources.Skipped(frame.name, frame.number, frame.time))
+        report(fault)
+
+    for fault in source.faults:
+        report(fault)
+    with (
+        deferred_stop("Writing the results so far. Ctrl-C again stops at once, without them.") as stop,
+        recording(out, run, source, wanted, model.known_class_names(), model.keypoint_layout, report) as recorder,
+        tqdm(total=source.count, unit=" images", mininterval=0.2 if sys.stderr.isatty() else 30) as progress,
+    ):
+        done = -len(source.faults)
+        for batch in batches(source.frames(), model.config, skip):
+            for searched in search(model, batch, skip, request.tile, request.overlap):
+                recorder.add(searched)
+                done += 1
+            progress.update(min(done + len(run.faults), source.count or sys.maxsize) - progress.n)
+            if stop.number:
+                run.interruption = f"It was stopped by {signal.Signals(stop.number).name}."
+                break
+        if source.video and not run.interruption and (shortfall := source.video.shortfall()):
+            report(shortfall)
+    run.stop_signal = stop.number
+
+
+def _export(out: OutputFolder, run: Detected, format: str, stack: str | None, tell: Report) -> None:
+    unwritten = f"The tables are whole, but {format}/ has not been written. Any that is here is an earlier run's."
+    folder.mark_incomplete(out, unwritten)
+    # Without the reader's warnings, which would be of the other photos in the source's folder.
+    found = datasets.load_splits(out.path / COCO_FILE, stack=stack, warn=False)
+    run.export = datasets.write(found, out.path / format, format)
+    out.remove(INCOMPLETE_FILE)
+    if missing := run.images - len(run.export.files):
+        run.faults.append(f"{missing} image(s) in the {format} export, as their files could not be read again.")
+        tell(run.faults[-1])
+
+
+def _warn_of_capped(names: Sequence[str], model: "MaskRCNN") -> None:
+    from mrcnn.inference.counting import held_limits
+    from mrcnn.inference.limit import InstanceLimitWarning, describe_limits
+
+    if names:
+        warnings.warn(
+            f"{len(names)} image(s) reached {describe_limits(held_limits(model.config, model.counting))}, so their "
+            f"counts may be too low: {some(names)}. {COUNTS_FILE} marks them as capped. A limit that you set holds. "
+            "Leave it out, and a trained model from mrcnn.load makes room.",
+            InstanceLimitWarning,
+            stacklevel=4,
+        )

@@ -1,1 +1,0 @@
-"""What `mrcnn detect` reads and writes: images, folders, video and datasets in; pictures, COCO JSON and CSV out."""

@@ -1,0 +1,178 @@
+"""Checking on the user's own devices that replicas change the speed and nothing else, and where the time goes.
+
+The share of the time in which each GPU runs a kernel, as nvidia-smi reports it.
+"""
+
+import contextlib
+import copy
+import io
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from mrcnn.config import Config
+from mrcnn.datasets import Dataset, Shapes
+from mrcnn.loader.example import Example, ExampleSource
+from mrcnn.matterport.mask_rcnn import MaskRCNN
+from mrcnn.network.variables import read_variable
+from mrcnn.training.feed import Timing, step_once
+from mrcnn.training.keras_optimizers import options_of
+from mrcnn.training.state import TrainingState
+from mrcnn.training.step import TrainingStep
+
+_QUERY = ("--query-gpu=index,uuid,utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100")
+
+
+class GpuUsage:
+    """Readings of the GPUs that CUDA_VISIBLE_DEVICES calls `names`: each a number, or the start of a UUID."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+        self._readings: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def read(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            # Anything else is an error message, or the "[N/A]" of a GPU that is split by MIG.
+            with contextlib.suppress(ValueError):
+                index, uuid, percent = map(str.strip, line.split(","))
+                for name in self.names:
+                    if name == index or (name.startswith("GPU-") and uuid.startswith(name)):
+                        self._readings[name].append((time.monotonic(), float(percent) / 100))
+
+    def busy_between(self, start: float, end: float) -> list[float] | None:
+        """Each GPU's mean between two moments of time.monotonic, or None unless all have readings there."""
+        shares = [[share for moment, share in self._readings[name] if start <= moment <= end] for name in self.names]
+        return [fmean(each) for each in shares] if shares and all(shares) else None
+
+
+def gpus_in_use(count: int) -> list[str]:
+    """CUDA's names of the first `count` GPUs that TensorFlow uses."""
+    listed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+    numbers = [int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")[:count]]
+    return [listed[number] if listed else str(number) for number in numbers]
+
+
+@contextlib.contextmanager
+def sampling_gpus(names: list[str]) -> Iterator[GpuUsage]:
+    """Take readings for the length of the block. Without nvidia-smi there are none."""
+    usage, program = GpuUsage(names), shutil.which("nvidia-smi")
+    if not names or not program:
+        yield usage
+        return
+    with subprocess.Popen([program, *_QUERY], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        reader = threading.Thread(target=usage.read, args=(process.stdout,), daemon=True)
+        reader.start()
+        try:
+            yield usage
+        finally:
+            process.kill()
+            reader.join()
+
+
+ALLOWED_ERROR = 1e-3
+# Below this share of the time, a cause is not worth acting on.
+_NOTABLE = 0.1
+_WARM_UP_STEPS = 3
+
+
+class Agreement(NamedTuple):
+    """Differences between one replica and several, each relative to the size of the result on one."""
+
+    losses: float
+    update: float
+
+    @property
+    def holds(self) -> bool:
+        return self.losses < ALLOWED_ERROR and self.update < ALLOWED_ERROR
+
+
+class Pace(NamedTuple):
+    """How training went, once it was traced. Times are in seconds a step, and the first holds the next two."""
+
+    images: int  # in a step
+    seconds: float
+    stepping: float  # in the compiled step, its sums over replicas included
+    waiting: float  # idle for want of images
+    busy: list[float] | None  # for each GPU, the share of the time in which it ran a kernel; None if it is not known
+
+    @property
+    def images_per_second(self) -> float:
+        return self.images / self.seconds
+
+
+def _with(config: Config, replicas: int, images: int) -> Config:
+    config = copy.copy(config)
+    config.GPU_COUNT, config.IMAGES_PER_GPU, config.SEED, config.TRAIN_ON_EMPTY_IMAGES = replicas, images, 0, True
+    return config
+
+
+def _one_step(config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """The losses, and the change of the weights on the first replica."""
+    source = ExampleSource(Shapes(range(config.BATCH_SIZE), config.IMAGE_MAX_DIM), config, 0)
+    batch = [example for draw in range(config.BATCH_SIZE) if isinstance(example := source.example(draw), Example)]
+    model = MaskRCNN("training", config, None)
+    model.compile(1, 0)
+    options = options_of(model.keras_model.optimizer, config)
+    step = TrainingStep(model.inner_model, model.network, model.replicas, config, options)
+
+    def weights() -> np.ndarray:
+        return np.concatenate([read_variable(variable).ravel() for variable in step.trained.values()], dtype=float)
+
+    before = weights()
+    # A large rate, so that the update is not lost in the weights' rounding.
+    return step_once(step, [batch], rate=1).losses, weights() - before
+
+
+def compare_with_one(config: Config, replicas: int) -> Agreement:
+    """Take a step on `replicas` images, first with one on each replica and then with all on one."""
+    # In that order, since a process keeps the GPUs of its first model.
+    many, one = _one_step(_with(config, replicas, 1)), _one_step(_with(config, 1, replicas))
+    return Agreement(*(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(many, one, strict=True)))
+
+
+def measure_pace(config: Config, replicas: int, steps: int, dataset: Dataset | None = None) -> Pace:
+    """Time `steps` steps of real training, loader included, on `dataset` or on generated shapes. Nothing is kept."""
+    config = _with(config, replicas, config.IMAGES_PER_GPU)
+    dataset = Shapes(range(4 * config.BATCH_SIZE), config.IMAGE_MAX_DIM) if dataset is None else dataset
+    config.NUM_CLASSES, config.STEPS_PER_EPOCH = dataset.num_classes, _WARM_UP_STEPS + steps
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        model = MaskRCNN("training", config, folder)
+        model.compile(1e-5, config.LEARNING_MOMENTUM)
+        trainer = model.trainer(config, TrainingState(seed=0, epoch=0, step=0, cursor=0))
+        timings: list[Timing] = []
+        trainer.observers.append(lambda taken: timings.append(taken.timing))
+        with sampling_gpus(gpus_in_use(sum("GPU" in device for device in trainer.replicas.devices))) as usage:
+            trainer.fit(ExampleSource(dataset, config, 0, batch_size=config.BATCH_SIZE), None, 1)
+    timed = timings[_WARM_UP_STEPS:]
+    start, end = timings[_WARM_UP_STEPS - 1].finished, timed[-1].finished
+    stepping, waiting = (sum(getattr(x, name) for x in timed) / steps for name in ("stepping", "waited"))
+    return Pace(config.BATCH_SIZE, (end - start) / steps, stepping, waiting, usage.busy_between(start, end))
+
+
+def lost_time(pace: Pace, alone: Pace) -> dict[str, float]:
+    """The shares of `pace`'s time that go to the "loader", the "host" and the "network" between the replicas.
+
+    `alone` is the pace of one replica with as many images. What its step takes less is put down to the network: NCCL
+    keeps a GPU busy while it waits. The host's share is the gaps between steps, and a GPU's idle time within them.
+    """
+    idle = 1 - float(np.mean(pace.busy)) if pace.busy else 1 - pace.stepping / pace.seconds
+    loader = pace.waiting / pace.seconds
+    idle_alone = 1 - alone.busy[0] if alone.busy else 1 - alone.stepping / alone.seconds
+    network = (1 - idle) - (1 - idle_alone) * alone.seconds / pace.seconds
+    return {"loader": loader, "host": max(idle - loader, 0), "network": max(network, 0)}
+
+
+def likely_cause(shares: dict[str, float]) -> str | None:
+    """The largest of `lost_time`'s shares, unless all are small."""
+    cause = max(shares, key=shares.__getitem__)
+    return cause if shares[cause] >= _NOTABLE else None

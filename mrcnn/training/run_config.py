@@ -1,0 +1,188 @@
+"""config.yaml: the arguments of `mrcnn.train`, from which a run can be repeated. Reading one runs no code."""
+
+import difflib
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+import yaml
+
+from mrcnn.arguments import FilePath
+from mrcnn.config import SETTING_NAMES, SETTINGS, Config
+from mrcnn.datasets.loading import PATHS, as_paths
+from mrcnn.datasets.records import OPTION_NAMES
+from mrcnn.io.text import read_text
+from mrcnn.setting import describe_type, is_of_type
+from mrcnn.training import recipe
+from mrcnn.training.run_record import RunRecord
+from mrcnn.weights.sources import is_local
+
+CONFIG_FILE = "config.yaml"
+_HEADING = """\
+# Repeat this run with `mrcnn train --config config.yaml`; flags override this file.
+# Keys in capitals are settings. The recipe chooses those that are not here, from the data and the weights.
+"""
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+_ARGUMENTS: dict[str, Any] = {
+    **dict.fromkeys(("out", "model", "weights", "layers", "class_attribute", "masks"), str),
+    "data": str | Annotated[list[str], msgspec.Meta(min_length=1)],
+    **dict.fromkeys(("size", "epochs", "patience", "replicas"), _Count),
+    "flips": Literal["none", "horizontal", "vertical", "both"],
+    "seed": Annotated[int, msgspec.Meta(ge=0)],
+    "device": Literal["auto", "cpu"],
+    "label_values": Literal["objects", "classes"],
+    "run_order": Literal["rows", "columns"],
+    "stack": Literal["channels", "images"],
+    "unlabelled": Literal["skip", "background"],
+    # Only the empty list, which turns the recipe's off.
+    "augmentation": Annotated[list, msgspec.Meta(max_length=0)],
+    # What the run was given that a file cannot hold.
+    "from_python": list[str],
+}
+# An argument overrides these entries of a file, which would otherwise win over it.
+_SAME_AS = {
+    "seed": ["SEED"],
+    "replicas": ["GPU_COUNT"],
+    "device": ["DEVICE"],
+    "size": ["IMAGE_MIN_DIM", "IMAGE_MAX_DIM", "IMAGE_SCALE"],
+    "model": ["weights", "BACKBONE"],
+    "weights": ["model"],
+    "flips": ["augmentation"],
+    "augmentation": ["flips"],
+}
+# YAML 1.2's. PyYAML follows 1.1, in which `no` is false, `010` is 8 and `1e-4` is text.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|None|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # A few aliases can stand for billions of values.
+        if self.check_event(yaml.AliasEvent):
+            raise yaml.MarkedYAMLError(None, None, "aliases are not read", self.peek_event().start_mark)
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"the key {key.value} appears twice", key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that either version of YAML would take for something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+for _tag, _pattern in _SCALARS.items():
+    for _each in (_Loader, _Dumper):
+        _each.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
+
+
+def completed(given: Mapping[str, Any], file: FilePath) -> dict[str, Any]:
+    """The arguments and settings in `file`, overridden by those that were `given`."""
+    if not isinstance(file, str | os.PathLike):
+        raise TypeError(
+            f"Expected the path of a YAML file for config, received {type(file).__name__}. "
+            "Pass settings as keywords in capitals, or train a MaskRCNN with your Config."
+        )
+    stored = read_config(Path(file).expanduser())
+    missing = [name for name in stored.pop("from_python", ()) if name not in {*given, *stored}]
+    if needed := [name for name in missing if name != "callbacks"]:
+        raise ValueError(
+            f"The run of {file} was given {', '.join(needed)} from Python, which a file cannot hold. "
+            "Pass the same again, or take that out of the file's from_python."
+        )
+    if missing:
+        warnings.warn(f"The run of {file} had callbacks, and this one has none. It may train otherwise.", stacklevel=3)
+    overridden = {setting for name in given for setting in _SAME_AS.get(name, ())}
+    return {name: value for name, value in stored.items() if name not in overridden} | dict(given)
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    """The arguments and settings in `file`. Its relative paths count from its own folder."""
+    try:
+        text = read_text(file)
+    except OSError as error:
+        raise type(error)(f"Cannot open the config {file}: {error.strerror}. Pass a run's {CONFIG_FILE}.") from None
+    try:
+        document = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{file}, line {line}: {error.problem}. Expected YAML lines such as `epochs: 8`.") from None
+    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
+        raise ValueError(f"{file} is not YAML that can be read: {error}. Pass a run's {CONFIG_FILE}.") from None
+    if not isinstance(document, dict):
+        raise ValueError(f"{file} holds no arguments. Expected YAML lines such as `epochs: 8`.")
+    found: dict[str, Any] = {str(key): _checked(file, str(key), value) for key, value in document.items()}
+    for name in ("data", "out", "weights"):
+        if isinstance(path := found.get(name), list):
+            found[name] = [str(file.parent / os.path.expanduser(each)) for each in path]
+        elif path is not None:
+            beside = file.parent / os.path.expanduser(path)
+            # Weights may be a name.
+            found[name] = str(beside) if name != "weights" or is_local(os.path.expanduser(path), file.parent) else path
+    return {name: value for name, value in found.items() if name.isupper() or value is not None}
+
+
+def _checked(file: Path, key: str, value: object) -> object:
+    if key not in _ARGUMENTS and key not in SETTING_NAMES:
+        known = {name.lower(): name for name in (*SETTING_NAMES, *_ARGUMENTS)}
+        nearest = known[difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]]
+        raise ValueError(f"{file}: {key} is neither an argument nor a setting. Did you mean {nearest}?")
+    if setting := SETTINGS.get(key):
+        # As lenient as `validate`, so that every run's own file is read, but a flag is not a number.
+        kinds = [setting.kind] if setting.also in (None, object) else [setting.kind, setting.also]
+        if not any(is_of_type(value, kind, strict=isinstance(value, bool)) for kind in kinds):
+            raise ValueError(f"{file}: {key} is {value!r}. Expected {describe_type(setting.kind)}.")
+    if key in SETTING_NAMES:
+        return np.array(value) if isinstance(getattr(Config, key), np.ndarray) else value
+    try:
+        return msgspec.convert(value, _ARGUMENTS[key] | None)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{file}: {key} is {value!r}. {error}.") from None
+
+
+def write_config(file: Path, record: RunRecord, unrecorded: Mapping[str, Any]) -> None:
+    """`unrecorded` has the arguments of `train` that `record` does not hold."""
+    data, replicas, augmentation = (unrecorded[name] for name in ("data", "replicas", "augmentation"))
+    recorded = ("weights", "size", "epochs", "patience", "layers", "seed", "flips", *OPTION_NAMES)
+    paths = list(map(str, as_paths(data))) if isinstance(data, PATHS) else []
+    entries: dict[str, Any] = {"data": paths[0] if len(paths) == 1 else paths or None}
+    entries |= {name: getattr(record, name) for name in recorded}
+    if record.least_images_in_an_epoch and record.epochs == recipe.EPOCHS:
+        del entries["epochs"]  # given, they would be of one pass each
+    entries |= {"replicas": replicas, "device": unrecorded["device"]}
+    if isinstance(augmentation, list | tuple) and not augmentation:
+        entries["augmentation"] = []
+    entries = {name: value for name, value in entries.items() if value is not None}
+    passed = (name for name, value in unrecorded.items() if value is not None)
+    if from_python := sorted({*record.python_objects, *passed} - set(entries)):
+        entries["from_python"] = from_python
+    if (each := math.ceil(record.batch_size / replicas)) != math.ceil(recipe.BATCH_SIZE / replicas):
+        entries["IMAGES_PER_GPU"] = each
+    # By way of JSON, which turns NumPy's numbers into Python's.
+    plain = json.loads(json.dumps(entries | record.settings, default=lambda number: number.item()))
+    text = yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    file.write_text(_HEADING + text, encoding="utf-8")

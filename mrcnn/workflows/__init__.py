@@ -1,1 +1,0 @@
-"""Whole jobs, as the commands and `mrcnn.train`, `load` and `evaluate` do them."""

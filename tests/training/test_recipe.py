@@ -1,0 +1,151 @@
+"""What `mrcnn.train` chooses by itself: the heads, the scale, the length and the presets."""
+
+import numpy as np
+import pytest
+import yaml
+
+import mrcnn
+from mrcnn.conventions import SUBPIXEL
+from mrcnn.datasets import Shapes
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.model import Flip, MaskRCNN, ScaleJitter
+from mrcnn.training import recipe, run_config
+from mrcnn.training.recipe.scale import Sizes
+from mrcnn.training.recipe_model import build_model
+from mrcnn.training.run_record import RunRecord
+from mrcnn.weights.h5 import read_h5
+from tests.support import TRAINED, TRAINED_BY_RECIPE, Data
+
+SMALL = {"TOP_DOWN_PYRAMID_SIZE": 16, "RPN_HEAD_WIDTH": 16, "FPN_CLASSIF_FC_LAYERS_SIZE": 32, "MASK_HEAD_WIDTH": 16}
+MACHINE = {"DEVICE": "cpu", "GPU_COUNT": 1, "DATA_WORKERS": 0}
+
+
+class Blocks(Dataset):
+    """Images of `sizes`, each with a square of `side` pixels."""
+
+    def __init__(self, sizes, side):
+        super().__init__()
+        self.sizes, self.side = sizes, side
+        self.add_class("blocks", 1, "block")
+        for number in range(len(sizes)):
+            self.add_image("blocks", number, None)
+        self.prepare()
+
+    def load_image(self, image_id):
+        return np.full((*self.sizes[image_id], 3), image_id, np.uint8)
+
+    def load_mask(self, image_id):
+        mask = np.zeros((*self.sizes[image_id], 1), bool)
+        mask[2 : 2 + self.side, 2 : 2 + self.side] = True
+        return mask, np.int32([1])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "side", "want"),
+    [
+        ([(600, 800)] * 2, 300, (512, None, None)),
+        ([(90, 128)] * 2, 20, (256, None, None)),
+        ([(1500, 2000)] * 2, 62, (1024, None, 384)),
+        ([(256, 256), (1000, 1400)], 10, (1024, 2, 384)),
+        ([(3000, 4000)], 64, (1024, 0.5, 384)),
+    ],
+    ids=["large objects", "small images", "small objects", "tiny objects", "huge images"],
+)
+def test_the_scale_brings_small_objects_to_32_pixels_and_enlarges_twice_at_most(sizes, side, want):
+    config = recipe.sized_config(None)
+    config.NUM_CLASSES = 2
+    vars(config).update(recipe.for_objects(recipe.measure(Blocks(sizes, side), config)))
+    assert want == (config.IMAGE_MAX_DIM, config.IMAGE_SCALE, config.TRAIN_CROP_DIM)
+
+
+def test_objects_too_large_for_a_tile_keep_the_image_whole_and_a_tile_gets_room_for_its_share():
+    roots, image = np.repeat([60, 2500], [95, 5]), np.array([[3000, 4000]])
+    assert recipe.for_objects(Sizes(image, np.array([100]), [roots], [roots]))["IMAGE_MAX_DIM"] == 1344
+    config, crowded = recipe.sized_config(1000), Sizes(image, np.array([6000]), [roots], [roots])
+    assert recipe.most_in_a_tile(crowded, config) is None
+    config.IMAGE_SCALE = 2
+    assert recipe.most_in_a_tile(crowded, config) == pytest.approx(250, abs=1)
+
+
+def test_check_judges_objects_at_the_scale_that_training_would_choose():
+    data = Blocks([(1500, 2000)], 3)
+    assert not mrcnn.check(data).problems
+    assert [problem.kind for problem in mrcnn.check(data, size=128).problems] == ["too_small"]
+
+
+def started(tmp_path, data=None, weights="none", size=64, least=0, **asked):
+    record = RunRecord(size=size, layers="all", epochs=5, batch_size=1, weights=weights, least_images_in_an_epoch=least)
+    record.add_settings((SMALL | {"BACKBONE": "tiny"} if weights == "none" else {}) | asked)
+    splits = {"train": data or Data(6), "val": Blocks([(64, 65)], 9) if data else Shapes([99], 64)}
+    return build_model(tmp_path / "train20260101T0000", None, record, splits, MACHINE).config
+
+
+def test_an_epoch_covers_large_images_and_repeats_few_and_trained_anchors_stay(tmp_path):
+    config = started(tmp_path, Blocks([(960, 1152)] * 2, 10), weights=str(TRAINED), size=None)
+    assert (config.IMAGE_SCALE, config.STEPS_PER_EPOCH, list(config.RPN_ANCHOR_SCALES)) == (2, 60, [14, 24])
+    assert started(tmp_path, least=200).STEPS_PER_EPOCH == 204
+
+
+def test_what_is_asked_for_overrides_the_recipe_without_a_conflict(tmp_path):
+    config = started(tmp_path, size=None, CONVENTIONS="matterport", IMAGE_RESIZE_MODE="crop", IMAGE_MIN_DIM=64)
+    assert (config.BOX_STAGE, config.MASK_HEAD, config.OPTIMIZER, config.IMAGE_SCALE) == ("box", "mask", "adam", None)
+    assert recipe.augmentation(config) == [Flip(), ScaleJitter(0.5, 1.25)]
+    config = started(tmp_path, MASK_HEAD="mask", OPTIMIZER="sgd", LR_DECAY_STEPS=[9])
+    assert (config.BOX_STAGE, config.MASK_SHAPE, config.LEARNING_RATE) == ("two_pass_box", [28, 28], 0.008)
+    assert (config.LR_SCHEDULE, config.LR_DECAY_STEPS) == ("steps", [9])
+
+
+def test_a_run_without_a_size_stores_its_scale_and_detection_then_cuts_tiles_unasked(tmp_path):
+    class Mosaic(Shapes):
+        def load_image(self, image_id):
+            return np.pad(super().load_image(image_id), [(700, 0), (0, 30), (0, 0)], "edge")
+
+        def load_mask(self, image_id):
+            masks, class_ids = super().load_mask(image_id)
+            return np.pad(masks, [(700, 0), (0, 30), (0, 0)]), class_ids
+
+    data, options = Mosaic(range(6), 32), {"weights": TRAINED_BY_RECIPE, "layers": "mrcnn_class_logits"}
+    run = mrcnn.train(data, data, out=tmp_path, epochs=1, STEPS_PER_EPOCH=1, **options, **MACHINE)
+    stored = read_h5(run.best).config
+    assert (stored["IMAGE_SCALE"], stored["TRAIN_CROP_DIM"], stored["OPTIMIZER"]) == (2, 384, "muon")
+    assert (stored["BACKBONE_LR_FACTOR"], stored["LEARNING_RATE"]) == (0.25, 0.0015 / 4)
+    assert "size" not in yaml.safe_load((run.folder / "config.yaml").read_text())
+    assert run.metrics.mask["AP50"] > 0.3
+
+    # No single view has room for the objects at both ends.
+    model = mrcnn.load(run.best, DEVICE="cpu", DETECTION_MAX_INSTANCES=1, DETECTION_MIN_CONFIDENCE=0.2)
+    both_ends = np.vstack([data.load_image(0)[::-1], data.load_image(0)])
+    with pytest.warns(UserWarning, match="A tile reached"):
+        tops = model(both_ends).boxes[:, 0]
+    assert tops.min() < 32
+    assert tops.max() > 1400
+    square = {"IMAGE_RESIZE_MODE": "square", "IMAGE_MAX_DIM": 64}
+    assert "IMAGE_SCALE = None in place of 2" in mrcnn.evaluate(model, Data(2), **square).notes[0]
+    resized = MaskRCNN.from_checkpoint(run.best, **square)
+    assert (resized.config.IMAGE_SCALE, resized.config.CONVENTIONS) == (None, SUBPIXEL)
+
+
+def test_a_config_names_a_preset_and_keeps_a_length_that_the_recipe_chose_open(tmp_path):
+    record = RunRecord(size=None, layers="3+", epochs=12, batch_size=1, least_images_in_an_epoch=128)
+    run_config.write_config(
+        tmp_path / "config.yaml", record, {"data": "photos", "replicas": 1, "augmentation": None, "device": None}
+    )
+    assert not {"epochs", "size", "STEPS_PER_EPOCH"} & run_config.read_config(tmp_path / "config.yaml").keys()
+    (tmp_path / "config.yaml").write_text("model: quick")
+    with pytest.raises(ValueError, match="received 'quick'"):
+        mrcnn.train(Data(), config=tmp_path / "config.yaml")
+    assert run_config.completed({"weights": "coco"}, tmp_path / "config.yaml") == {"weights": "coco"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": "best.h5"}, "Expected 'fast' or 'accurate' as the model, received 'best.h5'"),
+        ({"model": "fast", "weights": "coco"}, "Give either the model or those"),
+        ({"model": "accurate", "BACKBONE": "tiny"}, "Give either the model or those"),
+    ],
+)
+def test_a_preset_is_not_mixed_with_other_weights(tmp_path, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        mrcnn.train(Data(), out=tmp_path, **arguments)
+    assert not any(tmp_path.iterdir())
