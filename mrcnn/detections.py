@@ -83,6 +83,11 @@ class Detections:
         """float32 [N], from 0 to 1."""
         return self.outputs["scores"]
 
+    @property
+    def patches(self) -> Patches | None:
+        """The masks inside their boxes, which take little memory, or None without a mask head."""
+        return self._patches
+
     @functools.cached_property
     def masks(self) -> np.ndarray | None:
         """bool [N, H, W], or None without a mask head. They take their full size only when they are first read."""

@@ -59,10 +59,10 @@ def collect(
             )
             layout = None
 
-    def detect_noting_masks(image: np.ndarray) -> Mapping[str, object]:
+    def detect_noting_masks(image: np.ndarray) -> object:
         nonlocal with_masks
         found = detect(image)
-        with_masks = not isinstance(found, Mapping) or found.get("masks") is not None
+        with_masks = (found.get("masks") if isinstance(found, Mapping) else getattr(found, "patches", 0)) is not None
         return found
 
     records = gather(dataset, detect_noting_masks, class_map, layout.count if layout else 0, strict=False)

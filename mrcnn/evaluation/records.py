@@ -4,20 +4,22 @@ Masks go from their boxes straight to run lengths. A stack [H, W, N] exists only
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mrcnn.datasets.annotated import AnnotatedDataset
 from mrcnn.datasets.dataset import Dataset, overrides, read_keypoints
 from mrcnn.datasets.regions import Regions, at_full_size
+from mrcnn.detections import Detections
 from mrcnn.evaluation.ground_truth import Record, keypoint_fields, list_images, with_stated
 from mrcnn.structures.boxes import as_boxes, as_masks, require_same_count
 from mrcnn.structures.keypoints import keep_inside
 from mrcnn.structures.patches import NOTHING, Patches, Placed, run_lengths
 
-Detect = Callable[[np.ndarray], Mapping[str, Any]]
+# It returns Detections, or a dict as matterport's `detect` gives.
+Detect = Callable[[np.ndarray], object]
 Size = tuple[int, int]
 _DRAWN_AT_ONCE = 32  # masks
 
@@ -89,7 +91,7 @@ def _score_image(
             raise
         return size, objects, [], error
     with _blaming(f"{name}: detect on image {image_id}"):
-        return size, objects, _detections(result, num_classes, size), None
+        return size, objects, _detection_records(as_detections(result, image), num_classes, size), None
 
 
 def _cause(error: Exception) -> str:
@@ -157,23 +159,32 @@ def _object(class_id: int, size: Size, placed: Placed) -> Record:
     return _record(abs(class_id), box, size, placed) | {"iscrowd": int(class_id < 0)}
 
 
-def _detections(result: Mapping[str, Any], num_classes: int, size: Size) -> list[Record]:
+def as_detections(result: object, image: np.ndarray, class_names: Sequence[str] = ()) -> Detections:
+    """What a detector returned for `image`. A dict as matterport's `detect` gives is checked and converted."""
+    if isinstance(result, Detections):
+        return result
     if not isinstance(result, Mapping) or not {"rois", "class_ids", "scores", "masks"} <= result.keys():
         received = f"keys {list(result)}" if isinstance(result, Mapping) else f"a {type(result).__name__}"
         raise ValueError(
             f"expected a dict with rois, class_ids, scores and masks, received {received}. "
             "Return model.detect([image])[0]."
         )
-    boxes, scores = as_boxes(result["rois"], "rois"), np.ravel(result["scores"])
-    class_ids = np.ravel(result["class_ids"])
+    boxes = as_boxes(result["rois"], "rois")
+    scores, class_ids = np.ravel(result["scores"]), np.ravel(result["class_ids"])
     require_same_count(rois=len(boxes), scores=len(scores), class_ids=len(class_ids))
-    masks = Patches.from_boxes(size, boxes) if result["masks"] is None else _as_patches(result["masks"], size, 0.5)
-    _check(masks, class_ids, num_classes, size)
+    masks = None if result["masks"] is None else _as_patches(result["masks"], (image.shape[0], image.shape[1]), 0.5)
+    outputs = {"rois": boxes, "class_ids": class_ids, "scores": scores, "masks": masks}
+    return Detections(image, outputs | {name: result[name] for name in result.keys() & {"keypoints"}}, class_names)
+
+
+def _detection_records(found: Detections, num_classes: int, size: Size) -> list[Record]:
+    masks = found.patches or Patches.from_boxes(size, found.boxes)
+    _check(masks, found.class_ids, num_classes, size)
     return [
         {
-            **_record(class_ids[index], boxes[index], size, placed),
-            "score": float(scores[index]),
-            **({"keypoints": np.ravel(result["keypoints"][index]).tolist()} if "keypoints" in result else {}),
+            **_record(found.class_ids[index], found.boxes[index], size, placed),
+            "score": float(found.scores[index]),
+            **({} if found.keypoints is None else {"keypoints": found.keypoints[index].ravel().tolist()}),
         }
         for index, placed in enumerate(masks.placed())
     ]

@@ -1,0 +1,130 @@
+"""`score`, the one way from a detector and a dataset to an Evaluation, and the files that it writes."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from PIL import Image
+
+from mrcnn.config import Config
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.detections import Detections
+from mrcnn.drawing import sheets
+from mrcnn.evaluation.analysis import Analysis
+from mrcnn.evaluation.collecting import collect
+from mrcnn.evaluation.ground_truth import Record
+from mrcnn.evaluation.html_report.page import write_errors, write_report
+from mrcnn.evaluation.plots import confusion_matrix, precision_recall_curves
+from mrcnn.evaluation.records import Detect, as_detections
+from mrcnn.evaluation.report import Evaluation, evaluation_of
+from mrcnn.evaluation.scenes import count_labels
+from mrcnn.io.outputs.folder import OutputFolder, copy_latest
+from mrcnn.keypoint_layout import KeypointLayout, layout_of
+from mrcnn.loader.placement import tile_side
+from mrcnn.structures.tiles import tile_boxes
+
+METRICS_FILE, REPORT_FILE, ERRORS_FILE = "metrics.json", "report.html", "errors.csv"
+PICTURE_FILES = ("detections.png", "precision_recall.png", "confusion.png")
+SCORE_FILES = (METRICS_FILE, *PICTURE_FILES, REPORT_FILE, ERRORS_FILE)
+_IMAGES_ON_THE_SHEET = 12
+
+
+def score(
+    detect: Detect,
+    dataset: Dataset,
+    *,
+    class_names: Sequence[str] | None = None,
+    config: Config | None = None,
+    keypoint_layout: KeypointLayout | None = None,
+    min_score: float = 0.5,
+    out: OutputFolder | None = None,
+    title: str = "The model",
+    notes: Sequence[str] = (),
+    analyse: bool = True,
+) -> Evaluation:
+    """Run `detect` on every image of `dataset`, and compare what it finds with the labels.
+
+    The objects of an image that cannot be read or searched count as missed.
+
+    Args:
+        detect: a function from an image's pixels to its Detections, such as a Model.
+        class_names: the detector's, the background first. With them, classes are matched to the dataset's by name.
+        config: the detector's settings, which give its lowest score, its limits and its keypoints.
+        keypoint_layout: the keypoints of a detector that has no `config`.
+        min_score: the lowest score that counts for precision, recall, confusion and the list of errors.
+        out: a claimed folder, which gets all SCORE_FILES but METRICS_FILE. The report calls the detector `title`.
+        notes: sentences that the result and the report carry.
+        analyse: whether to sort the errors and find the best threshold, which tracking AP by epoch does not need.
+    """
+    if not 0 <= min_score <= 1:
+        raise ValueError(f"min_score: expected a score from 0 to 1, received {min_score}.")
+    pictures, capped = list[Image.Image](), list[bool]()
+
+    def detect_and_draw(image: np.ndarray) -> object:
+        found = detect(image)
+        if isinstance(found, Detections):
+            capped.append(found.capped)
+        if out and len(pictures) < _IMAGES_ON_THE_SHEET:
+            drawn = as_detections(found, image, class_names or dataset.class_names)
+            pictures.append(sheets.tile(np.asarray(drawn[drawn.scores >= min_score].plot())))
+        return found
+
+    collected = collect(
+        dataset, detect_and_draw, class_names, layout_of(config, dataset) if config else keypoint_layout
+    )
+    if not (analyse or out):
+        return evaluation_of(collected, min_score)
+    analysis = Analysis(*collected[:3], min_score, (config.DETECTION_MIN_CONFIDENCE if config else 0) or 0)
+    result = evaluation_of(collected, min_score, analysis)
+    result.notes += [*notes, *(_notes_on_slots(analysis, config, min_score) if config and any(capped) else ())]
+    if out:
+        with out.writing(ERRORS_FILE) as path:
+            write_errors(path, result.errors)
+        with out.writing(REPORT_FILE) as path:
+            write_report(path, title, result, analysis, dataset.load_image)
+        with out.writing(PICTURE_FILES[0]) as path:
+            sheets.contact_sheet(pictures).save(path)
+        for name, plot in zip(PICTURE_FILES[1:], (precision_recall_curves, confusion_matrix), strict=True):
+            with out.writing(name) as path:
+                plot(result).savefig(path)
+    return result
+
+
+def write_metrics(out: OutputFolder, scores: Mapping[str, object]) -> None:
+    with out.writing(METRICS_FILE) as path:
+        path.write_text(json.dumps(scores, indent=2) + "\n")
+
+
+def show_latest(out: OutputFolder, names: Sequence[str]) -> None:
+    """Copy results to the folder above, except where that would replace somebody else's file."""
+    if taken := copy_latest(out, names):
+        warnings.warn(
+            f"{out.path.parent} keeps its own {', '.join(taken)}, which mrcnn {out.command} did not write as they are. "
+            f"This run's are only in {out.path}.",
+            stacklevel=1,
+        )
+
+
+def _notes_on_slots(analysis: Analysis, config: Config, min_score: float) -> list[str]:
+    """Say so if DETECTION_MAX_INSTANCES is too few for the objects, or the sure detections, of an image or a tile."""
+    limit, side, short = config.DETECTION_MAX_INSTANCES, tile_side(config), 0
+    for scene in analysis.scenes:
+        size = scene.image["height"], scene.image["width"]
+        windows = tile_boxes(size, side) if side else np.array([[0, 0, *size]])
+        labels = _most_in_a_window([each for each in scene.labels if not each["iscrowd"]], windows)
+        sure = _most_in_a_window([each for each in scene.found if each["score"] >= min_score], windows)
+        unmatched = count_labels([scene]).total() - sum(right for _, _, right in scene.outcomes())
+        short += labels > limit or (sure >= limit and unmatched > 0)
+    note = (
+        f"DETECTION_MAX_INSTANCES = {limit} is too few for {'tiles of ' if side else ''}{short} image(s). That can "
+        "lower recall and every AP. Raise it, or leave it unset."
+    )
+    return [note] if short else []
+
+
+def _most_in_a_window(records: Sequence[Record], windows: np.ndarray) -> int:
+    """The largest number of box centres that lie in one of `windows` [N, (y1, x1, y2, x2)], in pixels."""
+    boxes = np.reshape([each["bbox"] for each in records], (-1, 4))
+    centres = (boxes[:, :2] + boxes[:, 2:] / 2)[:, ::-1]
+    return max(int(((centres >= window[:2]) & (centres < window[2:])).all(1).sum()) for window in windows)
