@@ -24,6 +24,11 @@ _FUNCTIONS = ("train", "load", "detect", "evaluate", "check")
 _RESULTS = ("Run", "Model", "Detections", "Detected", "Evaluation", "Report")
 # Users get these objects from the functions and do not construct them, so their constructors are left out.
 _RETURNED = (*_RESULTS, "Mistake", "Written")
+# The brief lists show only these members. The other public ones serve the package itself, and may change.
+_PART_MEMBERS = "losses predict loss class_loss logits head levels crop crop_image points_in to_image where of over"
+_MATTERPORT_MEMBERS = """from_checkpoint network build find_last load_weights get_imagenet_weights set_log_dir compile
+    set_trainable train mold_inputs unmold_detections detect detect_molded export get_anchors ancestor
+    find_trainable_layer get_trainable_layers run_graph to_dict display"""
 _KINDS = griffe.ParameterKind
 
 
@@ -118,11 +123,13 @@ def _in_full(path: str, item: griffe.Object) -> Iterator[str]:
             yield from _description(method)
 
 
-def _in_brief(name: str, item: griffe.Object) -> str:
+def _in_brief(name: str, item: griffe.Object, shown_members: str) -> str:
     def line(name: str, item: griffe.Object) -> str:
         return f"- `{_signature(name, item)}`: {_first_sentence(item)}".removesuffix(": ")
 
-    return "\n".join([line(name, item), *(f"    {line(*member)}" for member in _members(item))])
+    return "\n".join(
+        [line(name, item), *(f"    {line(*member)}" for member in _members(item) if member[0] in shown_members.split())]
+    )
 
 
 def _blocks(package: griffe.Module) -> Iterator[str]:
@@ -143,10 +150,12 @@ def _blocks(package: griffe.Module) -> Iterator[str]:
             yield from _in_full(f"mrcnn.{module}.{name}", item)
     yield "## Parts of the network"
     yield "Import these from `mrcnn.extend`. [Extending the network](extending.md) shows them in use."
-    yield "\n".join(_in_brief(name, item) for name, item in exported("extend") if name != "Config")
+    yield "\n".join(_in_brief(name, item, _PART_MEMBERS) for name, item in exported("extend") if name != "Config")
     yield "## matterport's classes"
     yield "[Settings](settings.md) lists every attribute of `Config`."
-    yield "\n".join(_in_brief(f"mrcnn.{x}", _resolved(package[x])) for x in ("model.MaskRCNN", "config.Config"))
+    yield "\n".join(
+        _in_brief(f"mrcnn.{x}", _resolved(package[x]), _MATTERPORT_MEMBERS) for x in ("model.MaskRCNN", "config.Config")
+    )
 
 
 def current_page() -> str:

@@ -27,7 +27,7 @@ PICTURES = ROOT / "docs/pictures"
 
 
 def measuring(checkpoint: str) -> None:
-    # At twice its size, as the crops were in training.
+    # The photo is doubled in size, as the crops were in training.
     photo = Image.fromarray(data.coins()).resize((768, 606), Image.Resampling.LANCZOS)
     found = mrcnn.load(checkpoint, IMAGE_MIN_DIM=768, IMAGE_MAX_DIM=768, DETECTION_MIN_CONFIDENCE=0.9)(photo)
     measured, figure = found.measure(), Figure((9, 3.6), layout="constrained")

@@ -24,7 +24,7 @@ COLOURS = ("#ffb000", "#00c8ff")
 
 
 def draw_export(axes: Axes, folder: Path, one_colour: bool = False) -> None:
-    """Polygons with their vertices, and any other object as pixels."""
+    """Draw polygons with their vertices, and any other object as pixels."""
     dataset = datasets.load(folder)
     masks, _ = dataset.load_mask(0)
     axes.imshow(dataset.load_image(0), extent=(0, masks.shape[1], masks.shape[0], 0))
@@ -40,7 +40,7 @@ def draw_export(axes: Axes, folder: Path, one_colour: bool = False) -> None:
 
 
 def coins(checkpoint: str, folder: Path) -> None:
-    # Of the half that the model was not trained on, at twice its size as in training.
+    # The crop comes from the half that the model was not trained on, and is doubled in size as in training.
     Image.fromarray(data.coins()[154:]).resize((768, 298), Image.Resampling.LANCZOS).save(folder / "coins.png")
     model = mrcnn.load(checkpoint, IMAGE_MIN_DIM=768, IMAGE_MAX_DIM=768, DETECTION_MIN_CONFIDENCE=0.9)
     mrcnn.detect(model, folder / "coins.png", out=folder / "results", format="labelme")

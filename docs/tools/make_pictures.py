@@ -25,7 +25,7 @@ CROP = 128
 
 
 def threshold_labels(photo: np.ndarray) -> np.ndarray:
-    """uint8 [H, W], a number for each coin: surely dark and surely bright pixels, grown until they meet at an edge."""
+    """Return uint8 [H, W] with a number for each coin, by a watershed from the darkest and the brightest pixels."""
     markers = (photo < 30) + 2 * (photo > 150)
     regions = measure.regionprops(measure.label(segmentation.watershed(filters.sobel(photo), markers) == 2))
     labels = np.zeros(photo.shape, np.uint8)
@@ -35,7 +35,7 @@ def threshold_labels(photo: np.ndarray) -> np.ndarray:
 
 
 def write_coins(folder: Path) -> None:
-    """Crops of the photo's upper half to train on, and of its lower half to validate on."""
+    """Write crops of the photo's upper half for training, and crops of its lower half for validation."""
     photo = data.coins()
     layers = {"images": photo, "masks": threshold_labels(photo)}
     crops = [("train", top, left) for top in (0, 13, MIDDLE - CROP) for left in range(0, 257, 32)]
@@ -62,13 +62,13 @@ def coins(folder: Path) -> None:
     save(sheet.crop((0, sheet.height - sheet.width // 4, sheet.width, sheet.height)), "check.jpg", 1200)
     run = mrcnn.train(folder / "coin", size=2 * CROP, label_values="objects", epochs=8, out=folder / "runs")
     save(Image.open(run.folder / "curves.png"), "curves.png", 1000)
-    # At twice its size, as the crops were in training.
+    # The photo is doubled in size, as the crops were in training.
     photo = Image.fromarray(data.coins()).resize((768, 606), Image.Resampling.LANCZOS)
     save(mrcnn.load(run.best, IMAGE_MIN_DIM=768, IMAGE_MAX_DIM=768)(photo).plot(), "coins.jpg")
 
 
 def keypoints() -> None:
-    """The labels of three generated pictures, side by side."""
+    """Draw the labels of three generated pictures, side by side."""
     shapes, panels = datasets.ShapeCorners((2, 3, 4), 256), []
     for index in shapes.image_ids:
         masks, class_ids = shapes.load_mask(index)

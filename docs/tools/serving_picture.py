@@ -20,7 +20,7 @@ from tests.serving.clients import running
 PICTURE = Path(__file__).parents[1] / "pictures/serving.jpg"
 
 if __name__ == "__main__":
-    # From the lower half, which the model was not trained on.
+    # The crop comes from the photo's lower half, which the model was not trained on.
     photo = io.BytesIO()
     Image.fromarray(data.coins()[158:, 80:]).resize((608, 290), Image.Resampling.LANCZOS).save(photo, "PNG")
     app = create_app(mrcnn.load(sys.argv[1], IMAGE_MIN_DIM=256, IMAGE_MAX_DIM=640, DETECTION_MIN_CONFIDENCE=0.9))
