@@ -15,14 +15,14 @@ from mrcnn.io.images import read_header, read_image
 
 
 class Stated(NamedTuple):
-    """An image's annotations, with their boxes in the upright image."""
+    """An image's annotations as its file gives them, with their boxes turned into the upright image."""
 
     instances: Sequence[Instance]  # in the order of `load_mask`
-    left_out: Sequence[Instance]
+    left_out: Sequence[Instance]  # those whose outlines cover no pixel
 
 
 class AnnotatedDataset(Dataset):
-    """Keeps outlines and run lengths, and draws masks on demand.
+    """A dataset that was read from annotation files. It keeps outlines and run lengths, and draws masks on demand.
 
     Attributes:
         problems: what was left out or is in doubt, for all the splits that were read together.
@@ -36,10 +36,10 @@ class AnnotatedDataset(Dataset):
     mask_files: frozenset[str] = frozenset()
 
     def __init__(self, source: str, classes: Mapping[Any, str], photos: Sequence[Photo]) -> None:
-        """`classes` has the names by the source's own ids, and each instance's label is one of those names."""
+        """`classes` maps the source's own class ids to names. Each instance's label is one of those names."""
         super().__init__()
         self.problems: list[Problem] = []
-        # Not add_class, which searches the list each time.
+        # add_class would search the whole list for each class.
         self.class_info += [{"source": source, "id": key, "name": name} for key, name in classes.items()]
         ids = {name: position for position, name in enumerate(classes.values(), 1)}
         for photo in photos:
@@ -51,7 +51,7 @@ class AnnotatedDataset(Dataset):
 
     def prepare(self, class_map: Any = None) -> None:
         super().prepare(class_map)
-        # Cutting at the comma would give "bolt, long" and "bolt, short" one name.
+        # The base class cuts names at a comma, which would give "bolt, long" and "bolt, short" one name.
         self.class_names = [entry["name"] for entry in self.class_info]
 
     def image_reference(self, image_id: int) -> str:
@@ -68,7 +68,7 @@ class AnnotatedDataset(Dataset):
         return at_full_size(regions).dense(), class_ids
 
     def load_regions(self, image_id: int) -> tuple[Regions, np.ndarray]:
-        """`load_mask` without the drawing. Raises OSError if the image is not of its stated size."""
+        """Return the masks, not yet drawn, and the class ids. Raises OSError if the image is not of its stated size."""
         info = self.image_info[image_id]
         photo = info["photo"]
         if "orientation" not in info:
@@ -77,7 +77,7 @@ class AnnotatedDataset(Dataset):
         return regions, np.array(info["class_ids"], np.int32)
 
     def load_stated(self, image_id: int) -> Stated | None:
-        """What the file says beyond the masks, for scoring. None if a subclass makes masks of its own."""
+        """Return the file's own boxes, areas and flags, for scoring, or None if a subclass makes its own masks."""
         methods = ("load_mask", "load_regions")
         if any(getattr(getattr(self, x), "__func__", None) is not getattr(AnnotatedDataset, x) for x in methods):
             return None
@@ -100,7 +100,10 @@ class AnnotatedDataset(Dataset):
 
     @staticmethod
     def _measure(photo: Photo) -> dict[str, int]:
-        """The upright size, and the EXIF orientation if the annotations were made without it."""
+        """Return the entries to add to `image_info`: the orientation and, if the masks must be turned, the size.
+
+        The orientation is 1 unless the annotations were made without the photo's EXIF rotation.
+        """
         if photo.size_verified or photo.path is None:
             return {"orientation": 1}
         height, width, orientation = header_of(photo, photo.path)
@@ -125,7 +128,7 @@ def _upright(instance: Instance, regions: Regions) -> Instance:
 
 
 def header_of(photo: Photo, path: Path) -> tuple[int, int, int]:
-    """`read_header` for a photo at `path`, which may be embedded there."""
+    """Return the height, width and EXIF orientation of the photo that is the file `path`, or is embedded in it."""
     if photo.embedded is None:
         return read_header(path, photo.stack)
     height, width = photo.embedded().shape[:2]
@@ -133,13 +136,21 @@ def header_of(photo: Photo, path: Path) -> tuple[int, int, int]:
 
 
 def draws_on_demand(dataset: Any) -> bool:
-    """Whether `load_regions` can stand in for `load_mask` and `load_image`'s size: it can unless they are replaced."""
+    """Return whether `load_regions` gives this dataset's masks and sizes.
+
+    It does for an AnnotatedDataset whose `load_mask` and `load_image` are not overridden.
+    """
     methods = ("load_mask", "load_image")
     return all(getattr(getattr(dataset, x), "__func__", None) is getattr(AnnotatedDataset, x) for x in methods)
 
 
+def reads_files(dataset: Dataset) -> bool:
+    """Return whether each image is what its file holds, which it need not be if a subclass replaces `load_image`."""
+    return getattr(dataset.load_image, "__func__", None) in (Dataset.load_image, AnnotatedDataset.load_image)
+
+
 def has_boxes_alone(dataset: Dataset) -> bool:
-    """Whether each mask is only a box's rectangle."""
+    """Return whether each mask is only a box's rectangle."""
     if getattr(dataset.load_mask, "__func__", None) is AnnotatedDataset.load_mask:
         return getattr(dataset, "boxes_alone", False)
     return overrides(dataset, "load_boxes") and not overrides(dataset, "load_mask")

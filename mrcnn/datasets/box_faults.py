@@ -6,16 +6,16 @@ from mrcnn.datasets.records import Annotations, Instance, Photo
 from mrcnn.datasets.regions import Extent, Outline, extent_of
 
 BORDER_SLACK = 2  # pixels; clicks on the border land just past it
-_ROUNDING = 1.5  # pixels by which tools differ on the edge of one box
+_ROUNDING = 1.5  # Tools differ by up to this many pixels on the edge of one box.
 _LEAST_IOU = 0.5  # Below it, a perfect detection misses the box at every threshold of box AP.
-_LEAST_INSIDE = 0.75  # of the area of an outline's own box
-FAR_PAST = 0.1  # of an image's side
+_LEAST_INSIDE = 0.75  # A box must cover this share of its outline's own bounding box.
+FAR_PAST = 0.1  # An outline is far past the border when it passes it by this share of the image's side.
 _ENOUGH_BOXES = 3
 
 
-def vet_box(annotations: Annotations, photo: Photo, instance: Instance) -> None:
+def check_box(annotations: Annotations, photo: Photo, instance: Instance) -> None:
     """Drop and report a stated box that does not fit its outline. Scoring then uses the outline's own box and area."""
-    # A model predicts its box and its mask apart, and tools that work out no box write zeros.
+    # A model predicts its box and its mask separately, and tools that compute no box write zeros.
     if not (instance.box and any(instance.box) and photo.size) or instance.score is not None:
         return
     (x, y, across, down), (height, width) = instance.box, photo.size
@@ -57,10 +57,10 @@ def distrust_other_boxes(annotations: Annotations) -> None:
 
 
 def are_corners(boxes: Sequence[tuple[Sequence[float], Extent, tuple[float, float]]]) -> bool:
-    """Whether boxes that have no outlines were written as two corners, although their format has a width and a height.
+    """Return whether boxes without outlines were written as two corners, where their format has a width and a height.
 
     Args:
-        boxes: for each, its four numbers, the extent that its format gives them, and its image's (height, width).
+        boxes: for each box, its four numbers, its extent as the format defines it, and its image's (height, width).
     """
     far_past = 0
     for (x1, y1, x2, y2), extent, (height, width) in boxes:
@@ -71,9 +71,9 @@ def are_corners(boxes: Sequence[tuple[Sequence[float], Extent, tuple[float, floa
 
 
 def is_normalised(photo: Photo) -> bool:
-    """Whether all the outlines of a photo lie within its first pixel, as they do when they are shares of its sides."""
+    """Return whether all of a photo's outlines lie within its first pixel, as coordinates from 0 to 1 do."""
     outlines = [part for instance in photo.instances for part in instance.parts if isinstance(part, Outline)]
-    # VOC's reader has taken 1 off the first corner.
+    # VOC's reader has subtracted 1 from the first corner.
     if not outlines or not all(min(each.bounds) >= -1 and max(each.bounds) <= 1.05 for each in outlines):
         return False
     has_area = any(_area(each.bounds) > 0 for each in outlines)
@@ -81,9 +81,9 @@ def is_normalised(photo: Photo) -> bool:
 
 
 def overshoot(photo: Photo, transposed: bool = False) -> float:
-    """The share of a side by which a photo's outlines pass its right or lower border, or 0 if they fit.
+    """Return the share of a side by which a photo's outlines pass its right or lower border, or 0 if they fit.
 
-    With `transposed`, they are measured against the photo with its height and width swapped.
+    With `transposed`, the photo's height and width are swapped first.
     """
     extents = [part.bounds for instance in photo.instances for part in instance.parts if isinstance(part, Outline)]
     if not extents or not photo.size:

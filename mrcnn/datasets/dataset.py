@@ -1,9 +1,4 @@
-"""The base class of every dataset.
-
-Checking that keypoints are [N, K, (x, y, visibility)] in COCO's convention.
-
-Matching two lists of class names. Each list starts with the background, whatever that is called.
-"""
+"""The base class of every dataset, and the functions that check a dataset and match its classes to a model's."""
 
 from __future__ import annotations
 
@@ -71,7 +66,7 @@ class Dataset:
         self.source_class_ids: dict[str, list[int]] = _UnpreparedSources()
         self._image_ids: Any = []
 
-    if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt attribute
+    if not TYPE_CHECKING:  # A type checker that saw this method would accept any misspelt attribute.
 
         def __getattr__(self, name: str) -> Any:
             owner = type(self).__name__
@@ -144,7 +139,7 @@ class Dataset:
         return entry["id"]
 
     def image_reference(self, image_id: int) -> Any:
-        """Return whatever helps a person to find this image. Empty unless a subclass knows better."""
+        """Return whatever helps a person to find this image. The base class returns an empty string."""
         return ""
 
     def source_image_link(self, image_id: int) -> Any:
@@ -162,7 +157,7 @@ class Dataset:
         return read_image(path)
 
     def load_mask(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the image's N instances. Subclasses write this, or else `load_boxes`, which gives rectangles.
+        """Return the image's N instances. A subclass writes either this method or `load_boxes`, which gives rectangles.
 
         Returns:
             masks: bool [H, W, N], as high and as wide as the image.
@@ -179,7 +174,10 @@ class Dataset:
         return np.zeros((0, 0, 0), bool), np.zeros(0, np.int32)
 
     def load_boxes(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
-        """For data without masks: pixel boxes [N, (y1, x1, y2, x2)], which may pass the border, and class ids [N]."""
+        """Return boxes [N, (y1, x1, y2, x2)] in pixels, which may pass the border, and class ids [N].
+
+        A dataset without masks writes this method in place of `load_mask`.
+        """
         masks, class_ids = self.load_mask(image_id)
         return Patches.from_dense(np.asarray(masks)).boxes, class_ids
 
@@ -192,7 +190,7 @@ class Dataset:
 
 
 def with_images(dataset: Dataset, image_info: list[dict[str, Any]]) -> Dataset:
-    """A prepared copy of `dataset` with these images."""
+    """Return a prepared copy of `dataset` that holds only these images."""
     result = copy.copy(dataset)
     result.class_info, result.image_info = list(dataset.class_info), image_info
     result.prepare()
@@ -200,13 +198,14 @@ def with_images(dataset: Dataset, image_info: list[dict[str, Any]]) -> Dataset:
 
 
 def overrides(dataset: Any, method: str) -> bool:
+    """Return whether `dataset` has its own version of a method of Dataset."""
     base = getattr(Dataset, method)
     return getattr(getattr(dataset, method, base), "__func__", getattr(dataset, method, base)) is not base
 
 
 def _by_source_key(entries: list[dict[str, Any]], ids: np.ndarray) -> dict[str, int]:
     keys = (f"{entry['source']}.{entry['id']}" for entry in entries)
-    # Not strict: a subclass may narrow image_ids.
+    # The lengths may differ, since a subclass may narrow image_ids.
     return dict(zip(keys, ids, strict=False))
 
 
@@ -220,22 +219,25 @@ def describe_image(dataset: Any, image_id: Any) -> str:
         if isinstance(path, str | bytes) or hasattr(path, "__fspath__"):
             return f"{label} ({_shorten(path)})" if path else label
         return f"{label} ({_shorten(info['source'])} {_shorten(info['id'])})"
-    except Exception:  # this runs while another error is being reported, and must not hide it
+    except Exception:  # This function runs while another error is being reported, and must not hide that error.
         return label
 
 
 def _shorten(value: Any) -> str:
-    """One line that keeps the end, where a path has its file name."""
+    """Return `value` as one short line. The end is kept, since that is where a path has its file name."""
     text = " ".join(str(value).splitlines())
     return text if len(text) <= _LONGEST_LABEL else "..." + text[3 - _LONGEST_LABEL :]
 
 
 class KeypointError(ValueError):
-    """A dataset's keypoints are not in that convention, or do not go with its masks."""
+    """A dataset's keypoints are not [N, K, (x, y, visibility)] in COCO's convention, or do not match its masks."""
 
 
 def checked_points(points: np.ndarray) -> np.ndarray:
-    """Raises ValueError, with the end of a sentence, unless [..., 3] is in COCO's convention."""
+    """Return `points` [..., 3] if they follow COCO's convention.
+
+    Otherwise raise a ValueError whose text lacks its subject, as in "has a keypoint of ...". The caller adds that.
+    """
     if (odd := (points[..., 2] != 0) & (points[..., 2] != 1) & (points[..., 2] != 2)).any():
         raise ValueError(f"has a keypoint of visibility {points[odd][0, 2]:g}, which should be 0, 1 or 2")
     if not np.isfinite(points[points[..., 2] > 0]).all():
@@ -251,7 +253,10 @@ def _as_numbers(given: Any) -> np.ndarray:
 
 
 def read_keypoints(dataset: Any, image_id: int, instances: int, count: int | None) -> np.ndarray:
-    """Return float32 [instances, count, 3], some of which may lie outside the image. With None, any count will do."""
+    """Return an image's keypoints as float32 [instances, count, 3]. Some may lie outside the image.
+
+    If `count` is None, any number of keypoints is accepted.
+    """
     given = dataset.load_keypoints(image_id)
     try:
         points = _as_numbers([] if given is None else given)
@@ -268,9 +273,10 @@ def read_keypoints(dataset: Any, image_id: int, instances: int, count: int | Non
 
 
 def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[int, int]:
-    """Class id in `names` -> id of the same class in `known`, for those that both have.
+    """Map the id of each class in `names` to the id of the same class in `known`, for the classes that both have.
 
-    A name that repeats is matched in order. Letter case is ignored where that leaves only one choice.
+    Both lists start with the background, whatever it is called. A name that repeats is matched in order. Letter case is
+    ignored where that leaves only one choice.
     """
     free = defaultdict[str, deque[int]](deque)
     for class_id, name in enumerate(known[1:], 1):
@@ -288,7 +294,7 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[int, int]:
 
 
 def known_first(names: Sequence[str], known: Sequence[str]) -> list[str]:
-    """`names`, with those that are `known` first and in that order."""
+    """Return `names` sorted so that the classes in `known` come first, in the order of `known`."""
     matches = match_classes(names, known)
     return [names[i] for i in sorted(range(len(names)), key=lambda i: matches.get(i, len(known)))]
 

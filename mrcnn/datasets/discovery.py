@@ -19,23 +19,26 @@ from mrcnn.datasets.file_search import (
     subfolders,
     with_suffix,
 )
-from mrcnn.datasets.formats.base import FORMATS, Document, Rank
+from mrcnn.datasets.formats.base import FORMATS, AnnotationFile, Priority
 from mrcnn.datasets.formats.yolo_description import read_description
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Found, Options, argument
-from mrcnn.datasets.regions import Outline, Part
+from mrcnn.datasets.records import Annotations, Options, SplitAnnotations, argument
+from mrcnn.datasets.regions import MaskPart, Outline
 from mrcnn.io import archives, limits
 from mrcnn.io.outputs.manifest import is_as_written
 
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "json", "jsons", "labels")
 _ANNOTATION_WORDS = re.compile(rb'"(shapes|regions|images|annotations|objects|features)"\s*:|<annotations?[ >]')
-# The rest of COCO's own download.
+# COCO's own download has files with these prefixes beside its instances.
 _OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
-_BLANK = b" \t\r\n\xef\xbb\xbf\xff\xfe"  # with the byte-order marks
+_BLANK = b" \t\r\n\xef\xbb\xbf\xff\xfe"  # white space and byte-order marks
 
 
-def read_path(path: Path, options: Options) -> tuple[Path, Found]:
-    """Read all the annotations in a file, a folder or an archive. Also returns `path`, or where it was unpacked."""
+def read_path(path: Path, options: Options) -> tuple[Path, SplitAnnotations]:
+    """Read all the annotations in a file, a folder or an archive.
+
+    Return the place that was read, which is `path` or the folder that it was unpacked into, and the annotations.
+    """
     search = _Search(options)
     if found := search.run(path):
         return path, found
@@ -48,17 +51,21 @@ def read_path(path: Path, options: Options) -> tuple[Path, Found]:
 
 
 class _Search:
+    """A search of one path. It tries the formats of one priority after another, until some give annotations."""
+
     def __init__(self, options: Options) -> None:
-        self._options, self._rank, self._formats = options, Rank.COMMON, FORMATS
+        self._options, self._priority, self._formats = options, Priority.COMMON, FORMATS
         self._opened: set[Path] = set()
         self._empty: dict[Path, None] = {}
 
-    def run(self, path: Path) -> Found:
-        # A user who names the masks means pictures, whatever else is there.
-        for rank in sorted(Rank, key=lambda rank: rank != Rank.GUESS or self._options.masks is None):
-            self._use(rank)
+    def run(self, path: Path) -> SplitAnnotations:
+        # A user who passes `masks` means label images, whatever other annotations are there.
+        for priority in sorted(
+            Priority, key=lambda priority: priority != Priority.GUESS or self._options.masks is None
+        ):
+            self._use(priority)
             if found := self._read_top_folder(path) if path.is_dir() else self._read_named_file(path):
-                if self._options.masks and rank != Rank.GUESS and found[0][1].format == "labels":
+                if self._options.masks and priority != Priority.GUESS and found[0][1].format == "labels":
                     asked = self._options.masks
                     raise ValueError(f"No label images in {path} are called {asked!r}. Correct {argument('masks')}.")
                 for file in self._empty:
@@ -66,20 +73,26 @@ class _Search:
                 return found
         return []
 
-    def _use(self, rank: Rank) -> None:
-        self._rank, self._formats, self._opened = rank, [each for each in FORMATS if each.rank == rank], set()
+    def _use(self, priority: Priority) -> None:
+        self._priority, self._formats, self._opened = (
+            priority,
+            [each for each in FORMATS if each.priority == priority],
+            set(),
+        )
 
-    def _read_by_later_ranks(self, folder: Path, depth: int) -> Found:
+    def _read_by_later_priorities(self, folder: Path, depth: int) -> SplitAnnotations:
         search = _Search(self._options)
-        for rank in (rank for rank in Rank if self._rank < rank < Rank.UNREAD or self._options.masks):
-            search._use(rank)
+        for priority in (
+            priority for priority in Priority if self._priority < priority < Priority.UNREAD or self._options.masks
+        ):
+            search._use(priority)
             if found := search._read_folder(folder, depth):
                 self._opened |= search._opened.union(*(annotations.files for _, annotations in found))
                 return found
         return []
 
     def failure(self, path: Path, searched: Path) -> Exception:
-        """Why nothing was found at `path`, whose files are at `searched`."""
+        """Return the error that explains why nothing was found at `path`, whose files lie at `searched`."""
         suffixes = sorted({suffix for each in FORMATS for suffix in each.suffixes} | {".yaml"})
         if self._empty:
             return ValueError(f"{some(list(map(str, self._empty)))}: the file is empty. Export the annotations again.")
@@ -90,11 +103,11 @@ class _Search:
             )
         entries = contents(searched) if searched.is_dir() else []
         held = f" It holds {some([x.name for x in entries]) or 'nothing'}." if searched.is_dir() else ""
-        titles = ", ".join(sorted({each.title for each in FORMATS if each.rank != Rank.UNREAD}))
+        titles = ", ".join(sorted({each.title for each in FORMATS if each.priority != Priority.UNREAD}))
         hint = " To read an archive, pass the archive itself." if any(map(archives.is_archive, entries)) else ""
         return FileNotFoundError(f"Found no annotations in {path}.{held} Expected {titles}.{hint}")
 
-    def _read_top_folder(self, path: Path) -> Found:
+    def _read_top_folder(self, path: Path) -> SplitAnnotations:
         found = self._read_folder(path, limits.DEEPEST_FOLDER)
         if not found and holds_predictions(path):
             found = self._read_files([path / COCO_FILE], path, self._above_annotations(path))
@@ -103,14 +116,14 @@ class _Search:
             found[0][1].report("spare_file", export, f"those in {where}/, with any corrections made there")
         self._opened.update(*(annotations.files for _, annotations in found))
         for file in files_under(path, ".json", ".xml", ".geojson", frames=True) if found else ():
-            if file not in self._opened and _ANNOTATION_WORDS.search(Document(file).start):
+            if file not in self._opened and _ANNOTATION_WORDS.search(AnnotationFile(file).start):
                 found[0][1].report("spare_file", file, str(file.relative_to(path)))
         return found
 
-    def _read_named_file(self, file: Path) -> Found:
+    def _read_named_file(self, file: Path) -> SplitAnnotations:
         if found := self._read_declared(file, file.parent):
             return found
-        # One that only names the classes stands for its folder.
+        # A YAML file that only names the classes stands for its folder.
         if file.suffix.lower() in (".yaml", ".yml") and read_description(file):
             return self._read_top_folder(file.parent)
         return self._read_files([file], file, self._above_annotations(file.parent))
@@ -122,10 +135,10 @@ class _Search:
     def _above_annotations(self, folder: Path) -> Path:
         return folder.parent if self._holds_annotations(folder) else folder
 
-    def _read_declared(self, source: Path, root: Path) -> Found:
+    def _read_declared(self, source: Path, root: Path) -> SplitAnnotations:
         return next(filter(None, (each(source, root, self._options).read_declared() for each in self._formats)), [])
 
-    def _read_folder(self, folder: Path, depth: int) -> Found:
+    def _read_folder(self, folder: Path, depth: int) -> SplitAnnotations:
         if found := self._read_declared(folder, folder):
             return found
         below = subfolders(folder)
@@ -137,7 +150,7 @@ class _Search:
                 return found
         return self._read_subfolders(folder, below, depth)
 
-    def _read_subfolders(self, folder: Path, below: Sequence[Path], depth: int) -> Found:
+    def _read_subfolders(self, folder: Path, below: Sequence[Path], depth: int) -> SplitAnnotations:
         by_folder = {each: self._read_folder(each, depth - 1) for each in below} if depth else {}
         found = [(split_named(each.name) or split, read) for each in by_folder for split, read in by_folder[each]]
         all_named = all(split for split, _ in found)
@@ -155,10 +168,13 @@ class _Search:
                 found[0][1].report("unlisted", each, f"all of {each.name}/, where no annotations were found")
         return found
 
-    def _read_another_format(self, folder: Path, depth: int, found: Found) -> Found:
-        """For a folder beside those that gave `found`. A split is added to that, and any other is reported."""
+    def _read_another_format(self, folder: Path, depth: int, found: SplitAnnotations) -> SplitAnnotations:
+        """Read a folder that gave nothing, while its neighbours gave `found`, with the formats of later priorities.
+
+        If the folder is a new split, its annotations are added to `found`. Otherwise they are reported as left out.
+        """
         try:
-            own = self._read_by_later_ranks(folder, depth)
+            own = self._read_by_later_priorities(folder, depth)
         except ValueError as error:
             found[0][1].report("spare_file", folder, f"those in {folder.name}/ ({error})")
             return []
@@ -169,22 +185,22 @@ class _Search:
         found += [(split, annotations) for _, annotations in own]
         return own
 
-    def _read_files(self, files: Sequence[Path], source: Path, root: Path) -> Found:
-        """`source` names them all, and the photos are somewhere under `root`."""
+    def _read_files(self, files: Sequence[Path], source: Path, root: Path) -> SplitAnnotations:
+        """Read the annotation files among `files`. `source` names them in messages, and the photos are under `root`."""
         readers = [each(source, root, self._options) for each in self._formats]
-        self._empty |= dict.fromkeys(x for x in with_suffix(files, ".yaml", ".yml") if _is_empty(Document(x)))
+        self._empty |= dict.fromkeys(x for x in with_suffix(files, ".yaml", ".yml") if _is_empty(AnnotationFile(x)))
         files = [file for file in with_suffix(files, *(x for each in readers for x in each.suffixes)) if file.is_file()]
         self._opened.update(files)
         if any(fold(file.name).startswith("instances_") for file in files):
             files = [file for file in files if not fold(file.name).startswith(_OTHER_COCO_TASKS)]
         unparsed = Annotations("", source, root, "file")
-        # A tool's JSON says more than its CSV of the same work, and the first is read.
-        for document in map(Document, sorted(files, key=lambda file: file.suffix.lower() == ".csv")):
+        # JSON is read first, since a tool's JSON says more than its CSV of the same work.
+        for document in map(AnnotationFile, sorted(files, key=lambda file: file.suffix.lower() == ".csv")):
             if _is_empty(document):
                 self._empty[document.file] = None
                 continue
             reader = None
-            with unparsed.surviving(document.file):
+            with unparsed.collecting_errors(document.file):
                 reader = next((x for x in readers if document.suffix in x.suffixes and x.recognises(document)), None)
             if reader:
                 reader.read(document)
@@ -196,15 +212,15 @@ class _Search:
         return found
 
 
-def _is_empty(document: Document) -> bool:
+def _is_empty(document: AnnotationFile) -> bool:
     return not document.start.strip(_BLANK) and document.file.is_file() and document.file.stat().st_size < 2**16
 
 
-def _one_for_each_split(read: Found) -> Found:
+def _one_for_each_split(read: SplitAnnotations) -> SplitAnnotations:
     candidates: dict[str | None, list[Annotations]] = defaultdict(list)
     for split, annotations in read:
         candidates[split].append(annotations)
-    # A file for everything, beside files for the splits that were cut from it.
+    # A file of all the images is left out if the files of the splits that were cut from it lie beside it.
     spare = candidates.pop(None, []) if "train" in candidates and len(set(candidates) - {None}) > 1 else []
     found = [(split, _the_one(alternatives)) for split, alternatives in candidates.items()]
     for each in spare:
@@ -213,10 +229,10 @@ def _one_for_each_split(read: Found) -> Found:
 
 
 def _the_one(alternatives: Sequence[Annotations]) -> Annotations:
-    """Tools save the same work several times, as a project and as exports."""
+    """Choose one of several files for a split. Tools save the same work both as a project and as exports."""
     if len(alternatives) == 1:
         return alternatives[0]
-    # What `datasets.write` wrote gives way to what the tool saved beside it, which has the corrections.
+    # A file that a tool saved has the user's corrections, so it is preferred to one that `datasets.write` wrote.
     saved = [each for each in alternatives if not is_as_written(each.source)] or alternatives
     chosen = min(saved, key=lambda each: not each.is_original)
     for other in (each for each in alternatives if each is not chosen):
@@ -231,7 +247,7 @@ def _the_one(alternatives: Sequence[Annotations]) -> Annotations:
 
 
 def _agree(first: Annotations, second: Annotations) -> bool:
-    """Whether each photo has as many objects in both and, within one format, with the same classes and shapes."""
+    """Return whether each photo has as many objects in both. Within one format, classes and shapes must match too."""
 
     def facts(annotations: Annotations) -> Counter[tuple[str, str | bool]]:
         exact = first.format == second.format
@@ -246,5 +262,5 @@ def _agree(first: Annotations, second: Annotations) -> bool:
     return facts(first) == facts(second)
 
 
-def _shape_of(part: Part) -> object:
+def _shape_of(part: MaskPart) -> object:
     return part.vertices().tolist() if isinstance(part, Outline) else getattr(part, "bounds", None)

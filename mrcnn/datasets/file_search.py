@@ -1,6 +1,6 @@
-"""Find files and folders by names that were written on another computer.
+"""Finding a dataset's files by names that were written on another computer.
 
-The names of the files that `mrcnn detect` writes, and recognising its COCO file.
+Searches pass over hidden files and over the results of `mrcnn detect`, so the names of those results are defined here.
 """
 
 from __future__ import annotations
@@ -25,12 +25,27 @@ from mrcnn.io.text import read_text
 COCO_FILE, CSV_FILE, COUNTS_FILE = "detections.json", "detections.csv", "counts.csv"
 LABEL_NEXT_FILE, TRACKS_FILE, TRACK_COUNTS_FILE = "label_next.csv", "tracks.csv", "track_counts.csv"
 INCOMPLETE_FILE, DRAWN_FOLDER, FRAMES_FOLDER = "INCOMPLETE.txt", "drawn", "frames"
-# The COCO file's description begins with this.
+# The description in the COCO file of `mrcnn detect` begins with this text.
 DESCRIPTION = "Predictions of a model, by mask-rcnn"
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+MASK_FOLDERS = ("masks", "labels", "annotations", "instances")
+# Label Studio puts such a prefix before the name of each file that is uploaded or exported.
+_UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}(-|__)")
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "minival"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+_answers = contextvars.ContextVar[dict[Hashable, object] | None]("answers", default=None)
 
 
 def is_predictions(file: Path) -> bool:
-    """Whether it is the COCO file of `mrcnn detect`, under its own name."""
+    """Return whether `file` is the COCO file that `mrcnn detect` wrote, and still has that file's name."""
     with contextlib.suppress(OSError):
         if file.name == COCO_FILE and file.is_file():
             with open(file, "rb") as stream:
@@ -42,26 +57,13 @@ def holds_predictions(folder: Path | str) -> bool:
     return is_predictions(Path(folder, COCO_FILE))
 
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-MASK_FOLDERS = ("masks", "labels", "annotations", "instances")
-# Label Studio puts one before the name of each file that is uploaded or exported.
-_UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}(-|__)")
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "minival"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
 def fold(name: str) -> str:
+    """Return `name` in a form that compares equal across letter cases and Unicode forms."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def split_named(name: str) -> str | None:
-    """ "train", "val" or "test", if a name such as "instances_val2017" has the word for exactly one."""
+    """Return "train", "val" or "test" if a name such as "instances_val2017" mentions exactly one split."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
@@ -72,14 +74,14 @@ def _is_hidden(name: str) -> bool:
 
 
 def _results(folder: Path | str, names: Iterable[str]) -> set[str]:
-    """The paths from `folder` of our own results. A model's detections count even if they have been edited."""
+    """Return the paths, relative to `folder`, of the files that we wrote. Detections count even if they were edited."""
     listing = set(names)
     has_detections = COCO_FILE in listing and holds_predictions(folder)
     return results_in(Path(folder), listing) | ({COCO_FILE} if has_detections else set())
 
 
 def names_in(folder: Path | str) -> list[str]:
-    """The names in a folder, without hidden files and our own results."""
+    """Return the sorted names in a folder, without hidden files and our own results."""
     results = _results(folder, names := os.listdir(folder))
     return [name for name in sorted(names) if not _is_hidden(name) and name not in results]
 
@@ -88,25 +90,25 @@ def contents(folder: Path) -> list[Path]:
     return [folder / name for name in names_in(folder)]
 
 
-_answers = contextvars.ContextVar[dict[Hashable, object] | None]("answers", default=None)
+def cached_while_loading(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Cache the results of a function that reads the disk, for as long as `caching_listings` is active.
 
+    Readers may ask the same question once for each of a dataset's files.
+    """
 
-def remembered(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """For what looks at the disk, and may be asked once for each of a dataset's files. See `listings_remembered`."""
-
-    def remembering(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+    def cached(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         if (answers := _answers.get()) is None:
             return function(*arguments, **keywords)
         if (key := (function, arguments, tuple(keywords.items()))) not in answers:
             answers[key] = function(*arguments, **keywords)
         return cast(_Result, answers[key])
 
-    return remembering
+    return cached
 
 
 @contextlib.contextmanager
-def listings_remembered() -> Iterator[None]:
-    """Around the reading of a dataset. Elsewhere, `remembered` functions look at the disk each time."""
+def caching_listings() -> Iterator[None]:
+    """Turn on the cache of `cached_while_loading` while a dataset is read, and drop the cache afterwards."""
     token = _answers.set({})
     try:
         yield
@@ -114,19 +116,19 @@ def listings_remembered() -> Iterator[None]:
         _answers.reset(token)
 
 
-@remembered
+@cached_while_loading
 def _folded_names(folder: Path) -> dict[str, str]:
     return {fold(name): name for name in os.listdir(folder)} if os.path.isdir(folder) else {}
 
 
 def child(folder: Path, *names: str) -> Path | None:
-    """The first of `names` that `folder` holds, in any letter case."""
+    """Return the path of the first of `names` that `folder` holds, in any letter case."""
     present = _folded_names(folder)
     return next((folder / present[fold(name)] for name in names if fold(name) in present), None)
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """The visible subfolders, without those whose images are all our own results."""
+    """Return the visible subfolders, without those whose images are all our own results."""
     with os.scandir(folder) as entries:
         is_folder = {entry.name: entry.is_dir() for entry in entries}
     results = _results(folder, is_folder)
@@ -139,7 +141,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def is_export_of_results(folder: Path | str, name: str) -> bool:
-    """For what `mrcnn detect --format` wrote, which is no part of a dataset that the results lie in."""
+    """Return whether `mrcnn detect --format` wrote the subfolder `name`. It is no part of a dataset around it."""
     return is_written_dataset(Path(folder, name)) and holds_predictions(folder)
 
 
@@ -149,7 +151,7 @@ def exports_of_results_under(folder: Path) -> list[Path]:
 
 
 def by_split(files: Iterable[Path], folder: Path) -> dict[str | None, list[Path]]:
-    """By the name of the subfolder of `folder` in which they lie."""
+    """Group files by the split that their subfolder of `folder` names. The key is None where it names no split."""
     groups, depth = defaultdict(list), len(folder.parts)
     for file in files:
         first, *below = file.parts[depth:]
@@ -162,9 +164,9 @@ def with_suffix(files: Iterable[Path], *suffixes: str) -> list[Path]:
 
 
 def _walk(folder: Path, frames: bool = False) -> Iterator[tuple[str, str]]:
-    """(folder, name) of every file. Links are followed, each once.
+    """Yield (folder, name) for every file under `folder`. Each link is followed once.
 
-    Our own results are left out, except with `frames` the frames that `mrcnn detect` saved.
+    Our own results are left out. With `frames`, the video frames that `mrcnn detect` saved are included.
     """
     seen, results = set(), set[str]()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -186,7 +188,7 @@ def files_under(folder: Path, *suffixes: str, frames: bool = False) -> list[Path
     return [Path(*entry) for entry in _walk(folder, frames) if os.path.splitext(entry[1])[1].lower() in suffixes]
 
 
-@remembered
+@cached_while_loading
 def holds_images(folder: Path) -> bool:
     return any(os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES for _, name in _walk(folder))
 
@@ -196,7 +198,10 @@ def holds_only_results(folder: Path) -> bool:
 
 
 def names_listed_in(*folders: Path, numbered: bool = True) -> list[str]:
-    """The lines of the first classes.txt or the like in these folders. If `numbered`, labels refer to their places."""
+    """Return the class names in the first classes.txt, or similar file, in these folders.
+
+    With `numbered`, labels refer to classes by line, so a blank line between the names is an error.
+    """
     files = (child(folder, "classes.txt", "labels.txt", "class_names.txt", "obj.names") for folder in folders)
     if (file := next(filter(None, files), None)) is None:
         return []
@@ -215,11 +220,15 @@ def names_listed_in(*folders: Path, numbered: bool = True) -> list[str]:
 
 
 class PhotoFolder:
-    """The files under a folder, except those paths in `without`. `frames` adds those that `mrcnn detect` saved."""
+    """An index of the files under a folder, for finding the photos that annotations name.
+
+    The paths in `without` are left out. With `frames`, the video frames that `mrcnn detect` saved are included.
+    """
 
     def __init__(self, folder: Path, frames: bool = False, without: Collection[str] = ()) -> None:
         self._folder = folder
-        # By every ending of the path, so that thousands of namesakes in their own folders cost no more than others.
+        # Each file is indexed under every ending of its path, so thousands of files of one name are still found
+        # quickly.
         self._by_ending: dict[str, list[tuple[str, str]]] = defaultdict(list)
         self._by_stem: dict[str, list[tuple[str, str]]] = defaultdict(list)
         entries = [entry for entry in _walk(folder, frames) if not without or os.path.join(*entry) not in without]
@@ -237,9 +246,10 @@ class PhotoFolder:
                         self._by_stem[each].append(entry)
 
     def find(self, written: str, split: str | None = None) -> Path | None:
-        """Return the file meant, allowing for another folder, backslashes, case, Unicode form, %20 and no suffix.
+        """Return the file that the path `written` means, or None.
 
-        Among files of one name, it is the one whose path ends most like `written`, then the one in `split`'s folder.
+        The path may differ in its folder, slashes, letter case, Unicode form and %20 escapes, and may lack its suffix.
+        Among files of one name, the one whose path ends most like `written` wins, and then the one in `split`'s folder.
         """
         if exact := self._exactly(written):
             return exact
@@ -252,7 +262,7 @@ class PhotoFolder:
         return None
 
     def _exactly(self, written: str) -> Path | None:
-        """The one file whose real name has the spaces or the backslashes that `find` would tidy away."""
+        """Return the one file whose real name has the outer spaces or the backslashes that `find` would remove."""
         if written == written.strip() and "\\" not in written:
             return None
         entries = self._by_ending.get(fold(written), ())
@@ -261,7 +271,7 @@ class PhotoFolder:
     def _choose(
         self, index: dict[str, list[tuple[str, str]]], parts: list[str], split: str | None, written: str
     ) -> Path | None:
-        # Where the photo's own folder is here, a namesake in another is not the photo.
+        # If the folder that the annotations name exists here, a file of that name in another folder is not the photo.
         if len(parts) > 1 and fold(parts[-2]) in self._folder_names:
             entries = next((index[ending] for ending in _endings(parts)[:-1] if ending in index), [])
         else:
@@ -283,5 +293,5 @@ class PhotoFolder:
 
 
 def _endings(parts: list[str]) -> list[str]:
-    """The longest first."""
+    """Return "a/b/c", "b/c" and "c" for the path a/b/c, each passed through `fold`."""
     return [fold("/".join(parts[start:])) for start in range(len(parts))]

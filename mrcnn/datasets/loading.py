@@ -13,12 +13,12 @@ from typing import Any
 from mrcnn.datasets import sources
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand
 from mrcnn.datasets.dataset import Dataset, with_images
-from mrcnn.datasets.file_search import is_predictions, listings_remembered, split_named
+from mrcnn.datasets.file_search import caching_listings, is_predictions, split_named
 from mrcnn.datasets.formats.caffe import CaffeDataset
 from mrcnn.datasets.problems import Problem, some, summarise
 from mrcnn.datasets.records import Annotations, Options, Photo
 from mrcnn.datasets.sources import UNSPLIT
-from mrcnn.datasets.splits.dividing import NO_TRUTH, Sides, divide, keep_apart, leaks
+from mrcnn.datasets.splits.dividing import NO_TRUTH, TrainValSplit, divide, keep_apart, leaks
 from mrcnn.datasets.splits.origins import add_origins, unchanged_predictions
 from mrcnn.keypoint_layout import KeypointLayout
 
@@ -74,12 +74,13 @@ def load_splits(
     warn: bool = True,
     strict: bool = True,
 ) -> dict[str, Dataset]:
-    """`load` for each split that the data itself has, in one reading. Images of no split are under "all".
+    """Read the data as `load` does, and return each split that it has. Images of no split are under "all".
 
-    Without `warn`, problems are only listed. Without `strict`, so are malformed annotations, as far as others load.
+    With `warn=False`, problems are only listed in each dataset's `problems`. With `strict=False`, malformed annotations
+    are listed there too and raise no error, provided that some others load.
     """
     options, paths = Options(class_attribute, label_values, masks, run_order, stack, unlabelled), as_paths(path)
-    with _collector_paused(), listings_remembered():
+    with _collector_paused(), caching_listings():
         read = [sources.read_source(each, options, strict) for each in paths]
         if databases := [source for source in read if source.files[0].format == "caffe"]:
             if len(read) > 1:
@@ -101,7 +102,7 @@ def load_splits(
 
 
 def as_paths(data: Paths) -> list[Path]:
-    """Absolute ones."""
+    """Return the absolute path of each dataset that `data` names."""
     listed = data if isinstance(data, list | tuple) else [data]
     if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
         raise TypeError(f"Expected a dataset's path or a list of paths, received {data!r:.100}.")
@@ -113,7 +114,7 @@ def as_paths(data: Paths) -> list[Path]:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """With millions of new objects and no garbage, Python's collector would take half of the time."""
+    """Pause Python's garbage collector, which would take half of the time while millions of objects are made."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -138,8 +139,12 @@ def _assemble(
     return dict(datasets), problems
 
 
-def _add_origins(datasets: Mapping[str, Dataset], read: Sequence[sources.Source]) -> None:
-    """Add to `image_info`, where they apply, "places" as in Source, and "predicted" if a model wrote its file."""
+def _add_origins(datasets: Mapping[str, Dataset], read: Sequence[sources.SourceDataset]) -> None:
+    """Record in `image_info` where each image's labels came from.
+
+    "places" is the photo's entry in `SourceDataset.places`, and "predicted" is True if a model wrote its annotation
+    file.
+    """
     add_origins(datasets.values())
     places = {key: own for source in read for key, own in source.places.items()}
     files = (x for source in read for x in source.files if _is_predicted(x))
@@ -152,7 +157,7 @@ def _add_origins(datasets: Mapping[str, Dataset], read: Sequence[sources.Source]
 
 
 def _with_more_held_out(
-    datasets: Mapping[str, Dataset], undivided: Sequence[sources.Source], problems: list[Problem]
+    datasets: Mapping[str, Dataset], undivided: Sequence[sources.SourceDataset], problems: list[Problem]
 ) -> dict[str, Dataset]:
     """Divide the training images of the merged datasets that have no validation images of their own."""
     training = datasets["train"]
@@ -170,13 +175,16 @@ def _with_more_held_out(
 
 
 def _is_predicted(annotations: Annotations) -> bool:
-    """A model may have found nothing at all."""
+    """Return whether a model wrote these annotations. If it found nothing, only the file's description tells."""
     has_scores = any(each.score is not None for photo in annotations.photos for each in photo.instances)
     return has_scores or is_predictions(annotations.source)
 
 
 def _common_layout(files: Sequence[Annotations], problems: list[Problem]) -> KeypointLayout | None:
-    """That of the first file with keypoints. Another file's other ones are reported, and left out."""
+    """Return the keypoint layout of the first file that has one.
+
+    Keypoints of other layouts are reported and dropped.
+    """
     layout = next(filter(None, (annotations.keypoint_layout for annotations in files)), None)
     for each in files:
         if layout and (own := each.keypoint_layout) and (own.count, own.names) != (layout.count, layout.names):
@@ -188,7 +196,10 @@ def _common_layout(files: Sequence[Annotations], problems: list[Problem]) -> Key
 
 
 def _number_classes(files: Sequence[Annotations], used: set[str]) -> dict[Any, str]:
-    """Declared classes in their order, then the others by name. Each name comes once, under its own id if it can."""
+    """Return the class names by id: the declared classes in their order, and then the others sorted by name.
+
+    Each name appears once. The files' own ids are kept if all classes have distinct ones.
+    """
     ids: dict[str, Any] = {}
     for annotations in files:
         for key, name in annotations.classes.items():
@@ -200,7 +211,7 @@ def _number_classes(files: Sequence[Annotations], used: set[str]) -> dict[Any, s
 
 
 def _natural_order(name: str) -> tuple[list[Any], str]:
-    """Sorts "2" before "10", so that classes named 1 to n get those ids."""
+    """Return a key that sorts "2" before "10", so that classes named 1 to n get those ids."""
     pieces = re.split(r"(\d{1,18})", name.casefold())
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
@@ -218,11 +229,11 @@ def _doubtful_classes(root: Path, datasets: Mapping[str, Dataset]) -> list[Probl
 
 
 def choose_split(splits: Mapping[str, Dataset], split: str | None) -> Dataset:
-    """`load`'s choice among the results of `load_splits`."""
+    """Return the dataset that `load` gives for `split`, from the result of `load_splits`."""
     if split is None or split == UNSPLIT:
         return _joined(*splits.values())
     name, training = split_named(split), _training_split(splits)
-    # Datasets of a user's own may depend on their image ids, so they cannot be joined to be compared.
+    # A user's own Datasets may depend on their image ids, so they cannot be joined to search for copies.
     is_given = name == "test" or has_validation(splits)
     if name and name in splits and is_given and not all(map(draws_on_demand, splits.values())):
         return splits[name]
@@ -254,8 +265,11 @@ def pooled(splits: Mapping[str, Dataset]) -> Dataset:
     return _joined(training, splits["val"]) if has_validation(splits) else training
 
 
-def sides_of(splits: Mapping[str, Dataset], pool: Dataset, keep_all: bool = False) -> Sides:
-    """Say which images of `pool`, which is `pooled(splits)`, train and which validate. `keep_all` is `divide`'s."""
+def sides_of(splits: Mapping[str, Dataset], pool: Dataset, keep_all: bool = False) -> TrainValSplit:
+    """Return which images of `pool`, which is `pooled(splits)`, train and which validate.
+
+    `divide` explains `keep_all`.
+    """
     if not has_validation(splits):
         return divide(pool, keep_all)
     return keep_apart(pool, pool.num_images - splits["val"].num_images, keep_all)
@@ -266,7 +280,7 @@ def has_validation(splits: Mapping[str, Dataset]) -> bool:
 
 
 def _training_split(splits: Mapping[str, Dataset]) -> Dataset | None:
-    """Data of one split, whatever that is called, has to serve for both training and validation."""
+    """Return the split to train on. Data of a single split trains, whatever that split is called."""
     return next(iter(splits.values())) if len(splits) == 1 else splits.get("train") or splits.get(UNSPLIT)
 
 

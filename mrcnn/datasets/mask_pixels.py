@@ -18,12 +18,14 @@ from mrcnn.io.images import read_image, read_palette_indices
 from mrcnn.io.stacks import describe_stack
 
 _TIFF_DESCRIPTION, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 270, 262, 0
-_PNG_DEPTH_OFFSET = 24
+PNG_DEPTH_OFFSET = 24  # the byte of a PNG file that holds its bit depth
 _INVERTING_TABLE = np.arange(255, -1, -1).repeat(3).reshape(-1, 3)
 _FILES_LOOKED_AT = 5
-_NEARLY_ALL = 0.9  # of a picture's border
-_ONE_AREA = 0.7  # of the background, whose other pixels lie in the holes of objects
-_FLAT = 0.4  # Even touching labels of 3 x 3 pixels have a larger share of pixels that equal their next neighbours.
+_NEARLY_ALL = 0.9  # White must cover this share of a picture's border to be its background.
+# The largest connected area holds at least this share of a background. The rest lies in the holes of objects.
+_ONE_AREA = 0.7
+# In a label image, more than this share of pixels equal their next neighbours, even if its objects are only 3 x 3.
+_FLAT = 0.4
 
 
 class MaskPixels(NamedTuple):
@@ -34,7 +36,7 @@ class MaskPixels(NamedTuple):
 def read_mask(file: Path) -> MaskPixels:
     """Return the upright values of a file that holds one picture. Raises OSError if it cannot be read."""
     with opened(file) as stream, suppress(UnidentifiedImageError):
-        is_deep_png = stream.read(_PNG_DEPTH_OFFSET + 1)[_PNG_DEPTH_OFFSET:] == b"\x10"
+        is_deep_png = stream.read(PNG_DEPTH_OFFSET + 1)[PNG_DEPTH_OFFSET:] == b"\x10"
         picture = Image.open(stream)
         if picture.mode == "P":
             return _from_palette(picture, file)
@@ -50,8 +52,8 @@ def read_mask(file: Path) -> MaskPixels:
         tags = getattr(picture, "tag_v2", {})
         is_inverted = picture.mode in ("1", "L") and tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO
         if is_inverted and not describe_stack(file, "channels"):
-            # Pillow gives the values as they are shown. ImageJ's objects are the high ones as they are stored, and
-            # other programs differ.
+            # Pillow returns the values as they are displayed. ImageJ's objects are the high stored values, which
+            # display as dark. For other programs, the value at the border is taken for the background.
             shown = np.asarray(picture.convert("L"))
             by_imagej = str(tags.get(_TIFF_DESCRIPTION)).startswith("ImageJ")
             values = 255 - shown if by_imagej or _border_share(shown == 0) <= _border_share(shown == 255) else shown
@@ -60,7 +62,7 @@ def read_mask(file: Path) -> MaskPixels:
 
 
 def object_pixels(file: Path) -> np.ndarray:
-    """Return bool [H, W] for a picture of one object, which is the higher half of its values."""
+    """Return bool [H, W] for a picture of one object: the pixels above half of the picture's maximum."""
     values, palette = read_mask(file)
     if palette is not None and not np.array_equal(palette, _INVERTING_TABLE):
         # More than two colours are the shades of a soft edge, whose indices have no order.
@@ -73,7 +75,7 @@ def object_pixels(file: Path) -> np.ndarray:
 
 
 def drawn_on_white(files: Sequence[Path]) -> bool:
-    """Whether the background of these masks is white, since white runs round the border of most of a few of them."""
+    """Return whether these masks have a white background, judged by the borders of a sample of them."""
     verdicts = []
     for file in spread_sample(files):
         with suppress(OSError):  # It is reported when the file is read.
@@ -85,12 +87,15 @@ def drawn_on_white(files: Sequence[Path]) -> bool:
 
 
 def spread_sample(files: Sequence[Path]) -> Sequence[Path]:
-    """A few of the files, evenly spread."""
+    """Return a few of the files, evenly spread over the list."""
     return files[:: max(-(-len(files) // _FILES_LOOKED_AT), 1)]
 
 
 def _surrounds_all(mask: np.ndarray) -> bool:
-    """Cells that fill a picture cover its border too, but thin lines part them into many areas."""
+    """Return whether `mask` is a background: one large area that covers the border.
+
+    Cells that fill a picture cover its border too, but thin lines divide them into many areas.
+    """
     if _border_share(mask) < _NEARLY_ALL:
         return False
     areas = cv2.connectedComponentsWithStats(mask.astype(np.uint8), connectivity=4)[2][1:, cv2.CC_STAT_AREA]
@@ -126,7 +131,7 @@ def _from_palette(picture: Image.Image, file: Path) -> MaskPixels:
 
 
 def _without_alpha(pixels: np.ndarray) -> np.ndarray:
-    """From RGBA [H, W, 4] to RGB that is 0 in the transparent pixels, and not 0 in the objects."""
+    """Convert RGBA [H, W, 4] to RGB that is 0 in the transparent pixels, and not 0 in the objects."""
     colours, alpha = pixels[..., :3], pixels[..., 3]
     if alpha.min() == (top := alpha.max()):
         # A layer on which nothing was painted is empty, but some programs leave the alpha of every pixel at 0.
@@ -144,7 +149,7 @@ def _without_alpha(pixels: np.ndarray) -> np.ndarray:
     if _is_photo(colours, visible):
         return (visible * top)[..., None].repeat(3, 2)
     if (colours[visible] == colours[visible][0]).all() and (is_black[visible].all() or partial[visible].any()):
-        # One colour says nothing, and each level of alpha is a value.
+        # All visible pixels have one colour, so each level of alpha is a label.
         values = np.where(visible, top if has_soft_edges else alpha, 0).astype(alpha.dtype)
         return values[..., None].repeat(3, 2)
     colours = colours * visible[..., None]
@@ -155,7 +160,10 @@ def _without_alpha(pixels: np.ndarray) -> np.ndarray:
 
 
 def _is_photo(colours: np.ndarray, visible: np.ndarray) -> bool:
-    """Tools that remove a background keep the photo inside the mask. Labels have flat colours, and a photo has not."""
+    """Return whether the visible pixels are a cut-out photo, as tools that remove a background save it.
+
+    Labels have flat colours, and a photo does not.
+    """
     inner = visible[:-1, :-1] & visible[1:, :-1] & visible[:-1, 1:]
     is_flat = ((colours[:-1, :-1] == colours[1:, :-1]) & (colours[:-1, :-1] == colours[:-1, 1:])).all(2)
     return bool(is_flat[inner].sum() < _FLAT * inner.sum())

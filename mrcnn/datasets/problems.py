@@ -8,9 +8,9 @@ _LONGEST_DETAIL = 700  # characters
 
 
 class Kind(NamedTuple):
-    severity: str  # an "error" spoils training or its scores; a "warning" may; a "note" is not even warned of
+    severity: str  # An "error" spoils training or its scores, and a "warning" may do so. A "note" gives no warning.
     text: str
-    counted: bool = True  # whether each problem is one case
+    counted: bool = True  # whether the message says how many cases were found
     stops: bool = False  # whether no result could be trusted, so that `load` refuses the data
 
 
@@ -141,17 +141,18 @@ class Problem(NamedTuple):
 
 
 def shortened(text: str) -> str:
-    """A damaged file can put thousands of characters where a name should be."""
+    """Cut the middle out of a long text. A damaged file can put thousands of characters where a name should be."""
     half = _LONGEST_DETAIL // 2
     return text if len(text) <= _LONGEST_DETAIL else f"{text[:half]} ... {text[-half:]}"
 
 
 def some(items: Sequence[str], limit: int = 5) -> str:
+    """List the first few items for a message, as in "a, b, c and 7 more"."""
     return ", ".join(map(shortened, items[:limit])) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
 def grouped(problems: Iterable[Problem]) -> dict[tuple[str, str], list[Problem]]:
-    """By (kind, source), the gravest kinds first."""
+    """Group problems by (kind, source), with the gravest kinds first."""
     groups, order = defaultdict(list), {kind: position for position, kind in enumerate(KINDS)}
     for problem in sorted(problems, key=lambda problem: order[problem.kind]):
         groups[problem.kind, problem.source].append(problem)
@@ -159,7 +160,7 @@ def grouped(problems: Iterable[Problem]) -> dict[tuple[str, str], list[Problem]]
 
 
 def describe(cases: Sequence[Problem], limit: int = 5) -> str:
-    """One line for problems of one kind and source."""
+    """Return one line that describes problems of one kind and source."""
     kind, details = KINDS[cases[0].kind], some([case.detail for case in cases], limit).rstrip(".")
     return f"{cases[0].source}: {kind.text}{f'. Found {len(cases)}' if kind.counted else ''}: {details}."
 
@@ -171,5 +172,5 @@ def refuse(problems: Iterable[Problem]) -> None:
 
 
 def summarise(problems: Iterable[Problem]) -> list[str]:
-    """One line for each kind of error or warning in each source, with its first few cases."""
+    """Return one line for each kind of error or warning in each source, with its first few cases."""
     return [describe(cases) for cases in grouped(problems).values() if cases[0].severity != "note"]

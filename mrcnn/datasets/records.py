@@ -1,6 +1,7 @@
-"""What every format's reader returns.
+"""The options that every format's reader is given, the records that it returns, and helpers that parse values.
 
-What the user can settle where a dataset's files leave it open.
+A helper's ValueError often lacks its subject, as in "should have a number as its x". The reader adds the subject, such
+as "region 2", and `errors_naming` adds the file and the fix.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ import msgspec
 import numpy as np
 
 from mrcnn.datasets.problems import Problem, shortened
-from mrcnn.datasets.regions import Box, Part
+from mrcnn.datasets.regions import Box, MaskPart
 from mrcnn.io import limits
 from mrcnn.io.stacks import STACK_VALUES
 from mrcnn.keypoint_layout import KeypointLayout
@@ -25,6 +26,8 @@ from mrcnn.keypoint_layout import KeypointLayout
 LABEL_VALUES = ("objects", "classes")
 RUN_ORDERS = ("rows", "columns")
 UNLABELLED_VALUES = ("skip", "background")
+
+_Type = TypeVar("_Type")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +52,8 @@ OPTION_NAMES = tuple(field.name for field in dataclasses.fields(Options))
 
 
 def argument(name: str) -> str:
-    """An option as messages name it."""
+    """Return an option's name for a message, both as a keyword and as a flag."""
     return f"{name}= (--{name.replace('_', '-')} on the command line)"
-
-
-Shape = TypeVar("Shape")
 
 
 class Listing(enum.Enum):
@@ -66,33 +66,38 @@ class Listing(enum.Enum):
 
 @dataclass(slots=True)
 class Instance:
+    """One annotated object."""
+
     number: Any  # what its file calls it, for messages
-    label: Any  # a class name; None where the data names no classes; VIA's attributes until one is chosen
-    parts: Sequence[Part]  # none for a point or a line
+    # This is a class name, or None if the data names none. Some readers keep raw values here until `name_classes`.
+    label: Any
+    parts: Sequence[MaskPart]  # empty for a point or a line
     crowd: bool = False
     keypoints: np.ndarray | None = None  # [K, (x, y, visibility)]
-    score: float | None = None  # where it is a model's prediction
-    # For scoring alone.
+    score: float | None = None  # if the object is a model's prediction
+    # Only scoring uses the remaining fields.
     box: tuple[float, float, float, float] | None = None  # (x, y, width, height), where the file states it
-    area: float | None = None  # likewise
-    difficult: bool = False  # VOC's flag: it is neither missed nor falsely detected
+    area: float | None = None  # in pixels, where the file states it
+    difficult: bool = False  # VOC's flag for an object that counts neither as missed nor as falsely detected
 
 
 @dataclass(slots=True)
 class Photo:
+    """One image, or one plane of a stack, with its annotated objects."""
+
     name: str  # as the annotations write it
     instances: list[Instance]
     size: tuple[int, int] | None = None  # (height, width), if the annotations state it
-    path: Path | None = None  # if the reader knows it; otherwise it is found by name
-    byte_size: int | None = None
-    embedded: Callable[[], np.ndarray] | None = None  # gives the pixels, where they have no file of their own
+    path: Path | None = None  # If the reader leaves this None, the file is found by `name`.
+    byte_size: int | None = None  # the size of the image's file, if the annotations state it
+    embedded: Callable[[], np.ndarray] | None = None  # It returns the pixels of an image inside an annotation file.
     size_verified: bool = False
-    source_path: Any = None  # where `mrcnn detect` read it
-    page: int | None = None  # which of a TIFF stack's planes, from 0
-    plane: tuple[int, int] | None = None  # (slice, time point) from 0, where the annotations give those and no page
-    stack: str | None = None  # what a TIFF's pages are, where the file does not say
+    source_path: Any = None  # the path at which `mrcnn detect` read the image
+    page: int | None = None  # the page of a TIFF stack, counted from 0
+    plane: tuple[int, int] | None = None  # (slice, time point) from 0, if the annotations give these in place of a page
+    stack: str | None = None  # "channels" or "images", for a TIFF that does not say what its pages are
     number: int | None = None  # its id in a COCO file
-    left_out: Sequence[Instance] = ()  # those with a stated box whose outline covers no pixel
+    left_out: Sequence[Instance] = ()  # the objects that have a stated box, and an outline that covers no pixel
     has_label_file: bool = True
 
     @property
@@ -112,10 +117,10 @@ class Annotations:
     classes: dict[Any, str] = field(default_factory=dict)  # the declared names by id, in their order
     problems: list[Problem] = field(default_factory=list)
     keypoint_layout: KeypointLayout | None = None
-    boxes_alone: bool = False  # no object has an outline
-    mask_files: set[str] = field(default_factory=set)  # paths of pictures that are labels, and so are no photos
+    boxes_alone: bool = False  # whether all the objects have only a box
+    mask_files: set[str] = field(default_factory=set)  # the paths of label images, which must not be taken for photos
     files: set[Path] = field(default_factory=set)  # annotation files that the format found and read by itself
-    is_original: bool = False  # it is read in preference to the same work in another format
+    is_original: bool = False  # whether this is preferred to the same work in another format
     listing: Listing = Listing.CHOSEN
 
     def where(self, photo: Photo, instance: Instance) -> str:
@@ -125,16 +130,19 @@ class Annotations:
         self.problems.append(Problem(kind, str(self.source), str(file), shortened(detail or str(file))))
 
     @contextlib.contextmanager
-    def surviving(self, file: Path) -> Iterator[None]:
+    def collecting_errors(self, file: Path) -> Iterator[None]:
         """Record a fault in one part of the annotations and go on, so that all can be listed at once."""
         try:
-            with blaming(file):
+            with errors_naming(file):
                 yield
         except ValueError as error:
             self.report("malformed", file, str(error))
 
     def report_boxes(self, count: int | None = None) -> None:
-        """`count` objects have only a box. By default, those whose part is a Box."""
+        """Report that `count` objects have only a box.
+
+        By default, the objects whose first part is a Box are counted.
+        """
         parts = [instance.parts[0] for photo in self.photos for instance in photo.instances if instance.parts]
         count = sum(isinstance(part, Box) for part in parts) if count is None else count
         self.boxes_alone = count >= len(parts)
@@ -142,25 +150,25 @@ class Annotations:
             self.report("boxes_only", self.source, f"{count} {self.noun}(s)")
 
 
-# (the split, if its name says; what was read)
-Found = list[tuple[str | None, Annotations]]
+# Each entry is a split's name, or None if the data names no split, and the annotations of that split.
+SplitAnnotations = list[tuple[str | None, Annotations]]
 
 
 @contextlib.contextmanager
-def blaming(file: Path) -> Iterator[None]:
+def errors_naming(file: Path) -> Iterator[None]:
     """Turn a reader's "region 2 should have ..." into a message with the file and the fix."""
     try:
         yield
     except ValueError as error:
         if str(file) in str(error):
             raise
-        if (cause := shortened(str(error))).endswith("."):  # it has its own fix
+        if (cause := shortened(str(error))).endswith("."):  # The message is complete, and has its own fix.
             raise ValueError(f"{file}: {cause}") from None
         raise ValueError(f"{file}: {cause}. Correct or delete it, in the annotation tool or in the file.") from None
 
 
-def converted(value: object, kind: type[Shape], name: str) -> Shape:
-    """Parsed JSON as a msgspec Struct or another type. The error says where in `name` it differs."""
+def converted(value: object, kind: type[_Type], name: str) -> _Type:
+    """Convert parsed JSON to a msgspec Struct or another type. The error says where in `name` the value differs."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -168,14 +176,14 @@ def converted(value: object, kind: type[Shape], name: str) -> Shape:
 
 
 def as_text(value: Any) -> str:
-    """A name or an id. Text boxes keep stray spaces and newlines, which would split a class in two."""
+    """Return a class name or an id as tidy text. Stray spaces and newlines would otherwise split a class in two."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return unicodedata.normalize("NFC", " ".join(str(value).split()))
 
 
 def coordinates(named: Mapping[str, str | float | None]) -> list[float]:
-    """The values as numbers within the limit. Raises ValueError with the end of a sentence."""
+    """Return the values as numbers. Raises ValueError if one is no number, or lies too far from the origin."""
     numbers = []
     for name, value in named.items():
         try:
@@ -188,7 +196,7 @@ def coordinates(named: Mapping[str, str | float | None]) -> list[float]:
 
 
 def stated_size(height: Any, width: Any, name: str) -> tuple[int, int] | None:
-    """(height, width), or None for the blanks and zeros that tools write when they do not know."""
+    """Return (height, width), or None for the blanks and zeros that tools write when they do not know the size."""
     try:
         size = float(height or 0), float(width or 0)
     except (TypeError, ValueError, OverflowError):

@@ -1,12 +1,10 @@
 """Masks as annotation files hold them, drawn only when they are needed and only at the size that is needed.
 
-An instance is the union of its parts. Every part can give its *switches*: the sorted flat pixel indices at which its
-mask turns on, off, on, off and so on. Those can be resampled without drawing the mask at its full size.
+An instance's mask is the union of its parts. Every part can give its *run bounds*: the sorted flat pixel indices start,
+end, start, end, ... of its runs of pixels. Run bounds can be resampled without drawing the mask at full size.
 
-Outlines, and the pixels inside them.
-
-An outline is float [V, (x, y)] in pixels, closed implicitly. Pixel (row, column) spans [column, column + 1) by
-[row, row + 1), and is inside when its centre is, by the even-odd rule. COCO's coordinates mean the same.
+An outline is float [V, (x, y)] in pixels, closed implicitly. Pixel (row, column) spans [column, column + 1) by [row,
+row + 1), and is inside when its centre is, by the even-odd rule. COCO's coordinates mean the same.
 """
 
 from __future__ import annotations
@@ -27,6 +25,9 @@ from mrcnn.io import limits
 from mrcnn.structures.masks import blank_stack
 from mrcnn.structures.patches import NOTHING, Patches, Placed
 
+_FAR = 10  # An outline is far from its image if it reaches this many times the image's longer side.
+Extent = tuple[float, float, float, float]  # (x1, y1, x2, y2) in pixels
+
 
 def rectangle(x: float, y: float, width: float, height: float) -> np.ndarray:
     """Return the outline of the rectangle with a corner at (x, y)."""
@@ -35,7 +36,7 @@ def rectangle(x: float, y: float, width: float, height: float) -> np.ndarray:
 
 def ellipse(x: float, y: float, radius_x: float, radius_y: float, angle: float = 0.0) -> np.ndarray:
     """Return the outline of an ellipse centred on (x, y), turned clockwise on screen by `angle` radians."""
-    # Enough vertices that no chord strays 0.02 pixels from the curve.
+    # With this many vertices, no chord is more than 0.02 pixels from the curve.
     count = min(16 + int(16 * math.sqrt(max(abs(radius_x), abs(radius_y)))), 4096)
     steps = np.linspace(0, 2 * np.pi, count, endpoint=False)
     points = (radius_x * np.cos(steps) + 1j * radius_y * np.sin(steps)) * np.exp(1j * angle)
@@ -49,45 +50,43 @@ def rotated(outline: np.ndarray, degrees: float, centre: Sequence[float] | np.nd
 
 
 def rasterise(outlines: Sequence[np.ndarray], height: int, width: int) -> np.ndarray:
-    """Return bool [height, width, N], for a Dataset's own `load_mask`."""
+    """Draw N outlines as masks, bool [height, width, N], for use in a Dataset's own `load_mask`."""
     masks = blank_stack((height, width), len(outlines))
     for plane, outline in zip(masks.transpose(2, 0, 1), outlines, strict=True):
-        if len(found := switches(outline, height, width)):
+        if len(found := run_bounds(outline, height, width)):
             plane.reshape(-1)[found[0] : found[-1]] = np.repeat(np.arange(len(found) - 1) % 2 == 0, np.diff(found))
     return masks
 
 
-def switches(outline: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Return the sorted flat pixel indices where the mask turns on, off, on, off and so on."""
+def run_bounds(outline: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Return the sorted flat pixel indices at which the runs inside an outline start and end, along the rows."""
     x0, y0 = outline.T - 0.5
     x1, y1 = np.roll(outline, -1, axis=0).T - 0.5
     first = np.ceil(np.minimum(y0, y1)).clip(0, height).astype(np.int64)
     counts = np.ceil(np.maximum(y0, y1)).clip(0, height).astype(np.int64) - first
-    # One entry for each row of pixel centres that each edge crosses.
+    # `edge` and `rows` have one entry for each row of pixel centres that each edge crosses.
     edge = np.repeat(np.arange(len(outline)), counts)
     rows = np.arange(len(edge)) + (first + counts - np.cumsum(counts))[edge]
     crossings = x0[edge] + (rows - y0[edge]) * (x1 - x0)[edge] / (y1 - y0)[edge]
     return np.sort(rows * width + np.ceil(crossings).clip(0, width).astype(np.int64))
 
 
-_FAR = 10  # times an image's longer side
-Extent = tuple[float, float, float, float]  # (x1, y1, x2, y2) in pixels
-
-
 class SizeMismatchError(OSError):
     """An image is not of the size that it was annotated at."""
 
 
-class Part(Protocol):
+class MaskPart(Protocol):
+    """One part of an instance's mask, such as a polygon or a set of run lengths."""
+
     @property
     def by_column(self) -> bool:
-        """Whether the switches count down the columns, as COCO does, and not along the rows."""
+        """Whether the run bounds count down the columns, as COCO does, and not along the rows."""
 
-    def switches(self, height: int, width: int) -> np.ndarray: ...
+    def run_bounds(self, height: int, width: int) -> np.ndarray: ...
 
 
 def _numbers(values: Any) -> tuple[array[float], list[float]]:
-    """Packed, to keep, and as a list, which is quicker to go through."""
+    """Return the numbers both as a compact array, for storing, and as a list, which is quicker to iterate."""
     if not isinstance(values, list):
         raise TypeError
     try:
@@ -97,7 +96,7 @@ def _numbers(values: Any) -> tuple[array[float], list[float]]:
 
 
 class Outline:
-    """A polygon from x, y, x, y, ... in pixels. Raises ValueError, with the end of a sentence, if they are not that."""
+    """A polygon, made from the list x, y, x, y, ... in pixels. Any other input raises ValueError."""
 
     __slots__ = ("bounds", "points")
     by_column = False
@@ -123,14 +122,17 @@ class Outline:
 
     @classmethod
     def through(cls, vertices: np.ndarray) -> Outline:
-        """From float [V, (x, y)]."""
+        """Make the polygon through `vertices`, float [V, (x, y)]."""
         return cls(vertices.ravel().tolist())
 
     def vertices(self) -> np.ndarray:
         return np.array(self.points).reshape(-1, 2)
 
     def is_plainly_solid(self, height: int, width: int) -> bool:
-        """Whether it lies in the image and spans a wide triangle. That spares drawing most outlines to vet them."""
+        """Return whether the polygon lies in the image and three of its vertices span a wide triangle.
+
+        This quick test spares drawing most outlines to check that they cover a pixel.
+        """
         x1, y1, x2, y2 = self.bounds
         if len(p := self.points) < 6 or x1 < 0 or y1 < 0 or x2 > width or y2 > height:
             return False
@@ -138,8 +140,8 @@ class Outline:
         twice_area = abs((p[i] - p[0]) * (p[j + 1] - p[1]) - (p[j] - p[0]) * (p[i + 1] - p[1]))
         return twice_area > 2 * (x2 - x1 + y2 - y1)
 
-    def switches(self, height: int, width: int) -> np.ndarray:
-        return switches(self.vertices(), height, width)
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
+        return run_bounds(self.vertices(), height, width)
 
 
 class Box(Outline):
@@ -149,25 +151,25 @@ class Box(Outline):
 
     @classmethod
     def between(cls, x1: float, y1: float, x2: float, y2: float, degrees: float = 0) -> Outline:
-        """Turned clockwise about its centre."""
+        """Make the box between two corners, turned clockwise about its centre by `degrees`."""
         corners = rectangle(x1, y1, x2 - x1, y2 - y1)
         return cls.through(rotated(corners, degrees, corners.mean(0)) if degrees else corners)
 
 
 class CocoOutline(Outline):
-    """A polygon with the very pixels that pycocotools gives it."""
+    """A polygon that covers exactly the pixels that pycocotools gives it."""
 
     __slots__ = ()
     by_column = True
 
-    def switches(self, height: int, width: int) -> np.ndarray:
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
         # pycocotools would take two vertices for a box.
         if len(self.points) < 6:
             return np.zeros(0, np.int64)
-        # It also walks the whole outline, which takes seconds if that strays far from the image.
+        # pycocotools walks the whole outline, which takes seconds if the outline strays far from the image.
         if max(map(abs, self.bounds)) > _FAR * max(height, width):
-            return switches(self.vertices()[:, ::-1], width, height)
-        return _switches_between(decode_counts(coco_mask.frPyObjects([self.points], height, width)[0]["counts"]))
+            return run_bounds(self.vertices()[:, ::-1], width, height)
+        return _run_bounds_between(decode_counts(coco_mask.frPyObjects([self.points], height, width)[0]["counts"]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,24 +179,24 @@ class Rings:
     outlines: Sequence[Outline]
     by_column = False
 
-    def switches(self, height: int, width: int) -> np.ndarray:
-        return np.sort(np.concatenate([outline.switches(height, width) for outline in self.outlines]))
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
+        return np.sort(np.concatenate([outline.run_bounds(height, width) for outline in self.outlines]))
 
 
 @dataclass(frozen=True, slots=True)
 class Holed:
-    """A part without the pixels of its `holes`, which count along the same direction as it does."""
+    """A part less the pixels of its `holes`. The holes must have the same `by_column` as the part."""
 
-    whole: Part
-    holes: Sequence[Part]
+    whole: MaskPart
+    holes: Sequence[MaskPart]
 
     @property
     def by_column(self) -> bool:
         return self.whole.by_column
 
-    def switches(self, height: int, width: int) -> np.ndarray:
-        own = self.whole.switches(height, width)
-        runs = np.concatenate([hole.switches(height, width) for hole in self.holes]).reshape(-1, 2)
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
+        own = self.whole.run_bounds(height, width)
+        runs = np.concatenate([hole.run_bounds(height, width) for hole in self.holes]).reshape(-1, 2)
         places = np.union1d(own, runs).astype(np.int64)
         # Holes can overlap, so a pixel is outside them all when as many of their runs have ended as have begun.
         begun, ended = (np.searchsorted(np.sort(side), places, "right") for side in runs.T)
@@ -203,7 +205,7 @@ class Holed:
 
 
 def decode_counts(text: bytes) -> np.ndarray:
-    """Return the run lengths in COCO's compressed string. pycocotools keeps them to itself, and trusts the string."""
+    """Return the run lengths in COCO's compressed string. pycocotools neither exposes them nor checks the string."""
     digits = np.frombuffer(text, np.uint8).astype(np.int64) - 48
     if not digits.size:
         return digits
@@ -215,12 +217,12 @@ def decode_counts(text: bytes) -> np.ndarray:
     starts = ends - lengths + 1
     counts = np.add.reduceat((digits & 31) << 5 * (np.arange(len(digits)) - starts.repeat(lengths)), starts)
     counts -= (digits[ends] >> 4 & 1) << 5 * lengths
-    # From the fourth on, each is stored as its difference from the last but one.
+    # From the fourth count on, the string holds counts[i] - counts[i - 2].
     counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
     return counts
 
 
-def _switches_between(counts: np.ndarray) -> np.ndarray:
+def _run_bounds_between(counts: np.ndarray) -> np.ndarray:
     return counts.cumsum()[: len(counts) // 2 * 2]
 
 
@@ -234,13 +236,13 @@ class CocoRuns:
     def lengths(self) -> np.ndarray:
         return decode_counts(self.counts) if isinstance(self.counts, bytes) else self.counts
 
-    def switches(self, height: int, width: int) -> np.ndarray:
-        return _switches_between(self.lengths())
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
+        return _run_bounds_between(self.lengths())
 
 
 @dataclass(frozen=True, slots=True)
 class Runs:
-    """Switches that are known already, for an image of the right size."""
+    """A mask whose run bounds are known already. They are valid only for an image of the right size."""
 
     known: np.ndarray
     by_column: bool = False
@@ -249,7 +251,7 @@ class Runs:
     def of(cls, mask: np.ndarray) -> Runs:
         return cls(np.flatnonzero(np.diff(mask.ravel(), prepend=False, append=False)))
 
-    def switches(self, height: int, width: int) -> np.ndarray:
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
         return self.known
 
 
@@ -260,32 +262,32 @@ class Bitmap:
     top: int
     left: int
     width: int
-    own_switches: np.ndarray  # along its own rows
+    own_run_bounds: np.ndarray  # counted along the rows of the small mask
     by_column = False
 
     @classmethod
     def of(cls, mask: np.ndarray, top: int, left: int) -> Bitmap:
-        """From bool [h, w]."""
+        """Make a Bitmap from `mask`, bool [h, w]."""
         if max(abs(top), abs(left)) > limits.FURTHEST_VERTEX:
             raise ValueError(f"has a mask further out than the limit of {limits.FURTHEST_VERTEX:,} pixels")
         # The added column ends every run on its own row.
         return cls(top, left, mask.shape[1] + 1, Runs.of(np.pad(mask, [(0, 0), (0, 1)])).known)
 
-    def switches(self, height: int, width: int) -> np.ndarray:
-        rows, columns = np.divmod(self.own_switches, self.width)
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
+        rows, columns = np.divmod(self.own_run_bounds, self.width)
         rows += self.top
         return (rows * width + (columns + self.left).clip(0, width))[(rows >= 0) & (rows < height)]
 
 
 @dataclass(frozen=True, slots=True)
 class MaskFile:
-    """A picture of one object, which is the higher half of its values, or the lower if it is drawn `on_white`."""
+    """A picture of one object. The object is its bright pixels, or its dark pixels if it is drawn `on_white`."""
 
     path: Path
     on_white: bool = False
     by_column = False
 
-    def switches(self, height: int, width: int) -> np.ndarray:
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
         mask = object_pixels(self.path)
         if mask.shape != (height, width):
             raise SizeMismatchError(
@@ -295,15 +297,18 @@ class MaskFile:
         return Runs.of(~mask if self.on_white else mask).known
 
 
-def extent_of(part: Part, size: tuple[int, int] | None) -> Extent:
-    """The box around a part, in an image of `size` (height, width). It has no end if only the size would tell."""
+def extent_of(part: MaskPart, size: tuple[int, int] | None) -> Extent:
+    """Return the box around a part, in an image of `size` (height, width).
+
+    If `size` is None and the part is no outline, the box is infinite.
+    """
     if isinstance(part, Holed):
         return extent_of(part.whole, size)
     if isinstance(part, Outline):
         return part.bounds
     if size is None:
         return -math.inf, -math.inf, math.inf, math.inf
-    runs, length = part.switches(*size).reshape(-1, 2).astype(np.int64), size[not part.by_column]
+    runs, length = part.run_bounds(*size).reshape(-1, 2).astype(np.int64), size[not part.by_column]
     if not len(runs := runs[runs[:, 1] > runs[:, 0]]):
         return 0, 0, 0, 0
     (first_lines, starts), (last_lines, ends) = np.divmod(runs[:, 0], length), np.divmod(runs[:, 1] - 1, length)
@@ -313,14 +318,17 @@ def extent_of(part: Part, size: tuple[int, int] | None) -> Extent:
     return (first, low, last, high) if part.by_column else (low, first, high, last)
 
 
-def covers_pixels(part: Part, height: int, width: int) -> bool:
-    switches = part.switches(height, width)
-    return bool((switches[1::2] > switches[::2]).any())
+def covers_pixels(part: MaskPart, height: int, width: int) -> bool:
+    run_bounds = part.run_bounds(height, width)
+    return bool((run_bounds[1::2] > run_bounds[::2]).any())
 
 
-def _sample(switches: np.ndarray, line_length: int, lines: np.ndarray, places: np.ndarray) -> Placed:
-    """Draw a mask at the crossings of `lines` and `places`, both strictly rising. A switch moves to the next one."""
-    line, place = np.divmod(switches, line_length)
+def _sample(run_bounds: np.ndarray, line_length: int, lines: np.ndarray, places: np.ndarray) -> Placed:
+    """Draw a mask on the grid of `lines` by `places`, which are both strictly increasing.
+
+    A run bound that falls between grid points moves to the next grid point.
+    """
+    line, place = np.divmod(run_bounds, line_length)
     line_index, width = np.searchsorted(lines, line), len(places)
     on_a_line = lines.take(line_index, mode="clip") == line
     runs = (line_index * width + np.searchsorted(places, place) * on_a_line).reshape(-1, 2)
@@ -352,7 +360,7 @@ class Regions:
     """
 
     size: tuple[int, int]
-    instances: Sequence[Sequence[Part]]
+    instances: Sequence[Sequence[MaskPart]]
     orientation: int = 1
 
     def select(self, indices: np.ndarray) -> Regions:
@@ -366,10 +374,10 @@ class Regions:
             return Regions((width, height), self.instances).take(columns, rows).transposed()
         ys, xs = np.unique(rows.clip(0, height - 1)), np.unique(columns.clip(0, width - 1))
 
-        def draw(part: Part) -> Placed:
+        def draw(part: MaskPart) -> Placed:
             if not part.by_column:
-                return _sample(part.switches(height, width), width, ys, xs)
-            left, top, piece = _sample(part.switches(height, width), height, xs, ys)
+                return _sample(part.run_bounds(height, width), width, ys, xs)
+            left, top, piece = _sample(part.run_bounds(height, width), height, xs, ys)
             return top, left, piece.T
 
         drawn = Patches.trimmed((len(ys), len(xs)), (_union(list(map(draw, parts))) for parts in self.instances))
@@ -379,7 +387,7 @@ class Regions:
 
 
 def _positions(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where each of `wanted` is in the sorted `known`, or -1."""
+    """Return the index of each value of `wanted` in the sorted array `known`, or -1 where it is absent."""
     found = np.searchsorted(known, wanted)
     return np.where(known.take(found, mode="clip") == wanted, found, -1)
 

@@ -1,7 +1,4 @@
-"""Finding the photos that annotations name, and leaving out, with a report, what cannot be used.
-
-Photos of kinds that cannot be decoded, such as an iPhone's HEIC files, which would otherwise be called missing.
-"""
+"""Finding the photos that annotations name, and leaving out, with a report, whatever cannot be used."""
 
 import os
 from collections import defaultdict
@@ -14,41 +11,51 @@ from mrcnn.datasets.box_faults import BORDER_SLACK
 from mrcnn.datasets.file_search import (
     IMAGE_SUFFIXES,
     PhotoFolder,
+    cached_while_loading,
     files_under,
     holds_images,
     is_predictions,
     names_in,
-    remembered,
     split_named,
     subfolders,
 )
 from mrcnn.datasets.formats.pairing import core_of, stem_of
 from mrcnn.datasets.records import Annotations, Instance, Photo
-from mrcnn.datasets.regions import Bitmap, CocoRuns, Holed, MaskFile, Outline, Part, Rings, Runs, covers_pixels
+from mrcnn.datasets.regions import Bitmap, CocoRuns, Holed, MaskFile, MaskPart, Outline, Rings, Runs, covers_pixels
 from mrcnn.io.images import read_header
 from mrcnn.io.stacks import describe_stack
 
 _RAW_SUFFIXES = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2")
-KINDS_BY_SUFFIX = {
+# Photos of these kinds cannot be decoded. They are reported as such, and not as missing.
+UNDECODABLE_KINDS = {
     **dict.fromkeys((".heic", ".heif", ".hif"), "a HEIC photo"),
     **dict.fromkeys(_RAW_SUFFIXES, "a camera's raw file"),
     **{".jxl": "a JPEG XL picture", ".dcm": "a DICOM image"},
 }
 
+# A wrong stated size could make drawing slow, so a size with a longer side than this is checked against the file.
+_UNUSUAL_SIDE = 20_000
+_photo_folder, _describe_stack, _read_header = (
+    cached_while_loading(PhotoFolder),
+    cached_while_loading(describe_stack),
+    cached_while_loading(read_header),
+)
+
 
 def is_undecodable(name: str | Path) -> bool:
-    return os.path.splitext(name)[1].lower() in KINDS_BY_SUFFIX
+    return os.path.splitext(name)[1].lower() in UNDECODABLE_KINDS
 
 
 def refusal(file: Path) -> str:
-    kind = KINDS_BY_SUFFIX[file.suffix.lower()]
+    """Return the message for a photo that cannot be decoded."""
+    kind = UNDECODABLE_KINDS[file.suffix.lower()]
     return f"{file} is {kind}, which is not read. Save a JPEG or PNG copy of the same name beside it."
 
 
 def explain_missing(annotations: Annotations) -> None:
-    """Where a photo is reported as missing and lies there as an undecodable file, report that file instead."""
+    """If a photo that is reported as missing exists as an undecodable file, report that file instead."""
     missing = [place for place, problem in enumerate(annotations.problems) if problem.kind == "missing"]
-    files = files_under(annotations.image_folder, *KINDS_BY_SUFFIX) if missing else []
+    files = files_under(annotations.image_folder, *UNDECODABLE_KINDS) if missing else []
     by_name = {name: file for file in files for name in _names_of(file)}
     for place in missing if files else ():
         problem = annotations.problems[place]
@@ -58,26 +65,18 @@ def explain_missing(annotations: Annotations) -> None:
 
 
 def _names_of(file: Path) -> list[str]:
-    """What the names of a photo and its labels share: "b" for b.HEIC, b.txt, b_mask.png and b.HEIC.png."""
+    """Return the names that a photo and its labels share, such as "b" for b.HEIC, b.txt, b_mask.png and b.HEIC.png."""
     stem = stem_of(file)
     stem = os.path.splitext(stem)[0] if is_undecodable(stem) else stem
     return [stem, core_of(stem) or stem]
 
 
-# A slip in a stated size could make drawing slow, so one with a longer side is compared with the file first.
-_UNUSUAL_SIDE = 20_000
-_photo_folder, _describe_stack, _read_header = (
-    remembered(PhotoFolder),
-    remembered(describe_stack),
-    remembered(read_header),
-)
+def sanitize(annotations: Annotations, split: str | None, root: Path, stack: str | None, beside: Path | None) -> None:
+    """Give every photo its path and size, and drop and report the photos and objects that cannot be used.
 
-
-def vet(annotations: Annotations, split: str | None, root: Path, stack: str | None, beside: Path | None) -> None:
-    """Give every photo its path and size. An image is opened only if it is a TIFF, or its size is not stated.
-
-    Annotations that are kept apart from all images look for them further up, as far as `root`, and then in the folder
-    `beside` their archive. `stack` is the option of that name.
+    An image is opened only if it is a TIFF, or its size is not stated. If the annotations' folder has no images, the
+    search moves up as far as `root`, and then to `beside`, the folder that holds the archive. `stack` is `load`'s
+    option.
     """
     while root in annotations.image_folder.parents and not holds_images(annotations.image_folder):
         annotations.image_folder = annotations.image_folder.parent
@@ -102,7 +101,7 @@ def vet(annotations: Annotations, split: str | None, root: Path, stack: str | No
     annotations.photos = [photo for photo, orientation in measured if orientation]
     _settle_rotation(annotations, [(photo, turn) for photo, turn in measured if turn > 1 and photo.instances])
     for photo in annotations.photos:
-        _vet_objects(annotations, photo)
+        _sanitize_objects(annotations, photo)
     explain_missing(annotations)
     box_faults.distrust_other_boxes(annotations)
     box_faults.report_swapped_axes(annotations)
@@ -123,7 +122,7 @@ def _where_it_was(photo: Photo) -> Path | None:
 
 
 def _is_one_image(annotations: Annotations, photo: Photo, path: Path, stack: str | None) -> bool:
-    """Settles which plane of a stack the photo is."""
+    """Set which page of a stack the photo is. Return False, with a report, if the labels name no single image."""
     photo.stack = stack or photo.stack or ("images" if photo.plane and any(photo.plane) else None)
     layout = _describe_stack(path, photo.stack) if path.suffix.lower() in (".tif", ".tiff") else None
     if layout and layout.guessed:
@@ -166,10 +165,10 @@ def _measure(annotations: Annotations, photo: Photo, path: Path, stack: str | No
 def _settle_rotation(annotations: Annotations, turned: Sequence[tuple[Photo, int]]) -> None:
     """Find out whether the tool ignored EXIF orientation, as browsers did before 2020, and if so turn the masks too.
 
-    `turned` has each photo that has an orientation and no stated size, with that orientation.
+    `turned` pairs each photo that has an EXIF rotation and no stated size with its orientation.
     """
     sideways = [photo for photo, orientation in turned if orientation >= 5]
-    # For each of them, the shares by which its outlines pass the border of the upright and of the stored pixels.
+    # For each photo, this is how far its outlines pass the border of the upright image and of the stored image.
     passing = [[box_faults.overshoot(photo, transposed) for transposed in (False, True)] for photo in sideways]
     is_ignored = any(upright > box_faults.FAR_PAST for upright, _ in passing) and not any(x for _, x in passing)
     for photo, (upright, stored) in zip(sideways, passing, strict=True):
@@ -182,9 +181,9 @@ def _settle_rotation(annotations: Annotations, turned: Sequence[tuple[Photo, int
         annotations.report("sideways", photo.path, photo.name)
 
 
-def _vet_objects(annotations: Annotations, photo: Photo) -> None:
+def _sanitize_objects(annotations: Annotations, photo: Photo) -> None:
     path, (height, width) = photo.path, photo.size or (0, 0)
-    # A YOLO line is in shares by its format, and was scaled.
+    # YOLO's coordinates run from 0 to 1 by definition, and its reader has scaled them.
     if annotations.format != "yolo" and box_faults.is_normalised(photo):
         annotations.report("normalised", path, photo.title)
         photo.instances = []
@@ -193,7 +192,7 @@ def _vet_objects(annotations: Annotations, photo: Photo) -> None:
         if fault := _fault(instance, height, width):
             annotations.report(fault, path, annotations.where(photo, instance))
         if fault in (None, "past_border"):
-            box_faults.vet_box(annotations, photo, instance)
+            box_faults.check_box(annotations, photo, instance)
             kept.append(instance)
         elif instance.box:
             left_out.append(instance)
@@ -205,7 +204,7 @@ def _fault(instance: Instance, height: int, width: int) -> str | None:
     if not parts:
         return "no_area"
     first = parts[0]
-    # Mask files are too slow to open here. The checker finds the empty ones.
+    # Mask files are too slow to open here. `mrcnn check` finds the empty ones.
     if isinstance(first, MaskFile) or (
         len(parts) == 1 and isinstance(first, Outline) and first.is_plainly_solid(height, width)
     ):
@@ -222,13 +221,13 @@ def _fault(instance: Instance, height: int, width: int) -> str | None:
 
 def report_unlisted(files: Sequence[Annotations]) -> None:
     """Report the images that lie among the listed ones, and that no split lists."""
-    # As text throughout: pathlib would take seconds over 100,000 names.
+    # Paths stay strings, since pathlib would take seconds over 100,000 names.
     photos = [(each, photo, str(photo.path)) for each in files for photo in each.photos if photo.path]
     listed = {path for _, _, path in photos} | {problem.file for each in files for problem in each.problems}
     listed = listed.union(*(each.mask_files for each in files))
     # An embedded photo often lies beside its annotations too.
     embedded = {os.path.splitext(path)[0] for _, photo, path in photos if photo.embedded}
-    # Where splits share a folder, its other images go to the first, which is for training.
+    # Where splits share a folder, its unlisted images are reported for the first split, which is for training.
     folders = {os.path.dirname(path): each for each, _, path in reversed(photos) if each.format != "yolo"}
     for folder, annotations in sorted(folders.items()):
         for name in names_in(folder):
@@ -248,7 +247,7 @@ def report_unused_splits(root: Path, files: Sequence[Annotations]) -> None:
 
 
 def report_duplicates(annotations: Annotations) -> None:
-    """Report each object that has the class and the very shape of an earlier one in its photo."""
+    """Report each object that has the same class and exactly the same shape as an earlier object of its photo."""
     for photo in (photo for photo in annotations.photos if len(photo.instances) > 1):
         alike = defaultdict[Hashable, list[Instance]](list)
         for instance in photo.instances:
@@ -261,14 +260,14 @@ def report_duplicates(annotations: Annotations) -> None:
                     annotations.report("duplicate", photo.path, detail)
 
 
-def _summary(part: Part) -> Hashable:
-    """Equal for equal parts, and quick to get."""
+def _summary(part: MaskPart) -> Hashable:
+    """Return a key that is quick to compute, and is equal for equal parts."""
     if isinstance(part, MaskFile):
         return os.path.getsize(part.path) if os.path.isfile(part.path) else part.path
     return part.bounds if isinstance(part, Outline) else hash(_content(part))
 
 
-def _content(part: Part) -> Hashable:
+def _content(part: MaskPart) -> Hashable:
     match part:
         case Outline():
             return part.points.tobytes()
@@ -279,7 +278,7 @@ def _content(part: Part) -> Hashable:
         case Runs():
             return part.known.tobytes()
         case Bitmap():
-            return part.top, part.left, part.width, part.own_switches.tobytes()
+            return part.top, part.left, part.width, part.own_run_bounds.tobytes()
         case CocoRuns():
             return bytes(part.counts)
         case MaskFile():

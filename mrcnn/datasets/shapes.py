@@ -27,10 +27,11 @@ class _Shape(NamedTuple):
 
 
 class Shapes(Dataset):
-    """One `size` x `size` picture per seed, each of 1 to 4 bright shapes on a dark, slightly noisy background.
+    """A prepared dataset of one `size` x `size` picture per seed, with 1 to 4 bright shapes on a dark, noisy
+    background.
 
-    A picture depends only on its seed and size. Shapes have radii from size / 10 to size / 4.5 and lie wholly in
-    the picture. Up to 15% of a shape can be hidden by others; its mask is the visible part. Comes prepared.
+    A picture depends only on its seed and size. Shapes have radii from size / 10 to size / 4.5 and lie wholly in the
+    picture. Up to 15% of a shape can be hidden by others; its mask is the visible part.
     """
 
     def __init__(self, seeds: Iterable[int], size: int = 128) -> None:
@@ -94,7 +95,7 @@ class ShapeCorners(Shapes):
 
 
 def _arrange(rng: np.random.Generator, size: int) -> list[_Shape]:
-    """Place each shape behind the earlier ones, so that what is visible of those never changes."""
+    """Place each shape behind the earlier shapes, so that their visible parts never change."""
     wanted = rng.integers(1, 5)
     # A shape keeps its class between tries; otherwise the slim triangles would be the commonest.
     class_ids = rng.integers(1, len(_NAMES) + 1, wanted).tolist()

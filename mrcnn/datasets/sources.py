@@ -9,27 +9,27 @@ from pathlib import Path
 
 from mrcnn.datasets import discovery, sanitizing, unlabelled
 from mrcnn.datasets.file_search import fold, split_named
-from mrcnn.datasets.formats.base import FORMATS, Rank
+from mrcnn.datasets.formats.base import FORMATS, Priority
 from mrcnn.datasets.problems import refuse, some
 from mrcnn.datasets.records import Annotations, Instance, Options, Photo, argument
 from mrcnn.io.archives import is_archive
 
 UNSPLIT = "all"
 _SPLITS = ("train", UNSPLIT, "val", "test")
-# Words that say nothing of what a dataset shows, as in test_images/ and valid/labels/.
 _HELD_OUT = re.compile(r"\b(h[eo]ld ?out|eval|evaluation)$")
+# These words say nothing of what a dataset shows, as in test_images/ and valid/labels/.
 _PLAIN_WORDS = re.compile(r"(data)?(sets?)?|splits?|images?|imgs?|photos|labels?|masks?|annotations?|jsons?|coco|yolo")
 _PARTS_OF_A_DATASET = ("annotations", "annotation", "images", "json", "jsons", "labels", "masks")
 
 
 @dataclasses.dataclass
-class Source:
-    """One dataset. `root` is its `path`, or the folder into which that was unpacked."""
+class SourceDataset:
+    """One of the datasets that the user named. `root` is its `path`, or the folder into which that was unpacked."""
 
     path: Path
     root: Path
     splits: dict[str, list[Annotations]]
-    # For each photo of which objects were left out, by its `id`: where the others stood among all, from 1.
+    # For each photo that lost objects, by `id(photo)`, this has the original positions of the kept objects, from 1.
     places: dict[int, list[int]] = dataclasses.field(default_factory=dict)
 
     @property
@@ -41,8 +41,8 @@ class Source:
         return [instance for each in self.files for photo in each.photos for instance in photo.instances]
 
 
-def read_source(path: Path, options: Options, strict: bool) -> Source:
-    """With each photo found, and each instance labelled with its class's name or None."""
+def read_source(path: Path, options: Options, strict: bool) -> SourceDataset:
+    """Read one dataset, find its photos, and label each instance with its class's name, or None if it has none."""
     if not path.exists():
         raise FileNotFoundError(f"There is no {path}. Pass a dataset's folder or its annotation file.")
     root, found = discovery.read_path(path, options)
@@ -50,18 +50,18 @@ def read_source(path: Path, options: Options, strict: bool) -> Source:
     if malformed and (strict or not any(each.photos for _, each in found)):
         raise ValueError(malformed[0] + (f" `mrcnn check` lists {len(malformed) - 1} more." * bool(malformed[1:])))
     splits = {name: [each for split, each in found if (split or UNSPLIT) == name] for name in _SPLITS}
-    source = Source(path, root, {name: files for name, files in splits.items() if files})
+    source = SourceDataset(path, root, {name: files for name, files in splits.items() if files})
     if (files := source.files)[0].format == "caffe":
         return source
     for split, own in source.splits.items():
         for annotations in own:
             listed = {id(photo): tuple(photo.instances) for photo in annotations.photos}
-            sanitizing.vet(annotations, split, root, options.stack, beside=None if root == path else path.parent)
+            sanitizing.sanitize(annotations, split, root, options.stack, beside=None if root == path else path.parent)
             for photo in (x for x in annotations.photos if len(x.instances) < len(listed.get(id(x), ()))):
                 kept = set(map(id, photo.instances))
                 source.places[id(photo)] = [n for n, each in enumerate(listed[id(photo)], 1) if id(each) in kept]
     sanitizing.report_unlisted(files)
-    unlabelled.settle(source.splits, options)
+    unlabelled.resolve(source.splits, options)
     if strict or not any(annotations.photos for annotations in files):
         refuse(problem for annotations in files for problem in annotations.problems)
     sanitizing.report_unused_splits(root, files)
@@ -77,9 +77,12 @@ def read_source(path: Path, options: Options, strict: bool) -> Source:
     return source
 
 
-def _split_by_photo_folders(source: Source) -> None:
-    """A tool's own labels may lie together, for photos that are sorted into train/ and val/."""
-    common = {each.name for each in FORMATS if each.rank == Rank.COMMON}
+def _split_by_photo_folders(source: SourceDataset) -> None:
+    """Divide annotations that name no split by the folders of their photos, such as train/ and val/.
+
+    This applies only to a tool's own format, whose labels may all lie together.
+    """
+    common = {each.name for each in FORMATS if each.priority == Priority.COMMON}
     if list(source.splits) != [UNSPLIT] or any(each.format in common for each in source.files):
         return
     splits = defaultdict[str, list[Annotations]](list)
@@ -114,14 +117,18 @@ def _no_images(files: Sequence[Annotations]) -> Exception:
 
 
 def class_named_after(root: Path) -> str:
-    """What to call the class where the data names none: its folder, or the one above train/ and the like."""
+    """Return the class name for data that names none: the nearest folder not called train, annotations or the like."""
     folders = [root, *root.parents] if root.is_dir() else root.parents
     names = (x.name for x in folders if not split_named(x.name) and fold(x.name) != "annotations")
     return next(names, "") or "object"
 
 
-def name_unnamed_classes(sources: Sequence[Source]) -> None:
-    """Among several datasets, objects without a class join the only class that the others have, if there is one."""
+def name_unnamed_classes(sources: Sequence[SourceDataset]) -> None:
+    """Give a class to the objects that have none.
+
+    If a dataset names no class at all and the other datasets have exactly one, it takes that class. Otherwise the class
+    is named after a folder.
+    """
     objects = [(source, source.instances) for source in sources]
     unnamed = [(source, own, len(every)) for source, every in objects if (own := [x for x in every if not x.label])]
     names = {x.label for _, every in objects for x in every if x.label} if unnamed else set()
@@ -136,7 +143,7 @@ def name_unnamed_classes(sources: Sequence[Source]) -> None:
             source.files[0].report("assumed", source.path, f"its objects have no class, and were taken for {name!r}")
 
 
-def report_unused_options(sources: Sequence[Source], options: Options) -> None:
+def report_unused_options(sources: Sequence[SourceDataset], options: Options) -> None:
     formats = {annotations.format for source in sources for annotations in source.files}
     used = {"stack", "unlabelled"}.union(*(each.options_used for each in FORMATS if each.name in formats))
     for name, value in dataclasses.asdict(options).items():
@@ -144,8 +151,8 @@ def report_unused_options(sources: Sequence[Source], options: Options) -> None:
             sources[0].files[0].report("unused_option", sources[0].path, argument(name))
 
 
-def merge(sources: Sequence[Source]) -> tuple[dict[str, list[Photo]], list[Source]]:
-    """Return the photos of each split and, of several datasets, those from which some still have to be held out."""
+def merge(sources: Sequence[SourceDataset]) -> tuple[dict[str, list[Photo]], list[SourceDataset]]:
+    """Return the photos of each split, and the merged datasets from which validation images must still be held out."""
     each = [{name: [x for file in files for x in file.photos] for name, files in s.splits.items()} for s in sources]
     each = [{name: photos for name, photos in splits.items() if photos} for splits in each]
     if len(sources) == 1:
@@ -153,7 +160,7 @@ def merge(sources: Sequence[Source]) -> tuple[dict[str, list[Photo]], list[Sourc
             sources[0].files[0].report("no_split", sources[0].path, some([photo.title for photo in unused]))
         return each[0], []
     for source, splits in zip(sources, each, strict=True):
-        # As in `mrcnn train data/train data/val`.
+        # A path may name its split, as in `mrcnn train data/train data/val`.
         if list(splits) == [UNSPLIT] and (name := split_called(source.path)):
             splits[name] = splits.pop(UNSPLIT)
     merged = defaultdict[str, list[Photo]](list)
@@ -168,7 +175,7 @@ def merge(sources: Sequence[Source]) -> tuple[dict[str, list[Photo]], list[Sourc
 def split_called(path: Path, loosely: bool = False) -> str | None:
     """Return the split that a dataset's path names, as val2017/, test_set.zip and valid/labels/all.json do.
 
-    A name such as cells_test or load_test need not mean a test set, and counts only `loosely`. So do holdout and eval.
+    A name such as cells_test, holdout or eval need not mean a test set, so it counts only if `loosely` is set.
     """
     for place, each in enumerate((path, *path.parents)[:3]):
         name = each.name.partition(".")[0] if each.is_file() else each.name

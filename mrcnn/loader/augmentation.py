@@ -17,12 +17,12 @@ from mrcnn.loader.point_tracing import follow_tracers, with_tracers
 from mrcnn.structures.keypoints import keep_inside, move_points
 from mrcnn.structures.patches import NOTHING, Patches, Placed
 
-# The image, the masks, and the scale and the shift that (x, y) underwent.
+# A step returns the image, the masks, and the scale and the shift that it applied to (x, y).
 Moved = tuple[np.ndarray, Patches, np.ndarray, np.ndarray]
 
 
 class _BuiltIn:
-    """A step that moves masks inside their boxes, and can also be called like any other."""
+    """An augmentation that moves each mask within its box. It can also be called as a function (image, masks)."""
 
     def apply(self, image: np.ndarray, masks: Patches) -> Moved:
         raise NotImplementedError
@@ -93,7 +93,7 @@ class ScaleJitter(_BuiltIn):
 class Zoom(ScaleJitter):
     """A ScaleJitter that is part of resizing, and so keeps the detail of the original image.
 
-    That holds for the first step in "fit" mode. Anywhere else it is a plain ScaleJitter.
+    It works that way only as the first step in "fit" mode. Anywhere else it is a plain ScaleJitter.
     """
 
 
@@ -140,7 +140,7 @@ def augment(augmentation: Any, image: np.ndarray, masks: np.ndarray) -> Pair:
 
 
 def augment_patches(augmentation: Any, image: np.ndarray, masks: Patches) -> tuple[np.ndarray, Patches]:
-    """`augment`, with whole stacks made only for the steps that need them."""
+    """Apply `augment` to Patches. The masks become a full [H, W, N] stack only for the steps that need one."""
     steps = list(augmentation) if type(augmentation) in (list, tuple) else [augmentation]
     while steps and type(steps[0]) in (Flip, ScaleJitter, Zoom):
         image, masks = steps.pop(0).move(image, masks)
@@ -151,7 +151,7 @@ def augment_patches(augmentation: Any, image: np.ndarray, masks: Patches) -> tup
 
 
 def plain_steps(augmentation: Any) -> list[Any]:
-    """The steps of lists within lists. imgaug's own lists stay whole."""
+    """Flatten nested lists of augmentations into one list of steps. imgaug's own lists stay whole."""
     if type(augmentation) in (list, tuple):
         return [step for part in augmentation for step in plain_steps(part)]
     return [] if augmentation is None else [augmentation]
@@ -160,7 +160,7 @@ def plain_steps(augmentation: Any) -> list[Any]:
 def augment_with_points(
     augmentation: Any, image: np.ndarray, masks: Patches, points: np.ndarray, layout: KeypointLayout
 ) -> tuple[np.ndarray, Patches, np.ndarray]:
-    """`augment_patches`, with keypoints [N, K, 3] that follow, and change sides in a mirror image."""
+    """Apply `augment_patches`, and move the keypoints [N, K, 3] too. In a mirror image, left and right points swap."""
     for step in plain_steps(augmentation):
         mirrored = np.zeros(len(points), bool)
         if type(step) in (Flip, ScaleJitter, Zoom):
@@ -189,7 +189,7 @@ def augment_with_points(
 def _takes_keypoints(step: Any) -> bool:
     try:
         return not adapter_for(step) and "keypoints" in inspect.signature(step).parameters
-    except (TypeError, ValueError):  # `augment` explains
+    except (TypeError, ValueError):  # `augment` raises the error that explains a bad step.
         return False
 
 

@@ -2,10 +2,8 @@
 
 Neither library is imported here: whoever holds one of their objects has imported it already.
 
-Move any number of masks through a nearest-neighbour warp at the price of one plane.
-
-Such a warp only copies pixels. So one plane of pixel numbers is warped, and it then says where each pixel came from.
-That is exact however the instances overlap.
+A nearest-neighbour warp only copies pixels. So in place of N masks, one plane of pixel numbers is warped, and it then
+says where each pixel came from. That is exact however the instances overlap.
 """
 
 import contextlib
@@ -19,8 +17,14 @@ import numpy as np
 
 from mrcnn.structures.boxes import extract_bboxes
 
-# Libraries warp in float32, which counts exactly up to here.
+# The libraries warp in float32, which holds whole numbers exactly up to this value.
 MOST_PIXELS = 2**24
+
+Pair = tuple[np.ndarray, np.ndarray]
+Adapter = Callable[[Any, np.ndarray, np.ndarray], Pair]
+
+# This is well under OpenCV's limit of channels. It also limits memory, as imgaug holds each plane as int32.
+_PLANES_AT_ONCE = 32
 
 
 def number_pixels(masks: np.ndarray) -> np.ndarray:
@@ -30,7 +34,10 @@ def number_pixels(masks: np.ndarray) -> np.ndarray:
 
 
 def follow_pixels(masks: np.ndarray, warped: np.ndarray) -> np.ndarray:
-    """Return `masks` [H, W, N] as bool [h, w, N], moved as `number_pixels(masks)` was to give `warped` [h, w]."""
+    """Move `masks` [H, W, N] by the warp that turned `number_pixels(masks)` into `warped` [h, w].
+
+    Return bool [h, w, N].
+    """
     targets = np.flatnonzero(warped > 0)
     sources = warped.ravel()[targets].astype(np.intp) - 1
     # Sorted by where they came from, the pixels of an instance's rows are one slice.
@@ -45,13 +52,6 @@ def follow_pixels(masks: np.ndarray, warped: np.ndarray) -> np.ndarray:
     return planes.reshape(count, *warped.shape).transpose(1, 2, 0)
 
 
-Pair = tuple[np.ndarray, np.ndarray]
-Adapter = Callable[[Any, np.ndarray, np.ndarray], Pair]
-
-# Well under OpenCV's limit of channels, and imgaug holds each plane as int32.
-_PLANES_AT_ONCE = 32
-
-
 def adapter_for(augmentation: Any) -> Adapter | None:
     """Return the function that applies `augmentation`, or None if it belongs to neither library."""
     imgaug, albumentations = sys.modules.get("imgaug.augmenters"), sys.modules.get("albumentations")
@@ -63,7 +63,7 @@ def adapter_for(augmentation: Any) -> Adapter | None:
 
 
 def _draw_seed() -> int:
-    """Draw from the generator that the loader seeds. OpenCV's own, which both libraries use, follows it too."""
+    """Return a seed from the generator that the loader seeds, and seed OpenCV's generator, which both libraries use."""
     cv2.setRNGSeed(int(np.random.randint(2**31 - 1)))
     return int(np.random.randint(2**63 - 1, dtype=np.int64))
 
@@ -93,7 +93,7 @@ def _check_imgaug(step: Any, augmenters: Any) -> None:
 
 
 def _imgaug_only_copies(step: Any, augmenters: Any) -> bool:
-    """Whether `step` is known to move a segmentation map's values without reading or mixing them."""
+    """Return whether `step` is known to move a segmentation map's values without reading or mixing them."""
     if isinstance(step, augmenters.Lambda):
         return step.func_segmentation_maps is None
     methods = step._augment_batch_, step._augment_segmentation_maps
@@ -187,7 +187,7 @@ def _check_albumentations(step: Any) -> None:
 
 
 def _albumentations_only_copies(step: Any, library: Any) -> bool:
-    """Whether `step` is known to move a mask's values without mixing them or reading more than where they are 0."""
+    """Return whether `step` is known to move a mask's values unmixed, and to read only where they are 0."""
     if isinstance(step, library.ImageOnlyTransform):
         return True
     return (

@@ -15,7 +15,7 @@ from mrcnn.structures.image_meta import META_COLUMNS
 
 
 def stack_padded(arrays: Sequence[np.ndarray], rows: int, dtype: type) -> np.ndarray:
-    """[len(arrays), rows, ...], each array followed by zeros."""
+    """Stack arrays of different lengths as [len(arrays), rows, ...], each padded with zeros."""
     stacked: np.ndarray = np.zeros((len(arrays), rows, *arrays[0].shape[1:]), dtype)
     for target, array in zip(stacked, arrays, strict=True):
         target[: len(array)] = array
@@ -33,9 +33,9 @@ def check_same_size(examples: Sequence[Example]) -> None:
 
 
 def padded_to(example: Example, size: tuple[int, int], config: Config) -> Example:
-    """`example` with more padding below and to the right, and its anchors numbered as in an image of `size`.
+    """Return `example` padded below and to the right to `size`, with its anchors renumbered for that size.
 
-    It changes nothing that it is given, so several threads may call it at once.
+    The arguments are not changed, so several threads may call this at once.
     """
     height, width, channels = old_shape = example.image.shape
     if (height, width) == size:
@@ -65,7 +65,7 @@ def padded_to(example: Example, size: tuple[int, int], config: Config) -> Exampl
 
 
 def collate(examples: Sequence[Example]) -> dict[str, np.ndarray]:
-    """Example's fields with a batch axis. Objects are padded with zeros, to the most that one image has."""
+    """Stack the examples' fields along a batch axis. Objects are padded with zeros, to the most that one image has."""
     objects = max(1, *(len(example.gt_class_ids) for example in examples))
     points = [example.gt_keypoints for example in examples if example.gt_keypoints is not None]
     labels = {name: [example.labels[name] for example in examples] for name in examples[0].labels}

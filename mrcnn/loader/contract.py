@@ -41,7 +41,7 @@ class UnreadableImageError(OSError):
 
 
 def check_dataset(dataset: Any, config: Config, role: str) -> None:
-    """Refuse what can be refused before any image is loaded. `role` is "training" or "validation"."""
+    """Raise DatasetError for the faults that show before any image is loaded. `role` is "training" or "validation"."""
     check_prepared(dataset, role)
     if config.NUM_KEYPOINTS:
         _check_keypoint_layout(dataset, config, role)
@@ -86,7 +86,7 @@ def conform_image(image: Any, config: Config, name: str) -> np.ndarray:
 
 
 def scaled_once(image: np.ndarray, config: Config, name: str) -> np.ndarray:
-    """`image` after INTENSITY_SCALING, which `conform_image` will not apply again to it or to a tile of it."""
+    """Return `image` after INTENSITY_SCALING, marked so that `conform_image` does not scale it or its tiles again."""
     scaling = scaling_of(config)
     if scaling is None or is_scaled(image, scaling):
         return image
@@ -94,7 +94,7 @@ def scaled_once(image: np.ndarray, config: Config, name: str) -> np.ndarray:
 
 
 def _with_model_channels(image: Any, config: Config, name: str) -> np.ndarray:
-    """Converts among grey and RGB, either of which may have alpha."""
+    """Return `image` with the model's number of channels. Grey and RGB are converted, and alpha is dropped."""
     pixels, wanted = np.asarray(image), config.IMAGE_CHANNEL_COUNT
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "buif" or not pixels.size:
         raise DatasetError(
@@ -124,7 +124,7 @@ def _with_model_channels(image: Any, config: Config, name: str) -> np.ndarray:
 
 
 def depth_warning(pixels: np.ndarray, config: Config) -> str | None:
-    """What to tell the user of a 16-bit image that a model for 8 bits takes unscaled."""
+    """Return a warning if a 16-bit image reaches a model for 8 bits unscaled, and otherwise None."""
     is_for_8_bits = config.INTENSITY_SCALING is None and np.max(config.MEAN_PIXEL) <= 255
     if is_for_8_bits and not config.TRAINED_UNSCALED and pixels.dtype.itemsize > 1 and pixels.max() > 1000:
         return (
@@ -136,7 +136,7 @@ def depth_warning(pixels: np.ndarray, config: Config) -> str | None:
 
 
 def range_warning(pixels: np.ndarray, config: Config) -> str | None:
-    """What to tell the user of a float image that is not on the scale of MEAN_PIXEL."""
+    """Return a warning if a float image is not on the scale of MEAN_PIXEL, and otherwise None."""
     if pixels.dtype.kind != "f" or config.INTENSITY_SCALING is not None or np.min(config.MEAN_PIXEL) <= 1:
         return None
     if pixels.min() < -1:
@@ -153,7 +153,7 @@ def range_warning(pixels: np.ndarray, config: Config) -> str | None:
 
 
 def check_finite(image: Any, name: str) -> None:
-    """The network cannot be trusted to show a bad pixel: some kernels make 0 of NaN."""
+    """Raise DatasetError for NaN or infinite pixels. The network may hide them, since some kernels turn NaN into 0."""
     if (pixels := np.asarray(image)).dtype.kind == "f" and not np.isfinite(pixels).all():
         raise DatasetError(f"Found NaN or infinite pixels in {name}. Replace them, as np.nan_to_num does.")
 
@@ -173,6 +173,7 @@ def read_image(dataset: Any, config: Config, image_id: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def reading_masks(dataset: Any, image_id: int) -> Iterator[None]:
+    """Add the image's name to the errors that are raised while its masks are read or drawn."""
     try:
         yield
     except OSError as error:
@@ -187,7 +188,10 @@ def reading_masks(dataset: Any, image_id: int) -> Iterator[None]:
 def read_instances(
     dataset: Any, config: Config, image_id: int, image_shape: tuple[int, ...]
 ) -> tuple[Patches | Regions, np.ndarray]:
-    """Return N masks and class ids int32 [N] for an image of `image_shape`. Draw Regions inside `reading_masks`."""
+    """Return N masks and class ids int32 [N] for an image of `image_shape`.
+
+    Regions may read files when they are drawn, so draw them inside `reading_masks`.
+    """
     with reading_masks(dataset, image_id):
         if draws_on_demand(dataset):
             regions, class_ids = dataset.load_regions(image_id)
@@ -214,7 +218,7 @@ def _read_boxes(
 
 
 def read_points(dataset: Any, image_id: int, instances: int, count: int | None) -> np.ndarray:
-    """`read_keypoints`, with the pipeline's errors."""
+    """Call `read_keypoints`, and raise its errors as the loader's own."""
     try:
         with reading_masks(dataset, image_id):
             return read_keypoints(dataset, image_id, instances, count)
@@ -223,7 +227,7 @@ def read_points(dataset: Any, image_id: int, instances: int, count: int | None) 
 
 
 def read_labels(dataset: Any, image_id: int, instances: int, name: str, blank: np.ndarray) -> np.ndarray:
-    """A head's own ground truth: a row for each instance, of the shape and the kind of `blank`."""
+    """Return a custom head's labels from `load_<name>`: a row for each instance, shaped and typed as `blank`."""
     if not hasattr(dataset, f"load_{name}"):
         raise DatasetError(
             f"A head of the model learns from the labels {name!r}, but the dataset has no method load_{name}. "
@@ -288,7 +292,7 @@ def _check_class_ids(class_ids: np.ndarray, dataset: Any, config: Config, image_
 
 
 def active_classes(dataset: Any, config: Config, image_id: int) -> np.ndarray:
-    """int32 [classes]: 1 for each class that the image's source labels."""
+    """Return int32 [classes], with 1 for each class that the image's source labels."""
     source = dataset.image_info[image_id]["source"]
     if source not in dataset.source_class_ids:
         raise DatasetError(

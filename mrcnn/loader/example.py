@@ -1,4 +1,4 @@
-"""One training example."""
+"""Making one training example from one image: reading, resizing, augmenting, and sampling its anchors."""
 
 import contextlib
 import random
@@ -27,7 +27,7 @@ GroundTruth = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 @dataclass
 class Example:
-    """G objects, and K = RPN_TRAIN_ANCHORS_PER_IMAGE anchor slots as `sample_anchors` gives them."""
+    """One image ready for training, with G objects and K = RPN_TRAIN_ANCHORS_PER_IMAGE slots from `sample_anchors`."""
 
     image_id: int
     image: np.ndarray  # [H, W, C], resized, the mean not yet subtracted
@@ -41,7 +41,7 @@ class Example:
     rois: np.ndarray  # [random_rois, 4]
     seed: np.ndarray  # int32 [2], for the network's own sampling
     gt_keypoints: np.ndarray | None = None  # [G, NUM_KEYPOINTS, 3]
-    labels: dict[str, np.ndarray] = field(default_factory=dict)  # the heads' own, each [G, ...]
+    labels: dict[str, np.ndarray] = field(default_factory=dict)  # the labels of custom heads, each [G, ...]
     is_unscaled: bool = False  # whether the image was used on another scale than 0 to 255
 
 
@@ -66,7 +66,11 @@ def _prepare(
     use_mini_mask: bool,
     crops: bool = True,
 ) -> tuple[GroundTruth, np.ndarray | None, np.ndarray]:
-    """Also returns the keypoints, if the config has any, and the indices of the instances that are still visible."""
+    """Resize and augment an image and its masks.
+
+    Return the ground truth as `load_image_gt` does, the keypoints or None, and the indices of the instances that are
+    still visible.
+    """
     original, masks, class_ids = raw
     resizer, layout, steps = resizer_for(config), layout_of(config, dataset), augmenting.plain_steps(augmentation)
     zooms = config.IMAGE_RESIZE_MODE == "fit" and steps and type(steps[0]) is augmenting.Zoom
@@ -150,9 +154,9 @@ def _seeded(entropy: Sequence[int]) -> Iterator[None]:
 
 
 class ExampleSource:
-    """An endless, numbered series of draws from a dataset, in which each pass holds every image once.
+    """An endless, numbered series of samples from a dataset, in which each pass holds every image once.
 
-    A sample depends on `seed` and its number alone, so any process can make any of them.
+    A sample depends only on `seed` and its index, so any process can make any sample.
     """
 
     def __init__(
@@ -169,9 +173,10 @@ class ExampleSource:
         batch_size: int = 1,
         labels: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        """`batch_size` counts all machines. In "fit" mode, that many samples in a row are of like shape.
+        """`batch_size` counts all machines. In "fit" mode, each batch holds images of similar aspect ratio.
 
-        `labels` names the heads' own ground truth, each with a blank value of one object's shape and type.
+        `labels` maps the name of each custom head's labels to a blank value with the shape and dtype of one object's
+        row.
         """
         self.labels = labels or {}
         self.dataset, self.config, self.role = dataset, config, role
@@ -192,19 +197,20 @@ class ExampleSource:
         return int(self._order[position])
 
     def _shuffled(self, number: int) -> np.ndarray:
-        """The positions in `image_ids` of a pass."""
+        """Return the order of the pass with this number, as indices into `image_ids`."""
         rng, size = np.random.default_rng([*self.entropy, 1, number]), self._batch_size
         order = rng.permutation(len(self.image_ids))
         if self._groups is None:
             return order
-        # The pass's first images complete the last one's batch, and its last ones begin the next one's.
+        # The first images of a pass complete the previous pass's last batch, and its last images begin the next pass's
+        # first batch. Only the whole batches between them are grouped by shape.
         start = min(-number * len(order) % size, len(order))
         end = start + (len(order) - start) // size * size
         batches = order[start:end][np.argsort(self._groups[order[start:end]], kind="stable")].reshape(-1, size)
         return np.concatenate([order[:start], rng.permutation(batches).ravel(), order[end:]])
 
     def example(self, sample_index: int, image_id: int | None = None) -> Example | NoObjects:
-        """`image_id` replaces the sample's own image, for a caller that keeps another order."""
+        """Make the sample with this index. A caller that keeps another order passes the `image_id` to use."""
         with _seeded([*self.entropy, 2, sample_index]):
             return self._make(self.image_id(sample_index) if image_id is None else image_id)
 
@@ -236,5 +242,5 @@ def _is_unscaled(image: np.ndarray) -> bool:
 
 
 def seed_for(config: Config) -> int:
-    """Config.SEED, or a draw from NumPy's global generator, so that np.random.seed() fixes the data too."""
+    """Return Config.SEED, or a draw from NumPy's global generator, so that np.random.seed() fixes the data too."""
     return int(np.random.randint(2**31) if config.SEED is None else config.SEED)

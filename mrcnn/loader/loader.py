@@ -27,17 +27,19 @@ from mrcnn.loader.order import (
 )
 from mrcnn.loader.workers import Outcome, WorkerPool
 
-# What machines tell each other of a sample: its example's (height, width), or one of these. Zeros mean no word yet.
+# Machines tell each other the status of each sample. That is its example's (height, width), one of the values below, or
+# (0, 0) while it is not known.
 _SampleStatus = tuple[int, int]
 _OUT_OF_VIEW, _UNLABELLED, _UNREADABLE = (-1, 0), (-2, 0), (-3, 0)
-# A status is three steps old when a batch is chosen by it, and the workers need a step before that to make the samples.
+# Statuses are shared this many steps ahead. A status is three steps old when a batch is chosen by it, and the workers
+# need one step before that to make the samples.
 _STEPS_OF_STATUS = 4
 MOST_UNUSABLE_IN_A_ROW = 2000
 
 
 @dataclass(frozen=True)
 class Share:
-    """This machine's place among those that share each batch, and a sum of one vector over all of them."""
+    """This machine's index among those that share each batch, and a function that sums a vector over them all."""
 
     machine: int = 0
     machines: int = 1
@@ -57,7 +59,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Ticket:
-    """Which samples a vector of statuses is about."""
+    """The samples that a vector from `Loader.status` describes."""
 
     order: Order
     spans: Sequence[tuple[int, range]]
@@ -77,13 +79,14 @@ def _envelope(sizes: Sequence[Size]) -> Size:
 
 
 class Loader:
-    """A batch is the next usable samples of `source`, however many workers and machines make them.
+    """Makes each batch from the next usable samples of `source`, whatever the number of workers and machines.
 
-    `cursor`, the place after the last batch returned, is all the state that resuming needs. It is a list of ints
-    while batches share a few canvases, and otherwise the next sample index. It is never changed in place.
+    `cursor`, the place after the last batch returned, is all the state that resuming needs. It is a list of ints while
+    batches share a few canvases, and otherwise the next sample index. It is never changed in place.
 
-    In a cluster, all machines make the same calls in the same order. They choose a batch by what all of them know of
-    its samples: from `merge_status` if that is enough, and otherwise from `share.sum_over_machines`, which blocks.
+    In a cluster, all machines make the same calls in the same order. To choose a batch they must all know which samples
+    are usable. They learn that from `merge_status` if it came in time, and otherwise from the blocking
+    `sum_over_machines`.
     """
 
     def __init__(
@@ -110,26 +113,26 @@ class Loader:
 
         self._reported = self.status_size = 0
         if share.machines > 1 and source.role == "training":
-            # One batch more makes up for skips.
+            # One extra batch makes up for skipped samples.
             self._reported = (_STEPS_OF_STATUS * source.config.GRADIENT_ACCUMULATION_STEPS + 1) * total
             self.status_size = 2 * (self._reported + (MOST_CANVASES * reserve(total) if grouped else 0))
         self._ahead = max(self._reported, 2 * total if pool.count else 0) + pool.count * share.machines
         self.seek(cursor)
 
     def seek(self, cursor: Cursor) -> None:
-        """Continue from `cursor`, and start on it now. A sample index above 0 continues in the source's own order."""
+        """Continue from `cursor`, and start making its samples. A sample index above 0 keeps the source's own order."""
         self._order = self._new_order if isinstance(cursor, list) or cursor == 0 else self._plain_order
         self._positions = self._order.positions(cursor)
         self.cursor = self._order.cursor(self._positions)
         for future in self._pending.values():
             future.cancel()
         self._pending, self._started = {}, list(self._positions)
-        # The same on every machine.
+        # These statuses are the same on every machine.
         self._known: dict[Place, _SampleStatus] = {}
         self._work_ahead()
 
     def next_batch(self) -> Batch:
-        """This machine's part of the next batch. It is left to the caller to pad the examples, with `padded_to`."""
+        """Return this machine's part of the next batch. The caller pads the examples, with `padded_to`."""
         plan, sizes = BatchPlan(self._order, self._positions, self._total), []
         while place := plan.place:
             if place not in self._known:
@@ -156,7 +159,7 @@ class Loader:
         return Batch(examples, canvas)
 
     def status(self) -> tuple[Ticket, np.ndarray]:
-        """What this machine has found out about coming samples, as float32 [status_size], without waiting for any."""
+        """Return this machine's statuses of the coming samples, as float32 [status_size], without waiting for any."""
         spans = coming(self._order, self._positions, self._total, self._reported) if self.status_size else []
         vector, start = np.zeros(self.status_size, np.float32), 0
         for group, span in spans:
@@ -171,7 +174,7 @@ class Loader:
         return Ticket(self._order, spans), vector
 
     def merge_status(self, ticket: Ticket, summed: np.ndarray) -> None:
-        """Take in the sum over all machines of the vectors that `status` gave with `ticket`."""
+        """Record `summed`, the sum over all machines of the vectors that `status` gave with `ticket`."""
         if np.shape(summed) != (self.status_size,):
             raise ValueError(
                 f"Expected the sum of the statuses, of shape ({self.status_size},), received {np.shape(summed)}."
@@ -200,7 +203,7 @@ class Loader:
             self._started[group] = max(self._started[group], span.stop)
 
     def _unknown(self, plan: BatchPlan) -> Iterator[Place]:
-        """Finish `plan` as if the samples that nothing is known of were usable, and yield those."""
+        """Finish `plan` as if every sample of unknown status were usable, and yield the places of those samples."""
         while place := plan.place:
             if (found := self._known.get(place)) is None:
                 yield place
@@ -216,7 +219,11 @@ class Loader:
         self._known.update(zip(places, statuses, strict=True))
 
     def _own_part(self, usable: list[Place]) -> list[Place]:
-        """Each machine keeps the samples that it made, and where skips left it short takes over another's."""
+        """Return this machine's places in a batch.
+
+        Each machine keeps the samples that it made. One that is short because of skips takes over another machine's
+        samples.
+        """
         machines, size = self.share.machines, self.batch_size
         made_by: list[list[Place]] = [[] for _ in range(machines)]
         for place in usable:

@@ -1,9 +1,8 @@
-"""The order in which images come, and the cursor that marks a place in it.
+"""The order in which images come, and the cursor that marks a place in that order.
 
-Images belong to groups. Each group is an endless series of passes over its images, and a batch takes the next usable
-images of the group that is furthest behind. Without canvases there is one group, in the order of the ExampleSource.
-
-Dividing a dataset's images among a few canvases, for "fit" mode. Sizes are (height, width) in pixels.
+In "fit" mode, images of similar shape form a group, and are padded to one *canvas*, a size (height, width) in pixels.
+Each group is an endless series of passes over its images, and a batch takes the next usable images of the group that is
+furthest behind. Without canvases there is one group, in the order of the ExampleSource.
 """
 
 import copy
@@ -21,15 +20,25 @@ from mrcnn.loader.placement import resizer_for
 
 Size = tuple[int, int]
 UNKNOWN_SIZE = (0, 0)
-# cuDNN tunes its convolutions anew for each shape.
+# There are few canvases, since cuDNN tunes its convolutions anew for each shape.
 MOST_CANVASES = 4
-# Further canvases must save this share of the pixels.
+# A further canvas must save this share of the pixels.
 _LEAST_SAVING = 0.01
 _EVEN_CUTS = 256
 
+# A cursor is a sample index or, with canvases, the list [size of group 0, position in group 0, size of group 1, ...].
+Cursor = int | list[int]
+# A place is a group's index, and a position in that group's series.
+Place = tuple[int, int]
+# A smaller batch is padded only to its largest image, which takes fewer pixels than a shared canvas.
+LEAST_BATCH_FOR_CANVASES = 8
+# Another group completes a batch if the first cannot fill _LEAST_FILL of it in one pass, or skips _MOST_SKIPS_IN_A_TURN
+# samples in a row.
+_LEAST_FILL, _MOST_SKIPS_IN_A_TURN = 0.75, 200
+
 
 def expected_sizes(infos: Sequence[Mapping[str, object]], config: Config) -> np.ndarray:
-    """[N, 2]: each image's size once resized and padded, going by its `image_info`; zeros where that has none."""
+    """Return [N, 2], each image's size after resizing and padding. It is zeros where `image_info` gives no size."""
     fitted = functools.cache(resizer_for(config).training_size)
 
     def expected(info: Mapping[str, object]) -> Size:
@@ -43,7 +52,7 @@ def expected_sizes(infos: Sequence[Mapping[str, object]], config: Config) -> np.
 
 
 def group_by_canvas(sizes: np.ndarray, least: int) -> list[np.ndarray]:
-    """Indices into `sizes` [N, 2], in up to MOST_CANVASES groups that are padded to the fewest pixels.
+    """Divide the indices of `sizes` [N, 2] into up to MOST_CANVASES groups, so that padding adds the fewest pixels.
 
     Each group is a run of the images sorted from tall to wide. If there are several, each has `least` images or more.
     """
@@ -56,7 +65,8 @@ def group_by_canvas(sizes: np.ndarray, least: int) -> list[np.ndarray]:
     cuts = np.unique([*changes, *even, least, count - least])
     steps = sizes[order[cuts[:-1]]]
 
-    # pixels[k, end] is the least cost of the images before cuts[end] in k groups, the last from cuts[starts[k, end]].
+    # pixels[k, end] is the fewest padded pixels for the images before cuts[end] in k groups. The last of those groups
+    # begins at cuts[starts[k, end]].
     pixels = np.full((MOST_CANVASES + 1, len(cuts)), np.inf)
     pixels[0, 0], starts = 0, np.zeros(pixels.shape, int)
     for end in range(1, len(cuts)):
@@ -73,7 +83,10 @@ def group_by_canvas(sizes: np.ndarray, least: int) -> list[np.ndarray]:
 
 
 def canvas_for(needed: Size, usual: Size, canvases: Sequence[Size]) -> Size:
-    """`usual`, grown where `needed` exceeds it: if possible to a side of one of `canvases`, so that shapes recur."""
+    """Return the canvas `usual`, grown where `needed` exceeds it.
+
+    A side grows to a side of one of `canvases` if possible, so that shapes recur.
+    """
     height, width = (
         side if need <= side else min((x for canvas in canvases for x in canvas if x >= need), default=need)
         for need, side in zip(needed, usual, strict=True)
@@ -81,25 +94,18 @@ def canvas_for(needed: Size, usual: Size, canvases: Sequence[Size]) -> Size:
     return height, width
 
 
-# A sample index, or with canvases each group's size and position in turn.
-Cursor = int | list[int]
-# A group, and a position in its series.
-Place = tuple[int, int]
-# A smaller batch is padded only to its largest image, which takes fewer pixels than a shared canvas.
-LEAST_BATCH_FOR_CANVASES = 8
-# A group that cannot fill this much of a batch in one pass, or gives nothing for this long, leaves the rest to another.
-_LEAST_FILL, _MOST_SKIPS_IN_A_TURN = 0.75, 200
-
-
 class Order(Protocol):
-    counts: list[int]  # of each group's images
+    counts: list[int]  # the number of images in each group
     canvases: list[Size]
 
     def sample_at(self, place: Place) -> tuple[int, int]:
-        """The number that seeds the example at `place`, and its image id."""
+        """Return the number that seeds the example at `place`, and its image id."""
 
     def positions(self, cursor: Cursor) -> list[int]:
-        """Each group's next position. A cursor made for other groups leads to the start of the following pass."""
+        """Return each group's next position.
+
+        A cursor made for other groups leads to the start of the following pass.
+        """
 
     def cursor(self, positions: Sequence[int]) -> Cursor: ...
 
@@ -115,7 +121,7 @@ def _passes_begun(cursor: list[int]) -> int:
 
 
 class PlainOrder:
-    """The source's own order."""
+    """The order of the ExampleSource itself, as a single group."""
 
     def __init__(self, source: ExampleSource) -> None:
         self._source = source
@@ -133,7 +139,7 @@ class PlainOrder:
 
 
 class CanvasOrder:
-    """A group for each canvas. `batch_size` counts all machines."""
+    """An order with one group of images for each canvas. `batch_size` counts all machines."""
 
     def __init__(self, source: ExampleSource, batch_size: int) -> None:
         sizes = expected_sizes([source.dataset.image_info[i] for i in source.image_ids], source.config)
@@ -162,7 +168,7 @@ class CanvasOrder:
 
 
 class BatchPlan:
-    """One batch's way through an order. It depends only on where it starts and on which places are usable."""
+    """The choice of one batch's samples. It depends only on where it starts and on which places are usable."""
 
     def __init__(self, order: Order, positions: Sequence[int], batch_size: int) -> None:
         self.counts, self.positions, self.batch_size = order.counts, list(positions), batch_size
@@ -178,7 +184,7 @@ class BatchPlan:
 
     @property
     def place(self) -> Place | None:
-        """What to try next; None once the batch is full."""
+        """The place to try next, or None once the batch is full."""
         return (self._group, self.positions[self._group]) if len(self.taken) < self.batch_size else None
 
     def advance(self, usable: bool) -> None:
@@ -197,12 +203,18 @@ class BatchPlan:
 
 
 def furthest_behind(groups: Sequence[int], counts: Sequence[int], positions: Sequence[int], batch_size: int) -> int:
-    """Measured in passes at the middle of its next batch, so that any run of batches holds each group's due share."""
+    """Return the group that has made the fewest passes, measured at the middle of its next batch.
+
+    Any run of batches then holds each group's due share.
+    """
     return min(groups, key=lambda group: (positions[group] + batch_size / 2) / counts[group])
 
 
 def coming(order: Order, positions: Sequence[int], batch_size: int, count: int) -> list[tuple[int, range]]:
-    """The next `count` places if none is skipped, as (group, positions), and then each group's `reserve` for skips."""
+    """Return the next `count` places if none is skipped, as (group, range of positions).
+
+    With several groups, each group's `reserve` for skips follows.
+    """
     ends, groups, spans = list(positions), range(len(positions)), []
     for start in range(0, count, batch_size):
         group = furthest_behind(groups, order.counts, ends, batch_size)
@@ -214,4 +226,5 @@ def coming(order: Order, positions: Sequence[int], batch_size: int, count: int) 
 
 
 def reserve(batch_size: int) -> int:
+    """Return how many further samples of each group are made ahead, to replace skipped ones."""
     return batch_size // 2

@@ -17,7 +17,7 @@ _GROUPS_PER_DOUBLING = 8
 
 
 class Resized(NamedTuple):
-    """As `resize_image` returns it."""
+    """The five results of `resize_image`."""
 
     image: np.ndarray
     window: Rectangle
@@ -27,11 +27,11 @@ class Resized(NamedTuple):
 
 
 class Resizer:
-    """Resizes and pads as matterport's code does. `resizer_for` chooses the one that a config asks for.
+    """Resizes and pads as matterport's code does. `resizer_for` chooses the Resizer that a config asks for.
 
     Attributes:
         multiple: the canvas's sides are multiples of this, where the mode does not fix them.
-        keeps_fractions: for detection, integer pixels become float32 before they are interpolated.
+        keeps_fractions: whether detection converts integer pixels to float32 before it interpolates them.
     """
 
     multiple = SIZE_MULTIPLE
@@ -42,11 +42,12 @@ class Resizer:
         self.keeps_fractions = conventions.pytorch_resizing or conventions.antialiasing
         self._colour = np.array(conventions.padding_colour)
         self._pads_black = bool(self._colour.size) and not self._colour.any()
-        # 1 where keypoints scale about the image's corner. torchvision's do so about the first pixel's centre.
+        # The inset is 1 if keypoints scale about the image's corner, and 0 if they scale about the centre of the first
+        # pixel, as torchvision's do.
         self.inset = 0 if conventions.continuous_boxes else 1
 
     def blank_canvas(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-        """[H, W, C] of padding."""
+        """Return an image of `shape` [H, W, C] that is filled with the padding's colour."""
         if self._pads_black:
             return np.zeros(shape, dtype)
         colour = self._colour if shape[2] == len(self._colour) else np.broadcast_to(self.config.MEAN_PIXEL, shape[2])
@@ -64,25 +65,28 @@ class Resizer:
         return resized._replace(image=canvas)
 
     def fitted_size(self, size: Sequence[float]) -> tuple[int, int]:
-        """The (height, width), padding included, that `resize` gives an image of `size` in "fit" mode."""
+        """Return the (height, width), padding included, that `resize` gives an image of `size` in "fit" mode."""
         _, height, width = self.fit(size)
         return height + -height % self.multiple, width + -width % self.multiple
 
     def training_size(self, size: Sequence[float]) -> tuple[int, int]:
-        """`fitted_size`, cut to TRAIN_CROP_DIM."""
+        """Return `fitted_size`, with each side limited to TRAIN_CROP_DIM."""
         height, width = (min(side, self.config.TRAIN_CROP_DIM or side) for side in self.fitted_size(size))
         return height, width
 
     def interpolate(self, image: np.ndarray, height: int, width: int) -> np.ndarray:
-        """[height, width, C], in uint8 or else float32. Past the edge lie the edge's values."""
+        """Resize `image` to [height, width, C], in uint8 or else float32. The edge's values continue past the edge."""
         return np.atleast_3d(cv2.resize(_for_opencv(image), (width, height)))
 
     def mask_sources(self, original_shape: Sequence[int], resized: Resized) -> tuple[np.ndarray, np.ndarray]:
-        """The row and the column of the original image behind each of the canvas's. Those of padding lie outside."""
+        """Return the original row for each row of the canvas, and likewise for columns.
+
+        Padding maps outside the image.
+        """
         return resizing_sources(original_shape, resized.scale, resized.padding, resized.crop)
 
     def place_points(self, points: np.ndarray, original_shape: Sequence[int], resized: Resized) -> np.ndarray:
-        """Keypoints [N, K, 3] of the original image on the canvas. Those that are outside either become unlabelled."""
+        """Move keypoints [N, K, 3] from the original image to the canvas. Points outside either become unlabelled."""
         y1, x1, y2, x2 = resized.window
         size, corner = np.array([x2 - x1, y2 - y1]), np.array([x1, y1])
         if resized.crop:
@@ -94,20 +98,20 @@ class Resizer:
         return keep_inside(move_points(points, scale, corner + self.inset * (scale - 1) / 2), resized.image.shape)
 
     def limits(self, size: Sequence[float]) -> tuple[int, int, float]:
-        """`resize_image`'s least short side, greatest long side and least scale, for an image of `size`."""
+        """Return the min_dim, max_dim and min_scale to give `resize_image`, for an image of `size`."""
         if scale := self.config.IMAGE_SCALE:
             return 0, scaled_length(int(max(size)), scale), scale
         return self.config.IMAGE_MIN_DIM, self.config.IMAGE_MAX_DIM, self.config.IMAGE_MIN_SCALE
 
     def fit(self, size: Sequence[float]) -> tuple[float, int, int]:
-        """The scale in "fit" mode, and the height and width that it gives."""
+        """Return the scale in "fit" mode, and the height and width that it gives."""
         height, width = map(int, size)
         scale = resizing_scale((height, width), *self.limits(size), "fit")
         return scale, scaled_length(height, scale), scaled_length(width, scale)
 
 
 class TorchvisionResizer(Resizer):
-    """torchvision's "fit": it also shrinks to IMAGE_MIN_DIM, rounds sizes down, and pads below and to the right."""
+    """Resizes as torchvision does. It also shrinks to IMAGE_MIN_DIM, rounds sizes down, and pads below and right."""
 
     multiple = 32
 
@@ -158,12 +162,12 @@ def resizer_for(config: Config) -> Resizer:
 
 
 def tile_side(config: Config) -> int | None:
-    """The side, in an image's own pixels, above which detection cuts it into tiles unasked; None if it never does."""
+    """Return the side, in an image's own pixels, above which detection tiles it by default, or else None."""
     return max(int(config.IMAGE_MAX_DIM / config.IMAGE_SCALE), 32) if config.IMAGE_SCALE else None
 
 
 def shape_groups(dataset: Any, image_ids: np.ndarray) -> np.ndarray:
-    """A number for each image that rises with its width over its height; 0 unless `image_info` has both."""
+    """Return a number for each image that rises with its aspect ratio. It is 0 if `image_info` gives no size."""
 
     def proportion(info: dict[str, Any]) -> float:
         try:

@@ -10,13 +10,16 @@ import numpy as np
 
 from mrcnn.structures.masks import blank_stack
 
-_RADIUS = 6  # pixels; some survive shrinking to a quarter
+_RADIUS = 6  # in pixels. Some of the pixels within it survive shrinking to a quarter.
 _TOLERANCE = 2.5  # pixels by which the map round a point may differ from an affine one
 _MOST_STRAYS = 0.04
 
 
 def _bits(length: int) -> np.ndarray:
-    """Bool [length, bits] in Gray's code, which changes one bit a step, and so outlasts interpolation."""
+    """Return the Gray code of each position, as bool [length, bits].
+
+    Neighbours differ in only one bit, so the code survives interpolation.
+    """
     positions = np.arange(length)
     return ((positions ^ positions >> 1)[:, None] >> np.arange(length.bit_length()) & 1).astype(bool)
 
@@ -26,7 +29,7 @@ def _decode(bits: np.ndarray) -> np.ndarray:
 
 
 def with_tracers(masks: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """`masks` [H, W, N], followed by the planes that trace the labelled ones of `points` [N, K, 3]."""
+    """Return `masks` [H, W, N], followed by the planes that trace the labelled keypoints in `points` [N, K, 3]."""
     height, width, count = masks.shape
     near = np.zeros((height, width), bool)
     for x, y, _ in np.rint(points[points[..., 2] > 0]).astype(int):
@@ -39,7 +42,10 @@ def with_tracers(masks: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def follow_tracers(planes: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From the extra planes once they have moved: the moved points, and bool [N], which instances were mirrored."""
+    """Read the extra planes after an augmentation.
+
+    Return the moved points, and bool [N]: which objects were mirrored.
+    """
     ys, xs = np.nonzero(planes[..., 0])
     x_bits, y_bits = np.split(planes[ys, xs, 1:], [planes.shape[1].bit_length()], 1)
     sources, places = np.column_stack([_decode(x_bits), _decode(y_bits)]), np.column_stack([xs, ys])
@@ -50,15 +56,18 @@ def follow_tracers(planes: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, 
         if near.any() and (fit := _fit(offsets[near], places[near])):
             moved[index], turns[index] = (*fit[0], points[index][2]), np.sign(fit[1])
     mirrored = turns.sum(1) < 0
-    # One that turned against the rest of its object is a reflection at the border.
+    # A point that is mirrored unlike the rest of its object is a reflection at the border, and becomes unlabelled.
     moved[turns == np.where(mirrored, 1, -1)[:, None]] = 0
     return moved, mirrored
 
 
 def _fit(offsets: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float] | None:
-    """Where offset 0 went, and the determinant of the map there; None if the point is gone, or in several places."""
+    """Fit an affine map from `offsets` to `places`. Return where offset 0 went, and the map's determinant.
+
+    Return None if the point is gone, or is in several places.
+    """
     design, fitting = np.column_stack([offsets, np.ones(len(offsets))]), np.ones(len(offsets), bool)
-    # Twice, as interpolation makes a few strays.
+    # The fit is made twice, to drop the few stray pixels that interpolation makes.
     for _ in range(2):
         solution, _, rank, _ = np.linalg.lstsq(design[fitting], places[fitting], rcond=None)
         errors = np.abs(design @ solution - places).max(1)

@@ -1,6 +1,6 @@
-"""Which anchors the RPN learns from, and what it should say about them.
+"""Training targets in NumPy: the anchors that the RPN learns from, and random ROIs with their targets.
 
-Random ROIs and their targets, for training the heads without the RPN and for inspecting data.
+The random ROIs serve to train the heads without the RPN, and to inspect data.
 """
 
 from collections.abc import Sequence
@@ -17,9 +17,14 @@ OBJECT_IOU = 0.7
 BACKGROUND_IOU = 0.3
 CROWD_IOU = 0.001
 
+SHARE_NEAR_OBJECTS = 0.9
+
 
 def _touching(edges: np.ndarray, areas: np.ndarray, box: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
-    """Of the anchors `edges` [4, A] that overlap `box`, those whose area allows an IoU of `least`, and their IoU."""
+    """Return the ids and the IoUs of the anchors that overlap `box` and are large enough for an IoU of `least`.
+
+    `edges` is [(y1, x1, y2, x2), A], and `areas` is [A].
+    """
     y1, x1, y2, x2 = box.tolist()
     area = (y2 - y1) * (x2 - x1)
     large = areas >= least * area
@@ -78,7 +83,7 @@ def sample_anchors(
 
 
 def label_all_anchors(ids: np.ndarray, labels: np.ndarray, anchor_count: int) -> np.ndarray:
-    """Spread `sample_anchors`'s labels over int32 [anchor_count], 0 where an anchor was not chosen."""
+    """Spread the labels of `sample_anchors` over int32 [anchor_count], with 0 where an anchor was not chosen."""
     dense = np.zeros(anchor_count, np.int32)
     dense[ids[labels != 0]] = labels[labels != 0]
     return dense
@@ -87,16 +92,13 @@ def label_all_anchors(ids: np.ndarray, labels: np.ndarray, anchor_count: int) ->
 def build_rpn_targets(
     image_shape: Any, anchors: np.ndarray, gt_class_ids: np.ndarray, gt_boxes: np.ndarray, config: Config
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`sample_anchors` in matterport's form: a label for every anchor [A], and the positives' deltas [K, 4]."""
+    """Return the result of `sample_anchors` in matterport's form: labels [A], and the positives' deltas [K, 4]."""
     ids, labels, deltas = sample_anchors(np.asarray(anchors), np.asarray(gt_class_ids), np.asarray(gt_boxes), config)
     return label_all_anchors(ids, labels, len(anchors)), deltas
 
 
-SHARE_NEAR_OBJECTS = 0.9
-
-
 def _boxes_within(region: np.ndarray, count: int) -> np.ndarray:
-    """`count` random boxes, a pixel or more on each side, whose corners lie in `region` (y1, x1, y2, x2)."""
+    """Return `count` random boxes, a pixel or more on each side, whose corners lie in `region` (y1, x1, y2, x2)."""
     start, span = region[:2], np.maximum(region[2:] - region[:2], 2)
     first = np.random.randint(0, span, (count, 2))
     second = (first + np.random.randint(1, span, (count, 2))) % span
@@ -106,7 +108,10 @@ def _boxes_within(region: np.ndarray, count: int) -> np.ndarray:
 def generate_random_rois(
     image_shape: Sequence[int], count: int, gt_class_ids: np.ndarray, gt_boxes: np.ndarray
 ) -> np.ndarray:
-    """int32 [count, 4] in pixels, like an RPN's: nine in ten lie within an object's own size of that object."""
+    """Return ROIs like an RPN's, int32 [count, 4] in pixels.
+
+    Nine in ten lie within one object's size of that object.
+    """
     whole = np.array([0, 0, *image_shape[:2]])
     each = int(SHARE_NEAR_OBJECTS * count / len(gt_boxes)) if len(gt_boxes) else 0
     groups = []
@@ -131,7 +136,7 @@ def build_detection_targets(
     best = overlaps.max(1, initial=0)
     positives = np.random.permutation(np.flatnonzero(best > 0.5))[: int(slots * config.ROI_POSITIVE_RATIO)]
     background = np.random.permutation(np.flatnonzero(best < 0.5))
-    # Too little background is repeated; with none at all, the spare slots are empty boxes.
+    # If there are too few background ROIs, they are repeated. If there are none, the spare slots are empty boxes.
     spare = np.resize(rpn_rois[background], (slots - len(positives), 4))
     rois = np.vstack([rpn_rois[positives], spare])
 

@@ -10,7 +10,8 @@ from mrcnn.structures.keypoints import keep_inside, move_points
 from mrcnn.structures.patches import Patches
 from mrcnn.structures.resizing import Rectangle
 
-# The other crops lie anywhere, so that the background of a sparse image is learned too.
+# This share of crops is placed on an object. The others lie anywhere, so that a sparse image's background is learned
+# too.
 _ON_AN_OBJECT = 0.75
 
 
@@ -23,7 +24,7 @@ class View(NamedTuple):
     region: Rectangle
 
     def mask_sources(self) -> list[np.ndarray]:
-        """The row and the column of the original image behind each of the canvas's, and -1 for padding."""
+        """Return the original row for each row of the canvas, and likewise for columns. Padding has -1."""
         axes = zip(self.region[:2], self.region[2:], self.window[2:], self.image.shape, strict=False)
         return [
             np.pad((start + (np.arange(filled) + 0.5) * (end - start) / filled).astype(np.intp) + 1, (0, side - filled))
@@ -32,7 +33,7 @@ class View(NamedTuple):
         ]
 
     def place_points(self, points: np.ndarray, inset: float) -> np.ndarray:
-        """The original's keypoints [N, K, 3] on the canvas. `inset` is 1 if they scale about the image's corner."""
+        """Move keypoints [N, K, 3] from the original image to the canvas. `inset` is `Resizer.inset`."""
         corner, extent = np.array(self.region[1::-1]), np.subtract(self.region[2:], self.region[:2])
         scale = (self.window[2:] / extent)[::-1]
         # A click on the far border is written as the image's size.
@@ -43,7 +44,7 @@ class View(NamedTuple):
 def random_view(
     resizer: Resizer, image: np.ndarray, masks: Regions | Patches, class_ids: np.ndarray, zoom: float
 ) -> View:
-    """`image` at `zoom` times its scale in "fit" mode, cut where it exceeds its training canvas."""
+    """Return a random crop of `image` that fits its training canvas, at `zoom` times its scale in "fit" mode."""
     size, canvas = np.array(image.shape[:2]), np.array(resizer.training_size(image.shape[:2]))
     scale = resizer.fit(image.shape[:2])[0] * zoom
     extent = np.clip(canvas // scale, 1, size).astype(int)

@@ -1,4 +1,4 @@
-"""Processes that make examples. One that dies or stalls raises an error naming its image."""
+"""The worker processes that make examples. If a worker dies or stalls, the error names its image."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ from mrcnn.loader.contract import UnreadableImageError
 from mrcnn.loader.example import Example, ExampleSource, NoObjects
 
 Outcome = Example | NoObjects | UnreadableImageError
-# The source's index in the pool, the sample index and the image id.
+# A task is the source's index in the pool, the sample index and the image id.
 _Task = tuple[int, int, int]
 MOST_WORKERS = 32
 # A spawned worker imports the user's modules, TensorFlow often among them, before its first image.
@@ -40,7 +40,7 @@ class LoaderError(RuntimeError):
 
 
 def worker_count(config: Config, images_per_step: int) -> int:
-    """DATA_WORKERS, or by default one for each core that this process may use, as far as a step can use them."""
+    """Return DATA_WORKERS or, by default, one worker for each usable core, up to what a step can use."""
     if config.DATA_WORKERS is not None:
         return config.DATA_WORKERS
     return min(loky.cpu_count(), 2 * images_per_step + 2, MOST_WORKERS)
@@ -102,7 +102,7 @@ class _Worker:
                 os.kill(self.process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
     def kill_if_late(self) -> None:
-        # Killing the process ends a read that polling could not: one stuck in the middle of a message.
+        # A read that is stuck in the middle of a message cannot time out, so the process is killed to end it.
         if time.monotonic() > self.deadline:
             self.timed_out = True
             self.kill()
@@ -141,7 +141,7 @@ class _Worker:
 
 
 class WorkerPool:
-    """Makes the samples of `sources` in `count` processes; with none, each is made when it is submitted."""
+    """Makes the samples of `sources` in `count` processes. With no processes, each sample is made when submitted."""
 
     def __init__(self, sources: Sequence[ExampleSource], count: int, config: Config) -> None:
         self.sources, self.count, self.seconds = list(sources), count, config.DATA_TIMEOUT
@@ -156,7 +156,7 @@ class WorkerPool:
         context = multiprocessing.get_context("fork") if method == "fork" else loky.backend.get_context("loky")
         payload = self.sources if method == "fork" else _pickled(self.sources)
         if method != "fork" and os.name == "posix":
-            # Starting these unblocks SIGTERM, which would leave the first worker open to it while it starts.
+            # Starting these trackers unblocks SIGTERM, which could then kill the first worker while it starts.
             with stop_signals_blocked():
                 loky.backend.resource_tracker.ensure_running()
                 multiprocessing.resource_tracker.ensure_running()
@@ -171,7 +171,7 @@ class WorkerPool:
             thread.start()
 
     def submit(self, source: ExampleSource, sample_index: int, image_id: int | None = None) -> "Future[Outcome]":
-        """Start on `source.example(sample_index, image_id)`."""
+        """Start making `source.example(sample_index, image_id)`."""
         if self._closed.is_set():
             raise LoaderError("The loader's processes have been closed. Make a new WorkerPool.")
         image_id = source.image_id(sample_index) if image_id is None else image_id

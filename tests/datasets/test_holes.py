@@ -25,8 +25,8 @@ def test_subtraction_and_extents_agree_with_whole_masks():
     rng = np.random.default_rng(3)
     for density in (0.02, 0.3, 0.9):
         whole, *holes = rng.random((3, 9, 11)) < [[[density]], [[0.3]], [[0.3]]]
-        switches = Holed(Runs.of(whole), [Runs.of(hole) for hole in holes]).switches(9, 11)
-        np.testing.assert_array_equal(switches, Runs.of(whole & ~holes[0] & ~holes[1]).known)
+        run_bounds = Holed(Runs.of(whole), [Runs.of(hole) for hole in holes]).run_bounds(9, 11)
+        np.testing.assert_array_equal(run_bounds, Runs.of(whole & ~holes[0] & ~holes[1]).known)
         ys, xs = np.nonzero(whole)
         for part in (Runs.of(whole), Runs(Runs.of(whole.T).known, by_column=True)):
             assert extent_of(part, (9, 11)) == (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)

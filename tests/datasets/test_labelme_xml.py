@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mrcnn import datasets
-from mrcnn.datasets.formats.base import FORMATS, Document
+from mrcnn.datasets.formats.base import FORMATS, AnnotationFile
 from mrcnn.datasets.records import Options
 from tests.datasets import tool_exports
 from tests.datasets.exports import contents_of, corners, mask_of, write
@@ -104,7 +104,7 @@ def test_a_pair_that_was_renamed_together_stays_a_pair(tmp_path):
     ],
 )
 def test_each_file_has_exactly_one_reader(tmp_path, content, reader):
-    document = Document(write(tmp_path / "a.xml", f"<annotation>{content}</annotation>"))
+    document = AnnotationFile(write(tmp_path / "a.xml", f"<annotation>{content}</annotation>"))
     readers = [each(tmp_path, tmp_path, Options()) for each in FORMATS if ".xml" in each.suffixes]
     assert [each.name for each in readers if each.recognises(document)] == [reader]
 

@@ -1,7 +1,26 @@
-"""One module for each annotation format. Each defines a `Format`, and all are imported here, which registers them."""
+"""The annotation formats. Each module imported below defines a `Format`, which registers itself in `base.FORMATS`.
 
-import importlib
-import pkgutil
+A format's writer, if it has one, is in the same module. The other modules here are helpers. Those that need a slow or
+optional library, `imagej_shapes` and `leveldb`, are imported only when they are used.
+"""
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from mrcnn.datasets.formats import (  # noqa: F401
+    caffe,
+    coco,
+    cvat,
+    imagej,
+    isat,
+    kaggle,
+    label_images,
+    label_studio,
+    labelme,
+    labelme_xml,
+    mask_files,
+    paired_images,
+    qupath,
+    supervisely,
+    unread,
+    via,
+    voc,
+    yolo,
+)

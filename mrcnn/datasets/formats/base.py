@@ -1,38 +1,29 @@
-"""What an annotation format has to provide. A subclass of Format registers itself by being defined.
-
-The tools' own groups: named subsets of photos, which become splits, and shapes that make one object.
-
-Holes, as tools without a shape for them draw them: a shape of the background class on top of an object.
-"""
+"""What an annotation format has to provide. A subclass of Format registers itself by being defined."""
 
 import contextlib
 import enum
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 from xml.etree import ElementTree
 
-import numpy as np
-
 from mrcnn.datasets.file_search import split_named
-from mrcnn.datasets.records import Annotations, Found, Instance, Listing, Options, Photo
-from mrcnn.datasets.regions import Box, Holed, Part, extent_of
+from mrcnn.datasets.records import Annotations, Listing, Options, SplitAnnotations
 from mrcnn.io.text import read_json, read_xml
 
 
-class Rank(enum.IntEnum):
-    """A folder is searched for the formats of one rank after another, until some are found."""
+class Priority(enum.IntEnum):
+    """A folder is searched for the formats of one priority after another, until some annotations are found."""
 
-    COMMON = 0  # what many tools export
-    TOOL = 1  # one tool's own, which often lies beside a common export of the same work
-    BY_NAME = 2  # files anywhere below, which only their names tie to the photos
+    COMMON = 0  # formats that many tools export
+    TOOL = 1  # one tool's own format, which often lies beside a common export of the same work
+    BY_NAME = 2  # files at any depth, which are tied to their photos only by name
     GUESS = 3  # pictures that look like masks
     UNREAD = 4  # recognised only to tell the user what to export instead
 
 
-class Document:
+class AnnotationFile:
     """An annotation file, parsed at most once however many formats look at it. Parsing raises ValueError."""
 
     def __init__(self, file: Path) -> None:
@@ -40,19 +31,19 @@ class Document:
 
     @cached_property
     def start(self) -> bytes:
-        """The first 64 KiB without zero bytes, so that ASCII words can be found in UTF-16 too."""
+        """The first 64 KiB of the file. Zero bytes are removed, so that ASCII words can be found in UTF-16 too."""
         with contextlib.suppress(OSError), open(self.file, "rb") as opened:
             return opened.read(2**16).replace(b"\0", b"")
         return b""
 
     @cached_property
     def json(self) -> object:
-        """None for another kind of file."""
+        """The parsed JSON, or None if this is another kind of file."""
         return read_json(self.file) if self.suffix in (".json", ".geojson") else None
 
     @cached_property
     def xml(self) -> ElementTree.Element:
-        """For another kind of file, an element without a tag."""
+        """The root element of the XML, or an element without a tag if this is another kind of file."""
         return read_xml(self.file) if self.suffix == ".xml" else ElementTree.Element("")
 
 
@@ -60,14 +51,18 @@ FORMATS: list[type["Format"]] = []
 
 
 class Format:
-    """Reads one place. A format of annotation files writes `recognises` and `read`; one of folders, `read_layout`.
+    """The reader of one format, for one folder or file.
+
+    A format of annotation files implements `recognises` and `read`. A format that is known by the layout of its
+    folders implements `read_layout`.
 
     Attributes:
-        name, title: for `image_info`'s source, and for messages.
+        name: the images' "source" in `image_info`.
+        title: the format's name in messages.
         noun: the format's word for an object.
-        suffixes: those of its annotation files, in lower case.
-        folders: names under which its annotation files lie beside the photos, other than annotations/ and the like.
-        options_used: the fields of Options that mean something to it.
+        suffixes: the suffixes of its annotation files, in lower case.
+        folders: the names of the folders that hold its annotation files, besides annotations/ and the like.
+        options_used: the fields of Options that affect this format.
         listing: how its files say which photos they cover.
         source: the folder that is read, or the file that the user named.
         root: the folder under which the photos are.
@@ -77,7 +72,7 @@ class Format:
     name: ClassVar[str]
     title: ClassVar[str]
     noun: ClassVar[str] = "object"
-    rank: ClassVar[Rank] = Rank.TOOL
+    priority: ClassVar[Priority] = Priority.TOOL
     suffixes: ClassVar[tuple[str, ...]] = ()
     folders: ClassVar[tuple[str, ...]] = ()
     options_used: ClassVar[tuple[str, ...]] = ()
@@ -86,42 +81,45 @@ class Format:
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             FORMATS.append(cls)
-            FORMATS.sort(key=lambda each: (each.rank, each.name))
+            FORMATS.sort(key=lambda each: (each.priority, each.name))
 
     def __init__(self, source: Path, root: Path, options: Options) -> None:
         self.source, self.root, self.options = source, root, options
-        self.found: Found = []
+        self.found: SplitAnnotations = []
 
     def annotations(self, source: Path | None = None) -> Annotations:
-        """An empty result, for one file or else for the whole place."""
+        """Return empty Annotations for the file `source`, or by default for all that this reader reads."""
         return Annotations(self.name, source or self.source, self.root, self.noun, listing=self.listing)
 
-    def read_declared(self) -> Found:
+    def read_declared(self) -> SplitAnnotations:
         """Read `source` if it, or a file in it, declares the whole dataset. This is tried first."""
         return []
 
-    def recognises(self, document: Document) -> bool:
-        """Asked of each file with one of `suffixes`."""
+    def recognises(self, document: AnnotationFile) -> bool:
+        """Return whether a file is in this format. Only files with one of `suffixes` are offered."""
         return False
 
-    def read(self, document: Document) -> None:
+    def read(self, document: AnnotationFile) -> None:
         """Add a recognised file to `found`."""
         raise NotImplementedError
 
-    def finish(self) -> Found:
-        """Called after the place's last file."""
+    def finish(self) -> SplitAnnotations:
+        """Return all that was read. This is called after the last file."""
         return self.found
 
-    def read_layout(self) -> Found:
-        """Read the folder `source` by how its files lie. This is tried where no annotation file was recognised."""
+    def read_layout(self) -> SplitAnnotations:
+        """Read the folder `source` by its layout. This is tried where no annotation file was recognised."""
         return []
 
     def name_classes(self, files: list[Annotations]) -> None:
-        """Give each instance its class's name, or None, where that takes all of a dataset's `files` to decide."""
+        """Replace each instance's label by its class's name, or None, for a format that needs all `files` to decide."""
 
 
 class FilePerPhoto(Format):
-    """A format whose files make one result together. A fault in one file leaves the others readable."""
+    """A format with one file for each photo, whose files make one result.
+
+    A fault in one file leaves the others readable.
+    """
 
     listing = Listing.FILE_EACH
 
@@ -130,22 +128,28 @@ class FilePerPhoto(Format):
         self.found.append((None, result := self.annotations()))
         return result
 
-    def read(self, document: Document) -> None:
-        with self.result.surviving(document.file):
+    def read(self, document: AnnotationFile) -> None:
+        with self.result.collecting_errors(document.file):
             self.read_photo(document)
 
-    def read_photo(self, document: Document) -> None:
-        """Add to `result.photos`. A ValueError needs no file name or fix, which are added."""
+    def read_photo(self, document: AnnotationFile) -> None:
+        """Add the file's photo to `result.photos`. The caller adds the file's name and a fix to any ValueError."""
         raise NotImplementedError
 
 
 def subsets_joining_train(splits: Mapping[str, str | None]) -> Collection[str]:
-    """Beside a training split, photos of no split would never be used."""
+    """Return the subsets whose names are of no split, if there is a training split for them to join.
+
+    Otherwise their photos would never be used.
+    """
     return {name for name, split in splits.items() if split is None} if "train" in splits.values() else ()
 
 
 def results_for_folders(reader: Format, files: Mapping[str, list[Path]]) -> Iterator[tuple[Annotations, list[Path]]]:
-    """Add a result to `reader.found` for each split that the folders' paths name. Yields it with each one's files."""
+    """Yield the Annotations to fill for each folder in `files`, together with that folder's files.
+
+    Folders whose paths name the same split share one Annotations, which is added to `reader.found`.
+    """
     splits = {name: next(filter(None, map(split_named, name.split("/"))), None) for name in files}
     joining = subsets_joining_train(splits)
     for name, own in files.items():
@@ -156,59 +160,3 @@ def results_for_folders(reader: Format, files: Mapping[str, list[Path]]) -> Iter
         if name in joining:
             result.report("assumed", name, f"{name}/ is part of train, as its name is of no split")
         yield result, own
-
-
-def add_grouped(photo: Photo, shapes: Iterable[tuple[str | None, Instance]], result: Annotations) -> None:
-    """Add (group, shape) pairs. Those of one group and class are one object, and a box among outlines is its frame."""
-    groups = defaultdict[Hashable, list[Instance]](list)
-    for group, shape in shapes:
-        groups[(group, shape.label) if group and shape.parts else shape.number].append(shape)
-    for members in groups.values():
-        photo.instances.append(first := members[0])
-        if len(members) > 1:
-            parts = [part for member in members for part in member.parts]
-            first.parts = [part for part in parts if not isinstance(part, Box)] or parts
-            detail = f"{result.where(photo, first)} is one object with {len(members) - 1} more of its group"
-            result.report("assumed", photo.name, detail)
-
-
-def cut_holes(
-    photo: Photo,
-    shapes: Sequence[Instance],
-    background: Collection[str],
-    result: Annotations,
-    layers: Sequence[float] | None,
-) -> list[Instance]:
-    """Cut the shapes whose label is in `background` out of the other `shapes`, and return those others.
-
-    A background shape cuts the shapes on lower layers. On its own layer it cuts those that are listed before it, unless
-    it surrounds them. A background shape that cuts nothing is reported.
-
-    Args:
-        layers: the layer of each shape. None stands for a file that keeps no order, in which a background shape cuts
-            only the shapes that surround it.
-    """
-    holes = [(place, part) for place, shape in enumerate(shapes) if shape.label in background for part in shape.parts]
-    places, heights = np.array([place for place, _ in holes], int), np.array(layers or [0] * len(shapes))
-    extents = np.array([extent_of(part, photo.size) for _, part in holes]).reshape(-1, 4)
-    used = set[int]()
-
-    def cut(place: int, part: Part) -> Part:
-        own = np.array(extent_of(part, photo.size))
-        if layers is None:
-            applies = (extents[:, :2] > own[:2]).all(1) & (extents[:, 2:] < own[2:]).all(1)
-        else:
-            surrounds = (extents[:, :2] <= own[:2]).all(1) & (extents[:, 2:] >= own[2:]).all(1)
-            is_later = (heights[places] == heights[place]) & (places > place) & ~surrounds
-            overlaps = (extents[:, :2] < own[2:]).all(1) & (extents[:, 2:] > own[:2]).all(1)
-            applies = overlaps & (is_later | (heights[places] > heights[place]))
-        used.update(places[applies].tolist())
-        return Holed(part, [holes[index][1] for index in np.flatnonzero(applies)]) if applies.any() else part
-
-    for place, shape in enumerate(shapes):
-        if holes and shape.label not in background:
-            shape.parts = [cut(place, part) for part in shape.parts]
-    for place, shape in enumerate(shapes):
-        if shape.label in background and place not in used:
-            result.report("ignored", photo.name, f"{result.where(photo, shape)} ({shape.label})")
-    return [shape for shape in shapes if shape.label not in background]

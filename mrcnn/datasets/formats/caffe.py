@@ -1,7 +1,4 @@
-"""Caffe's databases of Datum messages, in LMDB or LevelDB, as a source of images.
-
-Caffe's databases, which hold images and no masks. `CaffeDataset` reads them.
-"""
+"""Caffe's LMDB and LevelDB databases of Datum messages, which hold images and no masks."""
 
 import functools
 import os
@@ -12,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.formats.base import Format, Rank
-from mrcnn.datasets.records import Found
+from mrcnn.datasets.formats.base import Format, Priority
+from mrcnn.datasets.records import SplitAnnotations
 from mrcnn.io import limits
 from mrcnn.io.images import decode_image
 
-# In the order of their numbers in caffe.proto.
+# Datum's fields are listed in the order of their numbers in caffe.proto.
 _FIELDS = {
     **dict.fromkeys(("channels", "height", "width"), "TYPE_INT32"),
     **{"data": "TYPE_BYTES", "label": "TYPE_INT32", "float_data": "TYPE_FLOAT", "encoded": "TYPE_BOOL"},
@@ -45,7 +42,10 @@ def _datum_class() -> Any:
 
 @functools.cache
 def _environment(folder: str, identity: tuple[int, ...]) -> Any:
-    """One for each file, since a process may not open it twice. Without a lock, nothing is written beside it."""
+    """Open each LMDB only once, as a process may not open it twice.
+
+    It is not locked, so nothing is written beside it.
+    """
     import lmdb
 
     return lmdb.open(folder, readonly=True, lock=False, readahead=False)
@@ -109,7 +109,7 @@ class CaffeDataset(Dataset):
                 raise ImportError(
                     f"Reading {folder} needs {error.name}: pip install lmdb cramjam google-crc32c"
                 ) from None
-            except Exception as error:  # LMDB, protobuf and Snappy each have their own
+            except Exception as error:  # LMDB, protobuf and Snappy each raise their own kind of error.
                 raise OSError(
                     f"Cannot read the database {folder}: {error}. If it is damaged, copy it again."
                 ) from error
@@ -143,8 +143,8 @@ class CaffeDataset(Dataset):
 
 
 class Caffe(Format):
-    name, title, noun, rank = "caffe", "a Caffe database", "record", Rank.COMMON
+    name, title, noun, priority = "caffe", "a Caffe database", "record", Priority.COMMON
 
-    def read_declared(self) -> Found:
+    def read_declared(self) -> SplitAnnotations:
         is_its_file = self.source.suffix.lower() not in (".json", ".csv", ".xml", ".yaml", ".yml")
         return [(None, self.annotations(self.root))] if is_its_file and is_database(self.root) else []

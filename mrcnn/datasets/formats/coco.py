@@ -1,8 +1,7 @@
-"""COCO's JSON, as COCO, CVAT, Roboflow, Label Studio, LabelMe and VIA write it.
+"""Reading and writing COCO's JSON.
 
-The keypoints of a COCO file. Categories with points of other names get places of their own in one layout.
-
-COCO's JSON with polygons, laid out as COCO's own download and CVAT's import are.
+The reader takes it as COCO, CVAT, Roboflow, Label Studio, LabelMe and VIA write it. The writer gives polygons, in the
+folder layout of COCO's own download, which CVAT imports too.
 """
 
 import reprlib
@@ -17,11 +16,11 @@ from mrcnn.datasets import regions
 from mrcnn.datasets.box_faults import are_corners
 from mrcnn.datasets.dataset import checked_points
 from mrcnn.datasets.file_search import split_named
-from mrcnn.datasets.formats import cvat
-from mrcnn.datasets.formats.base import Document, Format, Rank, cut_holes
-from mrcnn.datasets.formats.cvat import EXPORT_ADVICE
-from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, blaming, stated_size
-from mrcnn.datasets.regions import CocoOutline, CocoRuns, Holed, Outline, Part, extent_of
+from mrcnn.datasets.formats.base import AnnotationFile, Format, Priority
+from mrcnn.datasets.formats.compound_shapes import cut_holes
+from mrcnn.datasets.formats.cvat import EXPORT_ADVICE, HOLE_LABELS
+from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, errors_naming, stated_size
+from mrcnn.datasets.regions import CocoOutline, CocoRuns, Holed, MaskPart, Outline, extent_of
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import Writer, json_list, json_text, write_text
 from mrcnn.io import limits
@@ -29,10 +28,18 @@ from mrcnn.io.text import LazyList
 from mrcnn.keypoint_layout import KeypointLayout, make_layout
 from mrcnn.structures.patches import run_lengths
 
+_BACKGROUND_NAMES = ("_background_", "__background__", "background", "bg")
+_HOLE_NAMES = ("_background_", "__background__")  # LabelMe and ISAT draw holes as shapes of these classes.
+_CORNERS_MODE = 0  # Detectron2's "bbox_mode" for (x1, y1, x2, y2) in pixels
 
-class PointReader:
+_NO_SPLIT = "default"  # CVAT's name for the subset of images that have no split
+
+
+class _KeypointReader:
+    """Reads the keypoints of a COCO file into one layout, which has a place for each name that any category uses."""
+
     def __init__(self, categories: Mapping[Any, dict[str, Any]]) -> None:
-        """`categories` has the file's entries by id."""
+        """`categories` maps the file's category ids to their entries."""
         self._names: list[str] = []
         self._places: dict[Any, list[int]] = {}
         self._bones: list[tuple[int, int]] = []
@@ -59,7 +66,10 @@ class PointReader:
         return KeypointLayout(self._unnamed) if self._unnamed else None
 
     def read(self, values: Any, category: Any) -> np.ndarray:
-        """float32 [K, 3]. Raises ValueError, with the end of a sentence."""
+        """Return an object's keypoints as float32 [K, 3] in the common layout.
+
+        Raises ValueError if they are malformed.
+        """
         try:
             given = np.array(values, np.float32).reshape(-1, 3)
         except (TypeError, ValueError, OverflowError):
@@ -78,31 +88,26 @@ class PointReader:
         return points
 
 
-_BACKGROUND_NAMES = ("_background_", "__background__", "background", "bg")
-HOLE_NAMES = ("_background_", "__background__")  # LabelMe and ISAT draw holes as shapes of these classes.
-_CORNERS_MODE = 0  # Detectron2's "bbox_mode" for (x1, y1, x2, y2) in pixels
-
-
 class Coco(Format):
-    name, title, noun, rank = "coco", "COCO", "annotation", Rank.COMMON
+    name, title, noun, priority = "coco", "COCO", "annotation", Priority.COMMON
     suffixes = (".json",)
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         keys = document.json.keys() if isinstance(document.json, dict) else set()
         return "images" in keys and bool({"annotations", "categories"} & keys)
 
-    def read(self, document: Document) -> None:
+    def read(self, document: AnnotationFile) -> None:
         result = self.annotations(document.file)
         _read(document.file, cast(dict[str, Any], document.json), result)
         self.found.append((split_named(document.file.stem), result))
 
 
 def _read(file: Path, document: dict[str, Any], result: Annotations) -> None:
-    with blaming(file):
+    with errors_naming(file):
         photos, categories = _photos(_entries(document, "images")), list(_entries(document, "categories"))
-        names, painted, used, holes = _category_names(categories), 0, set(), set(HOLE_NAMES)
+        names, painted, used, holes = _category_names(categories), 0, set(), set(_HOLE_NAMES)
         boxes: list[tuple[Instance, Photo]] = []  # the objects without an outline
-        points = PointReader({_key(entry["id"]): entry for entry in categories})
+        points = _KeypointReader({_key(entry["id"]): entry for entry in categories})
         for position, entry in enumerate(_entries(document, "annotations"), 1):
             number, category = entry.get("id", position), _key(entry.get("category_id"))
             if "segments_info" in entry:
@@ -113,23 +118,23 @@ def _read(file: Path, document: dict[str, Any], result: Annotations) -> None:
                 result.report("orphan", file, f"annotation {number} for image {reprlib.repr(entry.get('image_id'))}")
                 continue
             try:
-                # VIA writes neither when no attribute gives the class.
+                # VIA writes no categories and no "category_id" when no attribute gives the class.
                 if category not in names and (names or category is not None):
                     raise ValueError(f'has the "category_id" {category!r}, which is not among the "categories"')
                 parts = _segmentation(entry.get("segmentation"), photo)
                 if is_box := not parts:
                     parts = [_box(_bbox(entry), _attributes(entry).get("rotation"))]
             except ValueError as error:
-                with result.surviving(file):
+                with result.collecting_errors(file):
                     raise ValueError(f"annotation {number} of {photo.name} {error}") from None
                 continue
             used.add(category)
             crowd = entry.get("iscrowd") in (1, "1")
             if "occluded" in _attributes(entry):  # CVAT wrote it.
                 crowd, painted = False, painted + crowd
-                holes.update(cvat.BACKGROUND)
+                holes.update(HOLE_LABELS)
             photo.instances.append(instance := Instance(number, names.get(category), parts, crowd))
-            _add_stated(instance, entry)
+            _add_box_and_area(instance, entry)
             boxes += [(instance, photo)] if is_box else []
             if type(entry.get("score")) in (int, float):
                 instance.score = entry["score"]
@@ -178,7 +183,7 @@ def _entries(document: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
 
 
 def _key(value: Any) -> Any:
-    """An id, the same whether it is written 7, 7.0 or "7"."""
+    """Return an id in a form that is the same whether it is written 7, 7.0 or "7"."""
     if value is None or type(value) is int:
         return value
     text = as_text(value)
@@ -209,7 +214,7 @@ def _category_names(entries: list[dict[str, Any]]) -> dict[Any, str]:
     return names
 
 
-def _segmentation(value: Any, photo: Photo) -> list[Part]:
+def _segmentation(value: Any, photo: Photo) -> list[MaskPart]:
     if not value:
         return []
     if isinstance(value, dict):
@@ -242,7 +247,7 @@ def _runs(value: dict[str, Any], photo: Photo) -> CocoRuns:
 
 
 def _attributes(entry: dict[str, Any]) -> dict[str, Any]:
-    """CVAT's own additions."""
+    """Return the "attributes" that CVAT adds to an annotation."""
     return entry["attributes"] if isinstance(entry.get("attributes"), dict) else {}
 
 
@@ -253,8 +258,11 @@ def _bbox(entry: dict[str, Any]) -> object:
     return entry.get("bbox")
 
 
-def _add_stated(instance: Instance, entry: dict[str, Any]) -> None:
-    """The file's own box and area, where they are sound. CVAT's box is the one from before its rotation."""
+def _add_box_and_area(instance: Instance, entry: dict[str, Any]) -> None:
+    """Copy the file's box and area to `instance`, if they are valid.
+
+    A rotated box is not copied, since CVAT states the box from before the rotation.
+    """
     box, area, furthest = cast(list[float], _bbox(entry)), entry.get("area"), limits.FURTHEST_VERTEX
     is_box = type(box) is list and len(box) == 4 and all(type(x) in (int, float) and abs(x) <= furthest for x in box)
     if box and is_box and not _attributes(entry).get("rotation"):
@@ -272,12 +280,9 @@ def _box(value: Any, degrees: Any) -> Outline:
     return CocoOutline.through(corners)
 
 
-_NO_SPLIT = "default"  # CVAT's word
-
-
 class CocoWriter(Writer):
     any_pixels = holds_crowds = holds_keypoints = True
-    reserved_names = HOLE_NAMES
+    reserved_names = _HOLE_NAMES
 
     def start(self) -> None:
         self._images, self._annotations = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)

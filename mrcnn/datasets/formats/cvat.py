@@ -1,7 +1,4 @@
-"""CVAT's own XML, "CVAT for images", of a job, a task or a project.
-
-CVAT's own XML, "CVAT for images 1.1".
-"""
+"""Reading and writing CVAT's own XML, "CVAT for images 1.1", of a job, a task or a project."""
 
 import reprlib
 from collections import defaultdict
@@ -12,18 +9,22 @@ import numpy as np
 
 from mrcnn.datasets import regions
 from mrcnn.datasets.file_search import child, split_named
-from mrcnn.datasets.formats.base import Document, Format, add_grouped, cut_holes, subsets_joining_train
+from mrcnn.datasets.formats.base import AnnotationFile, Format, subsets_joining_train
+from mrcnn.datasets.formats.compound_shapes import add_grouped, cut_holes
 from mrcnn.datasets.records import Annotations, Instance, Listing, Photo, as_text, coordinates, stated_size
-from mrcnn.datasets.regions import Bitmap, Box, Outline, Part
+from mrcnn.datasets.regions import Bitmap, Box, MaskPart, Outline
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import GROUPED, Writer, class_colour, json_list, json_text, write_text
 from mrcnn.io import limits
 
 # CVAT leaves the pixels of a shape with this label out of the shapes below it.
-BACKGROUND = ("background", "Background", "BACKGROUND")
+HOLE_LABELS = ("background", "Background", "BACKGROUND")
 _WITHOUT_AREA = ("points", "polyline")
 _WITH_AREA = ("polygon", "box", "ellipse", "mask")
 _LABEL_TYPES_WITHOUT_MASKS = (*_WITHOUT_AREA, "skeleton", "cuboid", "tag")
+
+_PAINTED = "object(s) have holes, which a polygon cannot hold. They are masks, to correct with the brush"
+EXPORT_ADVICE = 'When you are done, export "CVAT for images 1.1" with the images, since other formats lose shapes.'
 
 
 class Cvat(Format):
@@ -31,10 +32,10 @@ class Cvat(Format):
     suffixes = (".xml",)
     listing = Listing.PROJECT
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         return document.xml.tag == "annotations" and any(x.tag in ("meta", "image", "track") for x in document.xml)
 
-    def read(self, document: Document) -> None:
+    def read(self, document: AnnotationFile) -> None:
         root, file = document.xml, document.file
         if root.find("track") is not None:
             raise ValueError(
@@ -54,7 +55,7 @@ class Cvat(Format):
             if subset in joining:
                 result.report("assumed", file, f"the subset {subset!r} is part of train, as its name is of no split")
             for image in subsets[subset]:
-                with result.surviving(file):
+                with result.collecting_errors(file):
                     result.photos.append(_photo(image, subset, result))
         for result in results.values():
             result.image_folder = folder if (folder := child(self.root, "images")) and folder.is_dir() else self.root
@@ -67,7 +68,7 @@ def _declared_classes(root: Element) -> list[str]:
     # The points of a skeleton are labels too, which have a parent.
     labels = (x for x in root.iterfind("meta/*/labels/label") if not x.findtext("parent"))
     names = (as_text(x.findtext("name") or "") for x in labels if x.findtext("type") not in _LABEL_TYPES_WITHOUT_MASKS)
-    return [name for name in dict.fromkeys(names) if name and name not in BACKGROUND]
+    return [name for name in dict.fromkeys(names) if name and name not in HOLE_LABELS]
 
 
 def _photo(image: Element, subset: str, result: Annotations) -> Photo:
@@ -89,12 +90,12 @@ def _photo(image: Element, subset: str, result: Annotations) -> Photo:
         except ValueError as error:
             raise ValueError(f"{result.where(photo, shape)} {error}") from None
         shapes.append(shape)
-    objects = cut_holes(photo, shapes, BACKGROUND, result, layers)
+    objects = cut_holes(photo, shapes, HOLE_LABELS, result, layers)
     add_grouped(photo, [(image[x.number - 1].get("group_id", "").lstrip("0"), x) for x in objects], result)
     return photo
 
 
-def _part(element: Element) -> Part:
+def _part(element: Element) -> MaskPart:
     def numbers(*names: str) -> list[float]:
         return coordinates({name: element.get(name, "0" if name == "rotation" else None) for name in names})
 
@@ -109,12 +110,12 @@ def _part(element: Element) -> Part:
 
 
 def _mask(text: str, top: int, left: int, height: int, width: int) -> Bitmap:
-    """The runs go along the rows of the mask's own frame, and the first is outside the object."""
+    """Decode a painted mask. Its runs go along the rows of its own box, and the first run is outside the object."""
     try:
         lengths = [int(length) for length in text.split(",")]
     except ValueError:
         raise ValueError(f"should have whole numbers as its rle, not {reprlib.repr(text)}") from None
-    # The first releases with masks stated the distance from the first pixel to the last.
+    # CVAT's first releases with masks stated a width and a height that were one too small.
     if sum(lengths) == (height + 1) * (width + 1):
         height, width = height + 1, width + 1
     if min(lengths) < 0 or min(height, width) < 1 or sum(lengths) != height * width:
@@ -123,20 +124,16 @@ def _mask(text: str, top: int, left: int, height: int, width: int) -> Bitmap:
         raise ValueError(
             f"has a mask of {width} x {height} pixels, and the limit is {limits.LONGEST_MASK_SIDE:,} a side"
         )
-    # A Bitmap's runs end on their own rows. Cutting them there spares drawing the mask.
-    switches, row_starts = np.cumsum(lengths)[: len(lengths) // 2 * 2], np.arange(1, height) * width
-    cuts = row_starts[np.searchsorted(switches, row_starts, "right") % 2 == 1]
-    runs = np.sort(np.concatenate([switches, cuts, cuts])).reshape(-1, 2)
+    # A Bitmap's runs must not cross the end of a row. Cutting them there spares drawing the mask.
+    run_bounds, row_starts = np.cumsum(lengths)[: len(lengths) // 2 * 2], np.arange(1, height) * width
+    cuts = row_starts[np.searchsorted(run_bounds, row_starts, "right") % 2 == 1]
+    runs = np.sort(np.concatenate([run_bounds, cuts, cuts])).reshape(-1, 2)
     runs = runs[runs[:, 1] > runs[:, 0]]
     return Bitmap(top, left, width + 1, (runs + runs[:, :1] // width).ravel())
 
 
-_PAINTED = "object(s) have holes, which a polygon cannot hold. They are masks, to correct with the brush"
-EXPORT_ADVICE = 'When you are done, export "CVAT for images 1.1" with the images, since other formats lose shapes.'
-
-
 class CvatWriter(Writer):
-    reserved_names = BACKGROUND
+    reserved_names = HOLE_LABELS
 
     def start(self) -> None:
         self._images: list[str] = []
@@ -164,9 +161,9 @@ class CvatWriter(Writer):
         if each.has_holes and holds_masks:
             self.notes[_PAINTED] += 1
             top, left, pixels = each.mask
-            # Along the rows of its own box, from a run outside the object.
-            switches = np.flatnonzero(np.diff(pixels.ravel(), prepend=False))
-            runs = ", ".join(map(str, np.diff(switches, prepend=0, append=pixels.size)))
+            # The runs go along the rows of the mask's own box, and the first run is outside the object.
+            run_bounds = np.flatnonzero(np.diff(pixels.ravel(), prepend=False))
+            runs = ", ".join(map(str, np.diff(run_bounds, prepend=0, append=pixels.size)))
             frame = {"left": left, "top": top, "width": pixels.shape[1], "height": pixels.shape[0]}
             return [("mask", {"rle": runs} | {name: str(value) for name, value in frame.items()})]
         outlines = self.outlines(each)

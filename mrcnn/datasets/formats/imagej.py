@@ -13,43 +13,43 @@ from typing import NamedTuple
 import numpy as np
 
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, files_under, fold, holds_images, split_named
-from mrcnn.datasets.formats.base import Document, Format, Rank
-from mrcnn.datasets.formats.pairing import LAST_WORD, NamedLabels, NearbyImages, Plane, Tallied
+from mrcnn.datasets.formats.base import AnnotationFile, Format, Priority
+from mrcnn.datasets.formats.pairing import LAST_WORD, NamedLabels, NearbyImages, Plane, TalliedAnnotations
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Found, Instance, Listing, argument, as_text, blaming
+from mrcnn.datasets.records import Annotations, Instance, Listing, SplitAnnotations, argument, as_text, errors_naming
 from mrcnn.io import archives, limits
 from mrcnn.io.stacks import Stack, describe_stack
 
 _ARGUMENT = argument("class_attribute")
 _COUNTER = re.compile(r"[-_. ]*\d+$")
-# The ROI Manager's own names: the slice, if the image is a stack, then y and x.
+# The ROI Manager names a ROI by its slice, if the image is a stack, and then by its y and x.
 _STOCK_NAME = re.compile(r"(?:(\d{4,6})-)?\d{4,6}-\d{4,6}(-\d{1,3})?")
 
 
-class _Facts(NamedTuple):
-    """A ROI's label until `name_classes`. Positions count from 1, and are 0 where they are not set."""
+class _RoiProperties(NamedTuple):
+    """A ROI's label until `name_classes` replaces it. Positions count from 1, and are 0 where they are not set."""
 
     name: str
     group: int
-    position: int  # among all pages, with the channels
+    position: int  # the page, counting each channel as a page
     z: int
     t: int
 
 
 class ImageJ(Format):
-    name, title, noun, rank = "imagej", "ImageJ ROI sets", "ROI", Rank.BY_NAME
+    name, title, noun, priority = "imagej", "ImageJ ROI sets", "ROI", Priority.BY_NAME
     suffixes, folders = (".roi", ".zip"), ("roi", "rois", "roiset", "roisets")
     options_used = ("class_attribute",)
     listing = Listing.FILE_EACH
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         # In a folder, the sets at all depths are paired together, by `read_layout`.
         return document.file == self.source and (document.suffix == ".roi" or _is_set(document.file))
 
-    def read(self, document: Document) -> None:
+    def read(self, document: AnnotationFile) -> None:
         self.found += self._read_all([document.file])
 
-    def read_layout(self) -> Found:
+    def read_layout(self) -> SplitAnnotations:
         files = []
         for file in files_under(self.source, *self.suffixes):
             try:
@@ -60,27 +60,29 @@ class ImageJ(Format):
             self.root = self.source.parent
         return self._read_all(files) if files else []
 
-    def _read_all(self, files: Sequence[Path]) -> Found:
+    def _read_all(self, files: Sequence[Path]) -> SplitAnnotations:
         tallies = dict[str, str]()
-        results = defaultdict[str | None, Tallied](
-            lambda: Tallied(self.name, self.source, self.root, self.noun, listing=self.listing, tallies=tallies)
+        results = defaultdict[str | None, TalliedAnnotations](
+            lambda: TalliedAnnotations(
+                self.name, self.source, self.root, self.noun, listing=self.listing, tallies=tallies
+            )
         )
         faults = self.annotations()
         images = NearbyImages(self.root, faults)
         by_place = defaultdict[Path, list[Instance]](list)
         for file in files:
-            with faults.surviving(file):
+            with faults.collecting_errors(file):
                 for place, instance in list(_instances_in(file)):
                     by_place[place].append(instance)
         sets = []
         for place, instances in by_place.items():
-            with faults.surviving(place):
+            with faults.collecting_errors(place):
                 sets += self._sets_in(place, instances, images, faults)
         for labels in images.pair(sets):
             photos = images.photos(labels, self._planes(labels, faults))
             tallies[photos[0].name] = f"{len(labels.instances)} ROI(s) in {labels.path.name}"
             results[self._split_of(labels)].photos += photos
-        found: Found = [*results.items()] or [(None, self.annotations())]
+        found: SplitAnnotations = [*results.items()] or [(None, self.annotations())]
         found[0][1].problems += faults.problems
         return found
 
@@ -91,7 +93,7 @@ class ImageJ(Format):
     def _sets_in(
         self, place: Path, instances: list[Instance], images: NearbyImages, faults: Annotations
     ) -> list[NamedLabels]:
-        """A zip or a folder is one image's set, unless its files are named after images themselves."""
+        """Return the ROI sets in a zip or a folder. That is one set, unless the .roi files are named after images."""
         is_zip, name = not place.is_dir(), place.stem if place.suffix.lower() == ".zip" else place.name
         beside_images = images.lie_in(place)
         # A folder that was passed by itself has nothing above it to search.
@@ -115,12 +117,12 @@ class ImageJ(Format):
         return [whole]
 
     def _planes(self, labels: NamedLabels, faults: Annotations) -> list[Plane | None]:
-        facts: list[_Facts] = [instance.label for instance in labels.instances]
+        properties: list[_RoiProperties] = [instance.label for instance in labels.instances]
         layout = None
-        if labels.image and any(each.position or each.z or each.t for each in facts):
-            with contextlib.suppress(OSError):  # vetting reports it
+        if labels.image and any(each.position or each.z or each.t for each in properties):
+            with contextlib.suppress(OSError):  # Sanitizing reports the unreadable image.
                 layout = describe_stack(labels.image, self.options.stack or "images")
-        planes = [_plane(each, layout) for each in facts]
+        planes = [_plane(each, layout) for each in properties]
         if layout and layout.images > 1:
             return planes
         if labels.image and len(stated := set(planes) - {None}) == 1 and stated != {(0, 0)}:
@@ -137,7 +139,7 @@ class ImageJ(Format):
         }
         if (chosen := self.options.class_attribute) is None:
             names = set(columns["name"])
-            # Most names only tell the ROIs apart. Those of classes are words that recur.
+            # Most names only tell the ROIs apart. Class names are words that recur.
             are_words = 1 < len(names) <= len(instances) / 2 and not re.search(r"\d", "".join(names))
             if chosen := "group" if len(set(columns["group"])) > 1 else "name" if are_words else "":
                 detail = f"a ROI's {chosen} is its class ({some(sorted(set(columns[chosen])), 3)}); see {_ARGUMENT}"
@@ -155,18 +157,21 @@ def _has_namesake(file: Path) -> bool:
 
 
 def _visible(members: Sequence[archives.Member], *suffixes: str) -> list[archives.Member]:
-    """Without the ._ files that macOS adds."""
+    """Return the members that have these suffixes, without the ._ files that macOS adds."""
     return [x for x in members if x.name.lower().endswith(suffixes) and not x.name.rpartition("/")[2].startswith(".")]
 
 
 def _is_set(file: Path) -> bool:
-    """As against a zip of a whole dataset."""
+    """Return whether a zip is a ROI set, and not a whole dataset."""
     with archives.members_of(file) as members:
         return bool(_visible(members, ".roi")) and not _visible(members, ".zip", *IMAGE_SUFFIXES)
 
 
 def _instances_in(file: Path) -> Iterator[tuple[Path, Instance]]:
-    """Each with the folder or the zip that it is in. A folder in a zip comes as a path through the zip."""
+    """Yield each ROI in a file, with the folder or the zip that holds it.
+
+    A folder in a zip is given as x.zip/folder.
+    """
     too_large = f"{file} holds more than the limit of {limits.MOST_ROI_SET_BYTES:,} bytes. Cut the image into tiles."
     if file.suffix.lower() == ".roi":
         if file.stat().st_size > limits.MOST_ROI_SET_BYTES:
@@ -181,15 +186,15 @@ def _instances_in(file: Path) -> Iterator[tuple[Path, Instance]]:
         for member in rois:
             folder, _, name = member.name.rpartition("/")
             if opened := member.open():
-                with opened, blaming(file):
+                with opened, errors_naming(file):
                     yield file / folder if several else file, _instance(name[:-4], opened.read(member.size))
 
 
 def _instance(stem: str, data: bytes) -> Instance:
-    # Late, as few datasets need them.
+    # These are imported late, as few datasets need them.
     from roifile import ImagejRoi
 
-    from mrcnn.datasets.imagej_shapes import parts_of
+    from mrcnn.datasets.formats.imagej_shapes import parts_of
 
     try:
         roi = ImagejRoi.frombytes(data)
@@ -203,18 +208,20 @@ def _instance(stem: str, data: bytes) -> Instance:
     # Old versions kept the slice only in the name.
     stock = _STOCK_NAME.fullmatch(stem)
     position = max(roi.position, 0) or int((stock and stock[1]) or 0)
-    facts = _Facts(as_text(roi.name or stem), roi.group, position, max(roi.z_position, 0), max(roi.t_position, 0))
-    return Instance(stem, facts, parts)
+    properties = _RoiProperties(
+        as_text(roi.name or stem), roi.group, position, max(roi.z_position, 0), max(roi.t_position, 0)
+    )
+    return Instance(stem, properties, parts)
 
 
-def _plane(facts: _Facts, layout: Stack | None) -> Plane | None:
-    """None for a ROI that ImageJ shows on several planes."""
+def _plane(properties: _RoiProperties, layout: Stack | None) -> Plane | None:
+    """Return the ROI's (slice, time point), counted from 0, or None if ImageJ shows it on several planes."""
     sides = {axis: side for axis, side in layout.planes if side > 1} if layout else {}
-    if facts.z or facts.t:
-        unset = (not facts.z and "Z" in sides) or (not facts.t and "T" in sides)
-        return None if unset and len(sides) > 1 else (max(facts.z - 1, 0), max(facts.t - 1, 0))
-    if not facts.position:
+    if properties.z or properties.t:
+        unset = (not properties.z and "Z" in sides) or (not properties.t and "T" in sides)
+        return None if unset and len(sides) > 1 else (max(properties.z - 1, 0), max(properties.t - 1, 0))
+    if not properties.position:
         return None
     # ImageJ counts through the channels first, then the slices. An RGB picture is one page.
-    number = (facts.position - 1) // (layout.channels if layout and not layout.colour else 1)
+    number = (properties.position - 1) // (layout.channels if layout and not layout.colour else 1)
     return (number % sides["Z"], number // sides["Z"]) if {"Z", "T"} <= sides.keys() else (number, 0)

@@ -5,7 +5,8 @@ from pathlib import PureWindowsPath
 import msgspec
 
 from mrcnn.datasets.file_search import fold
-from mrcnn.datasets.formats.base import Document, FilePerPhoto, cut_holes
+from mrcnn.datasets.formats.base import AnnotationFile, FilePerPhoto
+from mrcnn.datasets.formats.compound_shapes import cut_holes
 from mrcnn.datasets.records import Instance, Photo, as_text, converted, coordinates, stated_size
 from mrcnn.datasets.regions import Outline
 
@@ -35,13 +36,13 @@ class Isat(FilePerPhoto):
     name, title, noun = "isat", "ISAT", "polygon"
     suffixes = (".json",)
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         match document.json:
             case {"info": {"description": "ISAT"}}:
                 return True
         return False
 
-    def read_photo(self, document: Document) -> None:
+    def read_photo(self, document: AnnotationFile) -> None:
         content, stem = converted(document.json, _File, "it"), document.file.stem
         # ISAT pairs a photo with the file of its name, so the name inside is outdated if both were renamed.
         name = content.info.name if fold(PureWindowsPath(content.info.name).stem) == fold(stem) else stem

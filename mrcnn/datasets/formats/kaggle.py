@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, MASK_FOLDERS, files_under, fold, split_named
-from mrcnn.datasets.formats.base import Document, Format
+from mrcnn.datasets.formats.base import AnnotationFile, Format
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.records import Annotations, Instance, Photo, argument, as_text, stated_size
 from mrcnn.datasets.regions import Runs
 from mrcnn.io import limits
 from mrcnn.io.text import read_text
 
-# Columns by `_plain` name, the likeliest first.
+# These are column names as `_plain` gives them, the likeliest first.
 _RUNS = ("encodedpixels", "rlemask", "maskrle", "rle")
 _PERHAPS_RUNS = ("encoding", "annotation", "segmentation", "pixels", "mask")
 _IMAGE_AND_CLASS = ("imageidclassid", "imagelabel")
@@ -54,21 +54,21 @@ class Kaggle(Format):
     suffixes = (".csv",)
     options_used = ("class_attribute", "run_order")
 
-    def recognises(self, document: Document) -> bool:
-        # A submission holds predictions, which are read only when asked for, and the sample holds made-up runs.
+    def recognises(self, document: AnnotationFile) -> bool:
+        # A submission holds predictions, so it is read only when it is named. The sample submission is made up.
         name = _plain(document.file.stem)
         if "samplesubmission" in name or ("submission" in name and document.file != self.source):
             return False
         header = _header(document.start.decode("latin-1"))
         return bool(header and (header.find(*_RUNS) or _A_RUN.search(document.start + b"\n")))
 
-    def read(self, document: Document) -> None:
+    def read(self, document: AnnotationFile) -> None:
         file, text = document.file, read_text(document.file)
         if (header := _header(text)) is None:
             raise ValueError(f"{file} is not text in one encoding. Save it as UTF-8.")
         by_column, class_column = self._order(file, header) == "columns", self._class_column(file, header)
         result, photos = self.annotations(file), dict[str, Photo]()
-        with result.surviving(file):
+        with result.collecting_errors(file):
             for line, values in _rows(text, header):
                 try:
                     _add_row(photos, line, values, header, class_column, by_column)
@@ -81,7 +81,7 @@ class Kaggle(Format):
 
     @cached_property
     def _mask_pictures(self) -> set[str]:
-        """TGS has each mask as a picture too, under the name of its photo."""
+        """The paths of mask pictures. The TGS competition has one for each photo, under the photo's own name."""
         pictures = files_under(self.root, *IMAGE_SUFFIXES)
         masks = {x for x in {x.parent for x in pictures} - {self.root} if fold(x.name).endswith(MASK_FOLDERS)}
         return {str(picture) for picture in pictures if picture.parent in masks}
@@ -111,7 +111,7 @@ def _plain(name: str) -> str:
 
 
 def _header(text: str) -> _Header | None:
-    """A spreadsheet may have added lines above it, and changed the delimiter."""
+    """Find the header. A spreadsheet may have added lines above it, and changed the delimiter."""
     for number, line in enumerate(itertools.islice(io.StringIO(text[: 2**16], newline=""), _MOST_TITLE_LINES)):
         delimiter = max(",;\t|", key=line.count)
         header = _Header(number, delimiter, [_plain(name) for name in line.split(delimiter)])
@@ -147,7 +147,7 @@ def _add_row(
     image_column = header.find(*_IMAGE)
     name = row.get(image_column, "")
     if image_column in _IMAGE_AND_CLASS:
-        # A class may have an underscore itself, so the image's suffix is the better mark.
+        # A class's name may itself have an underscore, so the split is made after the image's suffix if possible.
         marked = re.fullmatch(r"(.*\.[A-Za-z]{3,4})_(.*)", name)
         name, row[image_column] = marked.groups() if marked else name.rpartition("_")[::2]
     if not name:
@@ -162,11 +162,11 @@ def _add_row(
         label = as_text(row.get(class_column, "")) if class_column else None
         if label == "":
             raise ValueError("has a mask and no class")
-        photo.instances.append(Instance(line, label, [Runs(_switches(runs), by_column)]))
+        photo.instances.append(Instance(line, label, [Runs(_run_bounds(runs), by_column)]))
 
 
-def _switches(runs: str) -> np.ndarray:
-    # As floats, which do not wrap around.
+def _run_bounds(runs: str) -> np.ndarray:
+    # The numbers are parsed as floats, since huge integers would wrap around.
     numbers = np.fromstring(runs, np.float64, sep=" ") if re.fullmatch(r"[0-9 \t\r\n]+", runs) else None
     if numbers is None or len(numbers) % 2:
         raise ValueError(f"should have pairs of a start and a length, not {reprlib.repr(runs)}")
@@ -176,14 +176,14 @@ def _switches(runs: str) -> np.ndarray:
     pairs = pairs[pairs[:, 0].argsort(kind="stable")]
     if pairs[0, 0] == 0:
         raise ValueError("has a run that starts at 0, and Kaggle counts pixels from 1")
-    switches = (pairs.cumsum(1) - 1).ravel()
-    if (switches[1:] < switches[:-1]).any():
+    run_bounds = (pairs.cumsum(1) - 1).ravel()
+    if (run_bounds[1:] < run_bounds[:-1]).any():
         raise ValueError("has runs that overlap. Starts count from the first pixel, not from the last run as SIIM's do")
-    return switches
+    return run_bounds
 
 
 def _report_whole_classes(result: Annotations) -> None:
-    """Several competitions put all of an image's areas of one class in one row."""
+    """Report a file that seems to have one row for each class of an image, and not for each object."""
     rows = sum(len(photo.instances) for photo in result.photos)
     if _ROWS_THAT_SHOW_A_HABIT <= rows == sum(len({x.label for x in photo.instances}) for photo in result.photos):
         detail = "no image has two lines of one class, and each line is one object, even if it has separate areas"

@@ -1,8 +1,6 @@
-"""A label image for each photo, in masks/ or the like beside images/.
+"""Reading and writing label images, one for each photo, in masks/ or a similar folder beside images/.
 
-objects.csv, which gives the class of each value in a folder of label images.
-
-One integer TIFF for each image, and a table of the objects' classes.
+An optional objects.csv gives the class of each value. The writer gives integer TIFF files and that table.
 """
 
 import csv
@@ -27,12 +25,12 @@ from mrcnn.datasets.file_search import (
     holds_only_results,
     split_named,
 )
-from mrcnn.datasets.formats.base import Format, Rank
+from mrcnn.datasets.formats.base import Format, Priority
 from mrcnn.datasets.formats.label_pictures import BRUSH_EXPORT, as_labels, names_by_value, objects_in, read_labels
 from mrcnn.datasets.formats.pairing import pair_up
 from mrcnn.datasets.mask_pixels import drawn_on_white
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Found, Instance, Listing, Photo, argument, as_text
+from mrcnn.datasets.records import Annotations, Instance, Listing, Photo, SplitAnnotations, argument, as_text
 from mrcnn.datasets.regions import Runs
 from mrcnn.datasets.writers.objects import LabelledImage
 from mrcnn.datasets.writers.writer import Writer
@@ -41,20 +39,26 @@ from mrcnn.io.markup import csv_text
 from mrcnn.io.stacks import Stack, describe_stack
 from mrcnn.io.text import read_text
 
-FILE = "objects.csv"
+_TABLE_FILE = "objects.csv"
 _COLUMNS = ("image", "id", "class_id", "class", "score")
-Row = tuple[str, int, int, str, float | None]
+_Row = tuple[str, int, int, str, float | None]
+
+_ARGUMENT = argument("label_values")
+
+_RULE = "A pixel has one value: that of the more confident object or, without scores, of the smaller"
+_COVERED = f"object(s) lost pixels to others that overlap them. {_RULE}"
+_HIDDEN = "object(s) are wholly covered by others, and are in no label image"
 
 
 @dataclass
-class ObjectTable:
+class _ObjectTable:
     file: Path
     classes: dict[int, str]
-    objects: dict[tuple[str, int], str]  # classes by the image's folded name and the value
+    objects: dict[tuple[str, int], str]  # the class name by (folded image name, pixel value)
 
 
-def write(path: Path, rows: Sequence[Row], classes: Sequence[str]) -> None:
-    """Each of `classes` that has no object gets a line without an image and an id."""
+def _write_table(path: Path, rows: Sequence[_Row], classes: Sequence[str]) -> None:
+    """Write objects.csv. Each class that has no object gets a line without an image and an id."""
     used = {class_id for _, _, class_id, _, _ in rows}
     unused = [("", None, class_id, name, None) for class_id, name in enumerate(classes, 1) if class_id not in used]
     with open(path, "w", encoding="utf-8", newline="") as file:
@@ -63,19 +67,19 @@ def write(path: Path, rows: Sequence[Row], classes: Sequence[str]) -> None:
         table.writerows([csv_text(x) if isinstance(x, str) else x for x in row] for row in (*rows, *unused))
 
 
-def table_in(*folders: Path) -> ObjectTable | None:
-    """The first in these folders. A file of that name with other columns is something else."""
-    for file in filter(None, (child(folder, FILE) for folder in folders)):
+def _table_in(*folders: Path) -> _ObjectTable | None:
+    """Read the first objects.csv in these folders. A file of that name with other columns is ignored."""
+    for file in filter(None, (child(folder, _TABLE_FILE) for folder in folders)):
         text = read_text(file)
         # A spreadsheet may have saved it with another delimiter.
         delimiter = max(",;\t", key=text.partition("\n")[0].count)
         rows = csv.DictReader(io.StringIO(text, newline=""), delimiter=delimiter, restval="")
         if set(_COLUMNS[:4]) <= set(rows.fieldnames or ()):
-            return _read(file, rows)
+            return _read_table(file, rows)
     return None
 
 
-def _read(file: Path, rows: "csv.DictReader[str]") -> ObjectTable:
+def _read_table(file: Path, rows: "csv.DictReader[str]") -> _ObjectTable:
     objects, ids = dict[tuple[str, int], str](), dict[str, int]()
     for row in (row for row in rows if any(row.values())):
         name, value, class_id = as_text(_unquoted(row["class"])), row["id"].strip(), row["class_id"].strip()
@@ -85,34 +89,31 @@ def _read(file: Path, rows: "csv.DictReader[str]") -> ObjectTable:
             raise ValueError(f"{file}: line {rows.line_num} gives an object a second class. Delete one of the lines.")
         if class_id.isdecimal():
             ids.setdefault(name, int(class_id))
-    # The name counts, and the number only keeps the classes' order.
-    return ObjectTable(file, dict(enumerate(sorted(ids, key=ids.__getitem__), 1)), objects)
+    # Classes are identified by name. The class_id column only gives their order.
+    return _ObjectTable(file, dict(enumerate(sorted(ids, key=ids.__getitem__), 1)), objects)
 
 
 def _unquoted(cell: str) -> str:
     return cell[1:] if cell[1:] and csv_text(cell[1:]) == cell else cell
 
 
-_ARGUMENT = argument("label_values")
-
-
 class LabelImages(Format):
-    name, title, rank = "labels", "images beside their label images", Rank.COMMON
+    name, title, priority = "labels", "images beside their label images", Priority.COMMON
     options_used: ClassVar[tuple[str, ...]] = ("label_values",)
     listing = Listing.FILE_EACH
 
-    def read_layout(self) -> Found:
+    def read_layout(self) -> SplitAnnotations:
         if (photo_folder := child(self.source, "images")) is None or holds_only_results(photo_folder):
             return []
         for folder in filter(None, (child(self.source, name) for name in MASK_FOLDERS)):
             if masks := files_under(folder, *IMAGE_SUFFIXES):
                 return self.read_folders(photo_folder, folder, masks)
-            if files_under(folder, ".txt"):  # YOLO's
+            if files_under(folder, ".txt"):  # Text files mean that this is YOLO's layout.
                 break
         return []
 
-    def read_folders(self, photo_folder: Path, mask_folder: Path, mask_files: Sequence[Path]) -> Found:
-        """Either or both may have a subfolder for each split."""
+    def read_folders(self, photo_folder: Path, mask_folder: Path, mask_files: Sequence[Path]) -> SplitAnnotations:
+        """Read a folder of photos and a folder of label images. Either may have a subfolder for each split."""
         every_photo = files_under(photo_folder, *IMAGE_SUFFIXES)
         # Label Studio's pictures of brush regions do not name their photos. Its JSON may lie beside them.
         if all(BRUSH_EXPORT.search(file.name) for file in mask_files) and not pair_up(every_photo, mask_files):
@@ -125,13 +126,13 @@ class LabelImages(Format):
             masks = defaultdict(list)
             for file in mask_files:
                 masks[split_of[pairs[file]] if file in pairs else next(iter(photos), None)].append(file)
-        found: Found = [(split, self.read_pairs(photos.get(split, []), own)) for split, own in masks.items()]
+        found: SplitAnnotations = [(split, self.read_pairs(photos.get(split, []), own)) for split, own in masks.items()]
         for split in photos.keys() - masks.keys() if found else ():
             found[0][1].report("unlisted", photos[split][0].parent, f"all of {photos[split][0].parent.name}/")
         return found
 
     def read_pairs(self, photos: Sequence[Path], masks: Sequence[Path]) -> Annotations:
-        """Each connected area is labelled with its value, until `name_classes`."""
+        """Read each mask with its photo. Each connected area is labelled with its pixel value, until `name_classes`."""
         result, source = self.annotations(), self.source
         result.mask_files = set(map(str, masks))
         if self.options.label_values != "objects":
@@ -140,7 +141,7 @@ class LabelImages(Format):
         # With several named classes, white may be one of them.
         if on_white := len(result.classes) < 2 and drawn_on_white(masks):
             result.report("assumed", source, "white is the background of the masks, since it runs round their borders")
-        pairs = pair_up(photos, masks, self.options.masks, by_numbers=self.rank == Rank.GUESS)
+        pairs = pair_up(photos, masks, self.options.masks, by_numbers=self.priority == Priority.GUESS)
         taken: dict[Path, Path] = {}
         for file, image in itertools.islice(pairs.items(), 1):
             if not pair_up([image], [file], self.options.masks):
@@ -154,14 +155,17 @@ class LabelImages(Format):
                     f"{taken[photo]} and {file} are both masks of {photo.name}. Choose with {argument('masks')}."
                 )
             try:
-                with result.surviving(file):
+                with result.collecting_errors(file):
                     result.photos += self._read_planes(photo, file, on_white)
             except OSError as error:
                 result.report("unreadable", file, str(error))
         return result
 
     def _read_planes(self, photo: Path, file: Path, on_white: bool) -> list[Photo]:
-        """A stack of masks shows that the pages of its photo are images too."""
+        """Return one Photo for each plane of the mask `file`.
+
+        If the mask is a stack, the photo's pages are images too.
+        """
         stack = describe_stack(file, "images")
         planes = stack and describe_stack(photo, self.options.stack or "images")
         # Three pages or columns may be a colour picture.
@@ -180,7 +184,7 @@ class LabelImages(Format):
 
     def name_classes(self, files: list[Annotations]) -> None:
         folders = [self.source, *([self.source.parent] if split_named(self.source.name) else [])]
-        tables = [table_in(each.source, *folders) for each in files if self.options.label_values != "classes"]
+        tables = [_table_in(each.source, *folders) for each in files if self.options.label_values != "classes"]
         if tables and all(tables):
             for file, table in zip(files, filter(None, tables), strict=True):
                 _name_by_table(file, table)
@@ -189,7 +193,7 @@ class LabelImages(Format):
 
 
 def _pages_of_photo(masks: Stack, photo: Stack) -> list[int]:
-    """For each plane of the masks. Where both files name Z and T, these may come in either order."""
+    """Return the photo's page for each plane of the masks. The two files may order Z and T differently."""
     ours, theirs = ({axis: side for axis, side in each.planes if side > 1} for each in (masks, photo))
     pages = np.arange(photo.images)
     if ours.keys() != {"Z", "T"} or theirs.keys() != {"Z", "T"}:
@@ -207,7 +211,10 @@ def _labelled(path: Path, labels: np.ndarray, page: int | None = None) -> Photo:
 
 
 def _interpret(files: Sequence[Annotations], meaning: str | None) -> None:
-    """Decide, for all splits alike, what the values stand for: one of LABEL_VALUES, or None to tell from the files."""
+    """Decide whether the pixel values are objects or classes, for all splits alike, and label the instances so.
+
+    `meaning` is one of LABEL_VALUES, or None to decide from the files.
+    """
     photos, first = [photo for file in files for photo in file.photos], files[0]
     values = {instance.label for photo in photos for instance in photo.instances}
     classes = next((file.classes for file in files if file.classes), {}) if meaning != "objects" else {}
@@ -233,8 +240,11 @@ def _interpret(files: Sequence[Annotations], meaning: str | None) -> None:
         first.report("assumed", first.source, f"{assumed}; see {_ARGUMENT}")
 
 
-def _name_by_table(file: Annotations, table: ObjectTable) -> None:
-    """Each value is one object. One that was painted since the table was written is of its only class."""
+def _name_by_table(file: Annotations, table: _ObjectTable) -> None:
+    """Make each pixel value one object, of the class that the table gives it.
+
+    A value that the table lacks was painted later. It gets the table's class if there is only one.
+    """
     file.classes, names, unlisted = table.classes, {*table.classes.values(), *table.objects.values()}, []
     for photo in file.photos:
         photo.instances = _joined_by_value(photo.instances)
@@ -248,10 +258,10 @@ def _name_by_table(file: Annotations, table: ObjectTable) -> None:
 
 
 def _joined_by_value(areas: Sequence[Instance]) -> list[Instance]:
-    switches = defaultdict(list)
+    run_bounds = defaultdict(list)
     for area in areas:
-        switches[area.label].append(area.parts[0].switches(0, 0))
-    return [Instance(value, None, [Runs(np.sort(np.concatenate(own)))]) for value, own in sorted(switches.items())]
+        run_bounds[area.label].append(area.parts[0].run_bounds(0, 0))
+    return [Instance(value, None, [Runs(np.sort(np.concatenate(own)))]) for value, own in sorted(run_bounds.items())]
 
 
 def _class_of(value: int, classes: dict[int, str], distinct: int, photo: Photo) -> str | None:
@@ -267,16 +277,11 @@ def _class_of(value: int, classes: dict[int, str], distinct: int, photo: Photo) 
     return classes[value]
 
 
-_RULE = "A pixel has one value: that of the more confident object or, without scores, of the smaller"
-_COVERED = f"object(s) lost pixels to others that overlap them. {_RULE}"
-_HIDDEN = "object(s) are wholly covered by others, and are in no label image"
-
-
 class LabelImageWriter(Writer):
     any_pixels = True
 
     def start(self) -> None:
-        self._rows: list[Row] = []
+        self._rows: list[_Row] = []
 
     def add(self, image: LabelledImage) -> None:
         import tifffile  # late, as few datasets need it
@@ -296,13 +301,13 @@ class LabelImageWriter(Writer):
         path = self.folder / "masks" / image.split / f"{image.stem}.tif"
         path.parent.mkdir(parents=True, exist_ok=True)
         tifffile.imwrite(path, labels, photometric="minisblack", compression="zlib")
-        # A hidden object has no line, or one that is painted later with its value would get its class.
+        # A hidden object gets no line, since an object that is later painted with its value would get its class.
         shown = (each for each in image.objects if each.number in values)
         self._rows += [(image.name, x.number, x.class_id, self.class_of(x), x.score) for x in shown]
 
     def finish(self) -> str:
-        write(self.folder / FILE, self._rows, self.classes)
+        _write_table(self.folder / _TABLE_FILE, self._rows, self.classes)
         return (
             "Open a file of masks/ as labels over its image, in napari or Fiji, and save it in place. "
-            f"{FILE} has the class of each value."
+            f"{_TABLE_FILE} has the class of each value."
         )

@@ -1,7 +1,4 @@
-"""Pictures whose values are labels.
-
-The names of the values in label images, from a list of classes or from Roboflow's table of them.
-"""
+"""Decoding pictures whose pixel values are labels, and finding the class names of those values."""
 
 import contextlib
 import csv
@@ -26,15 +23,24 @@ from mrcnn.io.text import read_text
 
 _HEADER = re.compile(r"(?im)^.*pixel[ _]value.*")
 
+BACKGROUND_NAME = re.compile("_*(background|bg|unlabell?ed|void|none)_*", re.IGNORECASE)
+BRUSH_EXPORT = re.compile(r"task-\d+-annotation-\d+-by-.*\.(png|npy)$")  # Label Studio's name for a brush region
+LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+# In a label image, at least this share of the objects' pixels equal the pixel above or to the left. In a photo, noise
+# makes the share far smaller.
+_FLAT = 0.75
+VOID = 255  # VOC's value for the borders of objects
+
 
 def names_by_value(*folders: Path) -> dict[int, str]:
-    """The class of each value above 0, from the first of `folders` that names any."""
+    """Return the class name of each pixel value above 0, from the first of `folders` that has a list of classes."""
     for file in filter(None, (child(folder, "_classes.csv") for folder in folders)):
         # Roboflow gives the same name to a table of whole images' classes.
         if header := _HEADER.search(text := read_text(file).replace("\r\n", "\n").replace("\r", "\n")):
             return _read_table(file, text, header)
     names = [name for name in names_listed_in(*folders) if name != "__ignore__"]
-    return dict(enumerate(names[1:] if names and BACKGROUND.fullmatch(names[0]) else names, 1))
+    return dict(enumerate(names[1:] if names and BACKGROUND_NAME.fullmatch(names[0]) else names, 1))
 
 
 def _read_table(file: Path, text: str, header: re.Match[str]) -> dict[int, str]:
@@ -62,24 +68,15 @@ def _read_table(file: Path, text: str, header: re.Match[str]) -> dict[int, str]:
     return {value: names[value] for value in sorted(names) if value}
 
 
-BACKGROUND = re.compile("_*(background|bg|unlabell?ed|void|none)_*", re.IGNORECASE)
-BRUSH_EXPORT = re.compile(r"task-\d+-annotation-\d+-by-.*\.(png|npy)$")  # Label Studio's name for a brush region
-LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif")
-PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-# Of the pixels outside the background, the share that equal the one above or to the left. Noise makes it far less.
-_FLAT = 0.75
-_VOID = 255
-
-
 def read_labels(file: Path, on_white: bool = False) -> np.ndarray:
     """Return int [H, W]: grey values, palette indices, or colours as 0xRRGGBB. `on_white` swaps black and white."""
     if file.suffix.lower() in LOSSY_SUFFIXES:
         raise ValueError(f"The label image {file} is a JPEG, which blurs one value into many. Export it again as PNG.")
     values, palette = read_mask(file)
     if palette is not None:
-        # VOC's borders, where the picture has other values for its objects.
-        is_void = (indices := values[..., 0]) == _VOID
-        return np.where(is_void, 0, indices) if 0 < indices[~is_void].max(initial=0) < _VOID - 1 else indices
+        # VOC draws borders with the value 255, so that value is dropped if the objects have lower ones.
+        is_void = (indices := values[..., 0]) == VOID
+        return np.where(is_void, 0, indices) if 0 < indices[~is_void].max(initial=0) < VOID - 1 else indices
     if on_white:
         is_swapped = (values == 255).all(2) | ~values.any(2)
         values = np.where(is_swapped[..., None], 255 - values, values)
@@ -87,7 +84,7 @@ def read_labels(file: Path, on_white: bool = False) -> np.ndarray:
 
 
 def as_labels(values: np.ndarray, file: Path) -> np.ndarray:
-    """`read_labels` for the pixels [H, W, C] of `file`."""
+    """Return the labels, int [H, W], in the pixels [H, W, C] of `file`."""
     if values.shape[2] != 3:
         raise ValueError(f"The label image {file} has {values.shape[2]} channels or pages. Save the labels as one.")
     if values.dtype.kind == "f" and not (np.isfinite(values).all() and np.array_equal(values, np.rint(values))):
@@ -100,10 +97,10 @@ def as_labels(values: np.ndarray, file: Path) -> np.ndarray:
 
 
 def look_like_labels(files: Sequence[Path], if_blank: bool = False) -> bool:
-    """Whether a few of the files, evenly spread, are made of flat areas. `if_blank` is for files that show nothing."""
+    """Return whether a sample of the files is made of flat areas. If all are blank, return `if_blank`."""
     verdicts = []
     for file in spread_sample(files):
-        with contextlib.suppress(OSError):  # reported when it is read
+        with contextlib.suppress(OSError):  # The error is reported when the file is read.
             stack = describe_stack(file, "images")
             pixels = (
                 read_image(file, page=stack.images // 2, stack="images", on_white=False)
@@ -111,7 +108,8 @@ def look_like_labels(files: Sequence[Path], if_blank: bool = False) -> bool:
                 else read_mask(file).values
             )
             values = pixels.sum(2, np.float64)
-            if file.suffix.lower() in LOSSY_SUFFIXES:  # black and white, so that the error can say what is wrong
+            # A black and white JPEG passes, so that reading it can explain why JPEG will not do.
+            if file.suffix.lower() in LOSSY_SUFFIXES:
                 verdicts.append(((values < 3 * 16) | (values > 3 * 239)).mean() > 0.95 and values.max() > 3 * 239)
             elif (inside := values != np.median(values)).any():
                 flat = (values == np.roll(values, 1, 0)) | (values == np.roll(values, 1, 1))
@@ -120,7 +118,7 @@ def look_like_labels(files: Sequence[Path], if_blank: bool = False) -> bool:
 
 
 def objects_in(labels: np.ndarray) -> dict[int, Runs]:
-    """The mask of each value above 0."""
+    """Return the mask of each value above 0."""
     flat = labels.ravel()
     starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
     runs, values = np.column_stack([starts, np.append(starts[1:], flat.size)]), flat[starts]

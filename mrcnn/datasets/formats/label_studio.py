@@ -1,15 +1,13 @@
-"""Label Studio's JSON and JSON-MIN: a list of tasks, whose regions are in percent of the photo's sides.
+"""Reading Label Studio's JSON and JSON-MIN, and writing its tasks with the labelling configuration that they need.
 
-Label Studio's tasks, with the labelling configuration that they need.
+A file is a list of tasks, whose regions are in percent of the photo's sides.
 """
 
 import base64
 import binascii
 import os
 import re
-import reprlib
 import urllib.parse
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from functools import cached_property
@@ -21,25 +19,37 @@ from xml.etree.ElementTree import Element, SubElement
 import msgspec
 import numpy as np
 
-from mrcnn.datasets import regions as polygons
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, files_under, fold, split_named
-from mrcnn.datasets.formats.base import Document, Format
+from mrcnn.datasets.formats.base import AnnotationFile, Format
 from mrcnn.datasets.formats.label_pictures import opaque_pixels
+from mrcnn.datasets.formats.label_studio_brush import decode_brush, encode_brush
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Found, Instance, Photo, as_text, converted, coordinates, stated_size
-from mrcnn.datasets.regions import Box, Outline, Part, Runs
+from mrcnn.datasets.records import (
+    Annotations,
+    Instance,
+    Photo,
+    SplitAnnotations,
+    as_text,
+    converted,
+    coordinates,
+    stated_size,
+)
+from mrcnn.datasets.regions import Box, MaskPart, Outline, Runs, ellipse, rectangle, rotated
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject
 from mrcnn.datasets.writers.uncertainty import doubt
 from mrcnn.datasets.writers.writer import Writer, class_colour, json_list, json_text, write_text
 from mrcnn.io.outputs.manifest import is_as_written
 
-# Marks the predictions that `datasets.write` writes.
+# This marks the predictions that `datasets.write` writes.
 MODEL_VERSION = "mask-rcnn"
 _UPLOAD = re.compile(r"upload/(?:\d+/)?[0-9a-f]{8}-([^/]+)$")
 
+_CONTROLS = {"polygon": "PolygonLabels", "brush": "BrushLabels", "rectangle": "RectangleLabels"}
+_PAINTED = "object(s) have holes or several pieces, which a polygon cannot hold. They are brush regions"
 
-class _Shape(msgspec.Struct, rename="camel"):
-    """The fields of every kind of region. Which of them are set tells the kind, in JSON-MIN too."""
+
+class _RegionFields(msgspec.Struct, rename="camel"):
+    """The fields of every kind of region. The fields that are set tell the kind, which JSON-MIN does not state."""
 
     x: float | None = None
     y: float | None = None
@@ -82,10 +92,10 @@ class LabelStudio(Format):
     name, title, noun = "label_studio", "Label Studio", "region"
     suffixes = (".json",)
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         return isinstance(document.json, list) and any(_is_task(x) or _is_min_row(x) for x in document.json)
 
-    def read(self, document: Document) -> None:
+    def read(self, document: AnnotationFile) -> None:
         file, result, unlabelled = document.file, self.annotations(document.file), []
         tasks = _as_tasks(cast(list[object], document.json))
         if predicted := [cast(dict[str, object], task) for task in tasks if _is_own_prediction(task)]:
@@ -94,7 +104,7 @@ class LabelStudio(Format):
         for each in predicted:
             each["annotations"] = each["predictions"]
         for number, entry in enumerate(tasks, 1):
-            with result.surviving(file):
+            with result.collecting_errors(file):
                 task = converted(entry, _Task, f"task {number}")
                 names = _photo_names(task.data)
                 if submitted := [x for x in task.annotations + task.completions if not (x.was_cancelled or x.skipped)]:
@@ -116,8 +126,8 @@ class LabelStudio(Format):
         result.report_boxes()
         self.found.append((split_named(file.stem), result))
 
-    def finish(self) -> Found:
-        """One export has the corrections to the tasks files of all splits, so those that we wrote give way to it."""
+    def finish(self) -> SplitAnnotations:
+        """Drop the task files that we wrote if an export lies beside them. It has the corrections to all splits."""
         written = [each for _, each in self.found if len(self.found) > 1 and is_as_written(each.source)]
         exports = [(split, each) for split, each in self.found if not any(each is other for other in written)]
         if not any(split is None for split, _ in exports):
@@ -134,7 +144,10 @@ class LabelStudio(Format):
         return files
 
     def _original_of(self, name: str) -> Path | None:
-        """Uploading also changes the name: "a b (1).jpg" becomes "0a1b2c3d-a_b_1.jpg"."""
+        """Return the local photo that was uploaded as `name`.
+
+        Uploading turns "a b (1).jpg" into "0a1b2c3d-a_b_1.jpg".
+        """
         if not (upload := _UPLOAD.search(fold(name))) or upload[0].rpartition("/")[2] in self._by_uploaded_name:
             return None
         files = self._by_uploaded_name.get(upload[1], [])
@@ -146,7 +159,7 @@ def _is_task(entry: object) -> bool:
 
 
 def _is_own_prediction(task: object) -> bool:
-    """As `datasets.write` left it. A task that has been through Label Studio has an id."""
+    """Return whether a task is a prediction as `datasets.write` left it. Label Studio gives an id to its own tasks."""
     match task:
         case {"annotations": [], "predictions": [{"model_version": version}], **others}:
             return version == MODEL_VERSION and "id" not in others
@@ -158,7 +171,7 @@ def _is_min_row(entry: object) -> bool:
 
 
 def _as_tasks(entries: list[object]) -> list[object]:
-    """JSON-MIN has a row for each annotation, which holds the task's data too."""
+    """Turn the rows of JSON-MIN into tasks. Each row is one annotation, together with its task's data."""
     tasks: list[object] = []
     by_id = defaultdict[str, list[object]](list)
     for place, entry in enumerate(entries):
@@ -173,18 +186,21 @@ def _as_tasks(entries: list[object]) -> list[object]:
 
 
 def _min_results(row: dict[str, object]) -> Iterator[dict[str, object]]:
-    """These have no ids, but a region's shape is repeated under each control that describes it."""
+    """Yield the results in a row of JSON-MIN.
+
+    They have no ids. A region's shape is repeated under each control that describes it, so the shape serves as its id.
+    """
     for control, values in row.items():
         seen = Counter[str]()
         for value in values if isinstance(values, list) else ():
             if isinstance(value, dict):
-                seen[shape := repr([value.get(field) for field in _Shape.__struct_encode_fields__])] += 1
+                seen[shape := repr([value.get(field) for field in _RegionFields.__struct_encode_fields__])] += 1
                 size = {side: value.get(side) for side in ("original_height", "original_width")}
                 yield {"id": f"{seen[shape]} {shape}", "type": control, "value": value, **size}
 
 
 def _path_of(address: str) -> str:
-    """The path in an address of Label Studio's own server, or of any other. Nothing is fetched."""
+    """Return the file path within a URL of Label Studio's own server, or of any other. Nothing is fetched."""
     if not re.match("https?://|/(data|storage-data|tasks|projects)/", address, re.IGNORECASE):
         return address  # such as s3://bucket/a#1.jpg, in which nothing is escaped
     path, _, query = address.partition("?")
@@ -199,7 +215,7 @@ def _path_of(address: str) -> str:
 
 
 def _photo_names(data: dict[str, object]) -> dict[str, list[str]]:
-    """By their field in the task's data, whose name the project chooses."""
+    """Return the paths of a task's photos by the name of their field, which each project chooses for itself."""
     names = {}
     for field, value in data.items():
         listed = value if isinstance(value, list) else [value]
@@ -225,8 +241,8 @@ def _photos(submitted: list[_Annotation], names: dict[str, list[str]], task: str
     for number, results in enumerate(regions.values(), 1):
         first, where = results[0], f"region {number} of {task}"
         value = {key: value for each in results for key, value in each.value.items()}
-        shape = converted(value, _Shape, where)
-        if shape == _Shape() or "sequence" in value:
+        shape = converted(value, _RegionFields, where)
+        if shape == _RegionFields() or "sequence" in value:
             result.report("unsupported_shape", task, f"the {first.type} of {names[usual][0]}")
             continue
         field, index = first.to_name if first.to_name in names else usual, first.item_index or 0
@@ -248,7 +264,7 @@ def _photos(submitted: list[_Annotation], names: dict[str, list[str]], task: str
 
 
 def _labels(results: list[_Result], where: str) -> list[str]:
-    """From "polygonlabels", "labels" and so on. A region without those may have its class among "choices"."""
+    """Return a region's labels, from "polygonlabels", "labels" and so on, or else from its "choices"."""
     for ending in ("labels", "choices"):
         lists = [value for each in results for key, value in each.value.items() if key.endswith(ending) and value]
         names = (as_text(x) for own in converted(lists, list[list[str | int]], f"the label of {where}") for x in own)
@@ -267,10 +283,10 @@ def _size(results: list[_Result], photo: Photo) -> tuple[int, int]:
     return size
 
 
-def _parts(shape: _Shape, height: int, width: int) -> list[Part]:
+def _parts(shape: _RegionFields, height: int, width: int) -> list[MaskPart]:
     across, down = width / 100, height / 100
     if shape.rle is not None:
-        return [_brush(shape.rle, height * width)]
+        return [decode_brush(shape.rle, height * width)]
     if shape.picture is not None:
         try:
             mask = opaque_pixels(base64.b64decode(shape.picture.rpartition(",")[2]), height * width)
@@ -285,51 +301,12 @@ def _parts(shape: _Shape, height: int, width: int) -> list[Part]:
     x, y = x * across, y * down
     if shape.radius_x is not None or shape.radius_y is not None:
         radius_x, radius_y = coordinates({"radiusX": shape.radius_x, "radiusY": shape.radius_y})
-        return [Outline.through(polygons.ellipse(x, y, radius_x * across, radius_y * down, np.radians(degrees)))]
+        return [Outline.through(ellipse(x, y, radius_x * across, radius_y * down, np.radians(degrees)))]
     if shape.height is None:  # a keypoint, whose width is that of its dot
         return []
     wide, tall = coordinates({"width": shape.width, "height": shape.height})
-    # It turns about its first corner.
-    return [Box.through(polygons.rotated(polygons.rectangle(x, y, wide * across, tall * down), degrees, (x, y)))]
-
-
-def _brush(code: list[int], pixels: int) -> Runs:
-    """The pixels that are not wholly transparent, from the bits of an RGBA picture, which is never unpacked.
-
-    The header has the number of values (32 bits), their size (5) and four sizes for lengths (4 each). A packet has a
-    bit that says whether it repeats one value or lists them, its choice of those sizes (2), its length, and its
-    values. Sizes and lengths are stored less one.
-    """
-    try:
-        data = bytes(code) + bytes(8)
-    except ValueError:
-        raise ValueError(f'should have bytes as its "rle", not {reprlib.repr(code)}') from None
-    header = int.from_bytes(data[:8], "big")
-    if header >> 32 != 4 * pixels or header >> 27 & 31 != 7:
-        raise ValueError(f'has an "rle" that is not for the {pixels:,} pixels of its photo')
-    length_sizes = [(header >> shift & 15) + 1 for shift in (23, 19, 15, 11)]
-    switches, inside, done, bit, last_bit = array("I"), False, 0, 53, 8 * len(code)
-    while done < 4 * pixels:
-        packet = int.from_bytes(data[bit >> 3 : (bit >> 3) + 5], "big") << (bit & 7)  # from bit 39 down
-        repeats, size = packet >> 39 & 1, length_sizes[packet >> 37 & 3]
-        length = (packet >> 37 - size & (1 << size) - 1) + 1
-        values = bit + 3 + size
-        bit = values + (8 if repeats else 8 * length)
-        if bit > last_bit or done + length > 4 * pixels:
-            raise ValueError('has an "rle" that is cut off or damaged')
-        # Every fourth value is an alpha. Of repeated ones, only the first can switch the mask.
-        for place in range(done | 3, done + length, length if repeats else 4):
-            at = values if repeats else values + 8 * (place - done)
-            if inside != bool((data[at >> 3] << 8 | data[(at >> 3) + 1]) >> 8 - (at & 7) & 255):
-                inside = not inside
-                switches.append(place >> 2)
-        done += length
-    return Runs(np.array([*switches, pixels] if inside else switches, np.uint32))
-
-
-_CONTROLS = {"polygon": "PolygonLabels", "brush": "BrushLabels", "rectangle": "RectangleLabels"}
-_PAINTED = "object(s) have holes or several pieces, which a polygon cannot hold. They are brush regions"
-_LENGTH_BITS = (3, 4, 8, 16)
+    # Label Studio turns a rectangle about its first corner.
+    return [Box.through(rotated(rectangle(x, y, wide * across, tall * down), degrees, (x, y)))]
 
 
 class LabelStudioWriter(Writer):
@@ -365,7 +342,7 @@ class LabelStudioWriter(Writer):
             return "rectangle", dict(zip(("x", "y", "width", "height", "rotation"), values, strict=True))
         if each.has_holes or len(each.pieces) > 1:
             self.notes[_PAINTED] += 1
-            return "brush", {"format": "rle", "rle": _brush_code(each)}
+            return "brush", {"format": "rle", "rle": encode_brush(each.mask, each.image_size)}
         return "polygon", {
             "points": (self.outline(each, within_image=True) * percent).round(5).tolist(),
             "closed": True,
@@ -392,18 +369,3 @@ class LabelStudioWriter(Writer):
                 SubElement(labels, "Label", value=name, background=class_colour(place))
         ElementTree.indent(view)
         return ElementTree.tostring(view, "unicode") + "\n"
-
-
-def _brush_code(each: LabelledObject) -> list[int]:
-    """The bytes that `formats.label_studio` describes, with every packet one repeated value."""
-    (height, width), (top, left, pixels) = each.image_size, each.mask
-    rows, columns = np.nonzero(np.diff(pixels, axis=1, prepend=False, append=False))
-    lengths = 4 * np.diff((rows + top) * width + columns + left, prepend=0, append=height * width)
-    fields = [f"{4 * height * width:032b}{8 - 1:05b}", *(f"{bits - 1:04b}" for bits in _LENGTH_BITS)]
-    longest = 2 ** _LENGTH_BITS[-1]
-    for place, length in enumerate(lengths.tolist()):
-        for done in range(0, length, longest):
-            stored = min(length - done, longest) - 1
-            choice = next(n for n, bits in enumerate(_LENGTH_BITS) if stored < 2**bits)
-            fields.append(f"1{choice:02b}{stored:0{_LENGTH_BITS[choice]}b}{255 * (place % 2):08b}")
-    return np.packbits(np.frombuffer("".join(fields).encode(), np.uint8) == ord("1")).tolist()

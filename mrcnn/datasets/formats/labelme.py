@@ -1,7 +1,4 @@
-"""LabelMe's JSON, one file for each photo, which AnyLabeling and X-AnyLabeling write too.
-
-LabelMe's JSON, one file beside each photo.
-"""
+"""Reading and writing LabelMe's JSON, one file beside each photo. AnyLabeling and X-AnyLabeling write it too."""
 
 import base64
 import json
@@ -17,27 +14,30 @@ import numpy as np
 from mrcnn.datasets import regions
 from mrcnn.datasets.box_faults import BORDER_SLACK
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, names_listed_in
-from mrcnn.datasets.formats.base import Document, FilePerPhoto, Rank, cut_holes
-from mrcnn.datasets.records import Annotations, Found, Instance, Photo, as_text, stated_size
-from mrcnn.datasets.regions import Bitmap, Outline, Part, extent_of
+from mrcnn.datasets.formats.base import AnnotationFile, FilePerPhoto, Priority
+from mrcnn.datasets.formats.compound_shapes import cut_holes
+from mrcnn.datasets.records import Annotations, Instance, Photo, SplitAnnotations, as_text, stated_size
+from mrcnn.datasets.regions import Bitmap, MaskPart, Outline, extent_of
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import GROUPED, Writer, write_text
 from mrcnn.io.images import decode_image
 from mrcnn.io.text import read_json
 
-_IGNORED, _BACKGROUND = NOT_OBJECTS = ("__ignore__", "_background_")
+_IGNORED, _BACKGROUND = _NOT_OBJECTS = ("__ignore__", "_background_")
 _BY_FOUR_CORNERS = ("rectangle", "rotation", "oriented_rectangle", "quadrilateral")
+
+_VERSION = "5.0.1"  # the version of LabelMe whose file layout is written
 
 
 class LabelMe(FilePerPhoto):
-    name, title, noun, rank = "labelme", "LabelMe", "shape", Rank.COMMON
+    name, title, noun, priority = "labelme", "LabelMe", "shape", Priority.COMMON
     suffixes = (".json",)
     _shapes = _rectangles = 0
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         return isinstance(document.json, dict) and "shapes" in document.json
 
-    def read_photo(self, document: Document) -> None:
+    def read_photo(self, document: AnnotationFile) -> None:
         content = cast(dict[str, Any], document.json)
         photo, shapes = _photo(document.file, content), content["shapes"] or []
         _add_shapes(photo, shapes, self.result)
@@ -45,10 +45,10 @@ class LabelMe(FilePerPhoto):
         self._rectangles += sum(shape.get("shape_type") == "rectangle" for shape in shapes)
         self.result.photos.append(photo)
 
-    def finish(self) -> Found:
+    def finish(self) -> SplitAnnotations:
         if self.found:
             names = names_listed_in(self.source if self.source.is_dir() else self.source.parent, numbered=False)
-            self.result.classes = dict(enumerate((name for name in names if name not in NOT_OBJECTS), 1))
+            self.result.classes = dict(enumerate((name for name in names if name not in _NOT_OBJECTS), 1))
             self.result.report_boxes(self._shapes if self._shapes == self._rectangles else 0)
         return self.found
 
@@ -73,7 +73,7 @@ def _photo(file: Path, document: dict[str, Any]) -> Photo:
     size = stated_size(document.get("imageHeight"), document.get("imageWidth"), "the image")
     written = str(document.get("imagePath") or file.stem)
     photo = Photo(written, [], size)
-    # A pair that was renamed together still names the old photo inside.
+    # If the photo and its JSON were renamed together, the JSON still holds the old name.
     suffixes = (suffix for each in sorted(IMAGE_SUFFIXES) for suffix in (each, each.upper()))
     if Path(written.replace("\\", "/")).stem != file.stem:
         photo.path = next((path for suffix in suffixes if (path := file.with_suffix(suffix)).is_file()), None)
@@ -116,8 +116,8 @@ def _add_shapes(photo: Photo, shapes: Any, result: Annotations) -> None:
         photo.instances.append(first)
 
 
-def _without_frame(members: list[Instance], rectangles: list[Instance], photo: Photo) -> list[Part]:
-    """The parts of a group. One rectangle around all the other shapes is the object's box, and no part of its mask."""
+def _without_frame(members: list[Instance], rectangles: list[Instance], photo: Photo) -> list[MaskPart]:
+    """Return the parts of a group. A single rectangle around all the other shapes is the box, and is left out."""
     parts = [part for member in members for part in member.parts]
     if len(rectangles) != 1:
         return parts
@@ -127,7 +127,7 @@ def _without_frame(members: list[Instance], rectangles: list[Instance], photo: P
     return inner if margins.min() >= -BORDER_SLACK else parts
 
 
-def _parts(shape: dict[str, Any], photo: Photo) -> list[Part]:
+def _parts(shape: dict[str, Any], photo: Photo) -> list[MaskPart]:
     kind, points = shape.get("shape_type") or "polygon", shape.get("points")
     if kind in ("point", "points", "line", "linestrip"):
         return []
@@ -154,11 +154,8 @@ def _parts(shape: dict[str, Any], photo: Photo) -> list[Part]:
     return [Outline.through(regions.rectangle(*first, *(second - first)))]
 
 
-_VERSION = "5.0.1"  # of the files' layout
-
-
 class LabelMeWriter(Writer):
-    reserved_names = NOT_OBJECTS
+    reserved_names = _NOT_OBJECTS
 
     def start(self) -> None:
         self._splits: dict[str, None] = {}

@@ -7,43 +7,44 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, child, files_under, fold
-from mrcnn.datasets.formats.base import Document, FilePerPhoto, Rank, add_grouped, cut_holes, results_for_folders
-from mrcnn.datasets.formats.cvat import BACKGROUND
+from mrcnn.datasets.formats.base import AnnotationFile, FilePerPhoto, Priority, results_for_folders
+from mrcnn.datasets.formats.compound_shapes import add_grouped, cut_holes
+from mrcnn.datasets.formats.cvat import HOLE_LABELS
 from mrcnn.datasets.formats.voc import is_labelme
-from mrcnn.datasets.records import Found, Instance, Photo, as_text, coordinates, stated_size
-from mrcnn.datasets.regions import Box, MaskFile, Outline, Part
+from mrcnn.datasets.records import Instance, Photo, SplitAnnotations, as_text, coordinates, stated_size
+from mrcnn.datasets.regions import Box, MaskFile, MaskPart, Outline
 
 _ROTATION = re.compile(r'(?:^|(?<!\\),) ?rotation="?([^,"]*)')
 _SUFFIXES = sorted(IMAGE_SUFFIXES)
 
 
 class LabelMeXml(FilePerPhoto):
-    name, title, rank = "labelme_xml", "LabelMe XML", Rank.COMMON
+    name, title, priority = "labelme_xml", "LabelMe XML", Priority.COMMON
     suffixes = (".xml",)
 
-    def read_layout(self) -> Found:
-        """MIT's Annotations/ with its subfolders. The Images/ and Masks/ beside it would pass for label images."""
+    def read_layout(self) -> SplitAnnotations:
+        """Read MIT's Annotations/ and its subfolders, before the Images/ and Masks/ there pass for label images."""
         folder, files = child(self.root, "Annotations"), defaultdict[str, list[Path]](list)
         for file in files_under(folder, ".xml") if folder and child(self.root, "Images") else ():
             files["/".join(file.parts[len(self.root.parts) : -1])].append(file)
-        if not files or not self._is_readable(Document(next(iter(files.values()))[0])):
+        if not files or not self._is_readable(AnnotationFile(next(iter(files.values()))[0])):
             return []
         for result, own in results_for_folders(self, files):
             self.result = result
             for file in own:
-                self.read(Document(file))
+                self.read(AnnotationFile(file))
         return self.finish()
 
-    def _is_readable(self, document: Document) -> bool:
+    def _is_readable(self, document: AnnotationFile) -> bool:
         try:
             return self.recognises(document)
-        except ValueError:  # which is reported when the file is read
+        except ValueError:  # The error is reported when the file is read.
             return b"<pt>" in document.start
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         return document.xml.tag == "annotation" and is_labelme(document.xml)
 
-    def read_photo(self, document: Document) -> None:
+    def read_photo(self, document: AnnotationFile) -> None:
         root, file = document.xml, document.file
         if not self.recognises(document):
             raise ValueError("it is not LabelMe's XML, as the files around it are")
@@ -67,14 +68,14 @@ class LabelMeXml(FilePerPhoto):
                 raise ValueError(f"object {number} {error}") from None
             shapes.append((_text(entry, "parts/ispartof") or _text(entry, "id") if parts_are_groups else None, shape))
         if parts_are_groups:  # CVAT's export has lost the layers.
-            cut_holes(photo, [shape for _, shape in shapes], BACKGROUND, self.result, None)
-            shapes = [(group, shape) for group, shape in shapes if shape.label not in BACKGROUND]
+            cut_holes(photo, [shape for _, shape in shapes], HOLE_LABELS, self.result, None)
+            shapes = [(group, shape) for group, shape in shapes if shape.label not in HOLE_LABELS]
         add_grouped(photo, shapes, self.result)
         self.result.photos.append(photo)
 
     def _photo(self, root: Element, file: Path) -> Photo:
         folders, name = _path_in(root, "folder"), (_path_in(root, "filename") or [file.stem])[-1]
-        # A pair that was renamed together still names the old photo inside.
+        # If the photo and its XML were renamed together, the XML still holds the old name.
         renamed = fold(file.stem) not in (fold(name), fold(Path(name).stem))
         path = child(file.parent, *(file.stem + suffix for suffix in _SUFFIXES if renamed), name)
         path = path or _find(file, folders, "Images", [name])
@@ -82,14 +83,14 @@ class LabelMeXml(FilePerPhoto):
         size = stated_size(_text(root, "imagesize/nrows"), _text(root, "imagesize/ncols"), name)
         return Photo(name, [], size, path if path != file else None)
 
-    def finish(self) -> Found:
+    def finish(self) -> SplitAnnotations:
         for _, result in self.found:
             result.report_boxes()
         return self.found
 
 
 def _text(element: Element, path: str) -> str:
-    """MIT's tool puts line breaks around values."""
+    """Return an element's text, without the line breaks that MIT's tool puts around values."""
     return (element.findtext(path) or "").strip()
 
 
@@ -98,7 +99,7 @@ def _path_in(element: Element, path: str) -> list[str]:
 
 
 def _find(file: Path, folders: list[str], top: str, names: list[str]) -> Path | None:
-    """A file in the folder `top`, which lies beside the XML's `folders` in CVAT, and beside Annotations/ at MIT."""
+    """Find a file in `top`, which lies beside the XML's `folders` in CVAT, and beside Annotations/ at MIT."""
     for base, between in itertools.product(itertools.islice(file.parents, len(folders) + 2), (folders, [])):
         found: Path | None = base
         for name in (top, *between, *names):
@@ -108,7 +109,7 @@ def _find(file: Path, folders: list[str], top: str, names: list[str]) -> Path | 
     return None
 
 
-def _outline(entry: Element) -> list[Part]:
+def _outline(entry: Element) -> list[MaskPart]:
     if (polygon := entry.find("polygon")) is None:
         raise ValueError("should have a <polygon>, or a <segm> with a <mask>")
     outline = Outline([point.findtext(axis) or "" for point in polygon.iterfind("pt") for axis in "xy"])

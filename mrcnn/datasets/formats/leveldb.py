@@ -20,13 +20,13 @@ _EDIT_FIELDS = {1: "s", 2: "n", 3: "n", 4: "n", 5: "ns", 6: "nn", 7: "nnnss", 9:
 _LOG_NUMBER, _DELETED_FILE, _NEW_FILE, _PREVIOUS_LOG_NUMBER = 2, 6, 7, 9
 
 
-class _Place(NamedTuple):
+class _ValueLocation(NamedTuple):
     table: Path
     block: bytes  # its offset and size, as the table's index has them
     position: int
 
 
-class _Cursor:
+class _ByteReader:
     def __init__(self, data: bytes, at: int = 0) -> None:
         self.data, self.at = data, at
 
@@ -76,9 +76,9 @@ def _log_records(file: Path) -> Iterator[bytes]:
 
 
 def _block(table: Path, handle: bytes) -> list[tuple[bytes, bytes]]:
-    """The keys and values of one block of a table."""
-    cursor = _Cursor(handle)
-    offset, size = cursor.number(), cursor.number()
+    """Return the keys and values of one block of a table."""
+    reader = _ByteReader(handle)
+    offset, size = reader.number(), reader.number()
     if offset + size > table.stat().st_size:
         raise ValueError(f"{table.name} is cut off")
     with open(table, "rb") as file:
@@ -88,44 +88,48 @@ def _block(table: Path, handle: bytes) -> list[tuple[bytes, bytes]]:
     if data[-1] > 1:
         raise ValueError(f"{table.name} has a compression other than Snappy")
     data = bytes(cramjam.snappy.decompress_raw(data[:-1])) if data[-1] else data[:-1]
-    cursor, end, key, entries = _Cursor(data), len(data) - 4 - 4 * int.from_bytes(data[-4:], "little"), b"", []
-    while cursor.at < end:
-        shared, own, length = cursor.number(), cursor.number(), cursor.number()
-        key = key[:shared] + cursor.take(own)
-        entries.append((key, cursor.take(length)))
+    reader, end, key, entries = _ByteReader(data), len(data) - 4 - 4 * int.from_bytes(data[-4:], "little"), b"", []
+    while reader.at < end:
+        shared, own, length = reader.number(), reader.number(), reader.number()
+        key = key[:shared] + reader.take(own)
+        entries.append((key, reader.take(length)))
     return entries
 
 
-def _table_entries(table: Path) -> Iterator[tuple[bytes, int, _Place | None]]:
-    """(key, sequence number, where its value is, or None for a deletion)"""
+def _table_entries(table: Path) -> Iterator[tuple[bytes, int, _ValueLocation | None]]:
+    """Yield each entry's key, its sequence number, and where its value is. The place is None for a deletion."""
     with open(table, "rb") as file:
         file.seek(max(table.stat().st_size - _FOOTER, 0))
-        footer = _Cursor(file.read())
+        footer = _ByteReader(file.read())
     if not footer.data.endswith(_MAGIC):
         raise ValueError(f"{table.name} is cut off")
     footer.number(), footer.number()
     for _, handle in _block(table, footer.data[footer.at :]):
         for position, (key, _) in enumerate(_block(table, handle)):
-            yield key[:-8], int.from_bytes(key[-7:], "little"), _Place(table, handle, position) if key[-8] else None
+            yield (
+                key[:-8],
+                int.from_bytes(key[-7:], "little"),
+                _ValueLocation(table, handle, position) if key[-8] else None,
+            )
 
 
 def _log_entries(log: Path) -> Iterator[tuple[bytes, int, bytes | None]]:
     for batch in _log_records(log):
-        (first, count), cursor = struct.unpack_from("<QI", batch), _Cursor(batch, 12)
+        (first, count), reader = struct.unpack_from("<QI", batch), _ByteReader(batch, 12)
         for sequence in range(first, first + count):
-            is_put, key = cursor.take(1)[0], cursor.string()
-            yield key, sequence, cursor.string() if is_put else None
+            is_put, key = reader.take(1)[0], reader.string()
+            yield key, sequence, reader.string() if is_put else None
 
 
 def _live_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The tables and the logs that the manifest counts. Others may be left over from a compaction."""
+    """Return the tables and the logs that the manifest counts. Other files may be left over from a compaction."""
     tables, numbers = set(), {_LOG_NUMBER: 0, _PREVIOUS_LOG_NUMBER: 0}
     for edit in _log_records(folder / Path((folder / "CURRENT").read_text().strip()).name):
-        cursor = _Cursor(edit)
-        while cursor.at < len(edit):
-            if (kind := cursor.number()) not in _EDIT_FIELDS:
+        reader = _ByteReader(edit)
+        while reader.at < len(edit):
+            if (kind := reader.number()) not in _EDIT_FIELDS:
                 raise ValueError("its manifest is of another kind, such as RocksDB's")
-            fields = [cursor.number() if field == "n" else len(cursor.string()) for field in _EDIT_FIELDS[kind]]
+            fields = [reader.number() if field == "n" else len(reader.string()) for field in _EDIT_FIELDS[kind]]
             if kind == _NEW_FILE:
                 tables.add((fields[0], fields[1]))
             elif kind == _DELETED_FILE:
@@ -142,7 +146,7 @@ class LevelDb:
 
     def __init__(self, folder: Path) -> None:
         tables, logs = _live_files(folder)
-        newest: dict[bytes, tuple[int, _Place | bytes | None]] = {}
+        newest: dict[bytes, tuple[int, _ValueLocation | bytes | None]] = {}
         for entries in (*map(_table_entries, tables), *map(_log_entries, logs)):
             for key, sequence, value in entries:
                 if sequence >= newest.get(key, (0,))[0]:
@@ -154,4 +158,4 @@ class LevelDb:
 
     def get(self, key: bytes) -> bytes:
         value = self._values[key]
-        return _block(value.table, value.block)[value.position][1] if isinstance(value, _Place) else value
+        return _block(value.table, value.block)[value.position][1] if isinstance(value, _ValueLocation) else value

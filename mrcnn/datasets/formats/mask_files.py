@@ -11,17 +11,17 @@ from mrcnn.datasets.file_search import (
     subfolders,
     with_suffix,
 )
-from mrcnn.datasets.formats.base import Format, Rank
+from mrcnn.datasets.formats.base import Format, Priority
 from mrcnn.datasets.mask_pixels import drawn_on_white
-from mrcnn.datasets.records import Found, Instance, Listing, Photo
+from mrcnn.datasets.records import Instance, Listing, Photo, SplitAnnotations
 from mrcnn.datasets.regions import MaskFile
 
 
 class MaskFiles(Format):
-    name, title, noun, rank = "masks", "a mask file for each object", "mask", Rank.COMMON
+    name, title, noun, priority = "masks", "a mask file for each object", "mask", Priority.COMMON
     listing = Listing.FILE_EACH
 
-    def read_layout(self) -> Found:
+    def read_layout(self) -> SplitAnnotations:
         if not any(map(_holds_one_photos_masks, folders := subfolders(self.source))):
             return []
         result, mask_files = self.annotations(), list[tuple[Photo, list[Path]]]()
@@ -48,7 +48,7 @@ def _lone_image_in(folder: Path) -> Path | None:
 
 
 def _holds_one_photos_masks(folder: Path) -> bool:
-    """As against a split that happens to have one photo, with its label image."""
+    """Return whether a folder holds one photo with a mask for each object, and is not a split of a single photo."""
     if (masks := child(folder, "masks")) is None or not masks.is_dir() or _lone_image_in(folder) is None:
         return False
     return not split_named(folder.name) or len(with_suffix(contents(masks), *IMAGE_SUFFIXES)) > 1

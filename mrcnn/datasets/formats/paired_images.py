@@ -7,26 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, contents, files_under, fold, split_named, subfolders, with_suffix
-from mrcnn.datasets.formats.base import Rank
+from mrcnn.datasets.formats.base import Priority
 from mrcnn.datasets.formats.label_images import LabelImages
 from mrcnn.datasets.formats.label_pictures import LOSSY_SUFFIXES, look_like_labels
 from mrcnn.datasets.formats.pairing import is_photo_word, mask_word_in, pair_up, stem_of
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Found, argument
+from mrcnn.datasets.records import SplitAnnotations, argument
 
-_MOST_FOLDERS = 64  # more are a folder for each photo or video, and not for each kind of picture
+# With more folders than this, each is taken to hold one photo or video, and not one kind of picture.
+_MOST_FOLDERS = 64
 _OWN_ENDING = re.compile(r"(.+)([-_. ][a-z]+[-_. ][a-z]+)")
 _Files = Mapping[Path, Sequence[Path]]  # the pictures under each folder
 
 
 class PairedImages(LabelImages):
-    name, rank = "labels", Rank.GUESS
+    name, priority = "labels", Priority.GUESS
     options_used = ("label_values", "masks")
 
-    def read_layout(self) -> Found:
+    def read_layout(self) -> SplitAnnotations:
         return self._read_side_by_side() or self._read_two_folders()
 
-    def _read_side_by_side(self) -> Found:
+    def _read_side_by_side(self) -> SplitAnnotations:
         files, asked = with_suffix(contents(self.source), *IMAGE_SUFFIXES), self.options.masks
         kinds, photo_names = defaultdict[str | None, list[Path]](list), {fold(file.name) for file in files}
         lossy_stems = {file.stem for file in with_suffix(files, *LOSSY_SUFFIXES)}
@@ -52,8 +53,8 @@ class PairedImages(LabelImages):
             raise self._ambiguous([f"{kind} (as in {masks[0].name})" for kind, masks in paired.items()])
         return [(None, self.read_pairs(photos, masks)) for masks in paired.values()]
 
-    def _read_by_ending(self, photos: Sequence[Path], files: Sequence[Path]) -> Found:
-        """For a_cell_mask.png beside a.png, whose ending has a word of its own."""
+    def _read_by_ending(self, photos: Sequence[Path], files: Sequence[Path]) -> SplitAnnotations:
+        """Read masks whose names end in an extra word, such as a_cell_mask.png beside a.png."""
         stems, endings = {stem_of(photo) for photo in photos}, defaultdict[str, list[Path]](list)
         for file in files:
             if (match := _OWN_ENDING.fullmatch(stem_of(file))) and match[1] in stems:
@@ -67,11 +68,11 @@ class PairedImages(LabelImages):
             for each in PairedImages(self.source, self.root, replace(self.options, masks=ending)).read_layout()
         ]
 
-    def _read_two_folders(self) -> Found:
+    def _read_two_folders(self) -> SplitAnnotations:
         if not 2 <= len(folders := subfolders(self.source)) <= _MOST_FOLDERS:
             return []
         files = {folder: held for folder in folders if (held := files_under(folder, *IMAGE_SUFFIXES))}
-        masks, found = self._masks_among(files), Found()
+        masks, found = self._masks_among(files), SplitAnnotations()
         photo_folders = {each: self._photo_folder(each, masks, files) for each in masks}
         pairs = {mask_folder: folder for mask_folder, folder in photo_folders.items() if folder}
         if len(set(pairs.values())) < len(pairs):
@@ -101,7 +102,7 @@ class PairedImages(LabelImages):
 
     def _photo_folder(self, mask_folder: Path, masks: _Files, files: _Files) -> Path | None:
         others = [x for x in files if x not in masks] or [x for x in files if x != mask_folder]
-        # As plateA/ for plateA_masks/, or train/ for trainannot/.
+        # A folder's name may begin its masks' folder's name, as with plateA/ and plateA_masks/.
         namesakes = [x for x in others if fold(mask_folder.name).startswith(fold(x.name))]
         candidates = sorted(namesakes, key=lambda x: len(x.name))[-1:] or [
             x for x in others if split_named(x.name) == split_named(mask_folder.name)

@@ -1,7 +1,4 @@
-"""Finding the photo that each label image belongs to, by their names.
-
-Finding the image of labels that name none, by the name and the place of their file.
-"""
+"""Finding the photo that a label image or a file of labels belongs to, by the names and the folders of the files."""
 
 import os
 import re
@@ -22,14 +19,21 @@ _MASK_WORD, _ANY_WORD = (
 )
 _CAMEL_WORD = re.compile("(?<=[a-z])(Masks?|Labels?|Images?|Img|Seg|GT)(?![a-z])")
 
+_WORD = "(?:roi[-_ ]?sets?|rois?|annotations?|detections?|objects|outlines|selections?)"
+LAST_WORD, _FIRST_WORD = (re.compile(x, re.IGNORECASE) for x in (f"[-_. ]*{_WORD}$", f"^{_WORD}[-_. ]*"))
+# This matches the end of x_nuclei, and of "x.tif - Series 1", which is how QuPath names an image.
+_TAIL = re.compile(r"( - .*|[-_. ]+[^\W\d_]+)$")
+
+Plane = tuple[int, int]
+
 
 def _spaced(name: str) -> str:
-    """In lower case, with a space before a word such as the Label of plateLabel."""
+    """Return `name` in lower case, with spaces around a word such as the Label of plateLabel."""
     return fold(_CAMEL_WORD.sub(r" \1 ", name))
 
 
 def mask_word_in(name: str) -> str | None:
-    """The last word such as "masks" or "gt" in a name."""
+    """Return the last word such as "masks" or "gt" in a name, or None."""
     return [None, *_MASK_WORD.findall(_spaced(name))][-1]
 
 
@@ -38,13 +42,13 @@ def is_photo_word(name: str) -> bool:
 
 
 def stem_of(file: Path) -> str:
-    """Without both suffixes of a.jpg.png."""
+    """Return the folded name without its suffixes, of which a.jpg.png has two."""
     stem, _, inner = fold(file.stem).rpartition(".")
     return stem if f".{inner}" in (*IMAGE_SUFFIXES, ".ome") and stem else fold(file.stem)
 
 
 def core_of(stem: str) -> str:
-    """What a photo's and a mask's name have in common: "0" for 0_img and 0_masks."""
+    """Return what the names of a photo and its mask have in common, such as "0" for 0_img and 0_masks."""
     return " ".join(re.findall(r"[^-_. ]+", _ANY_WORD.sub(" ", stem)))
 
 
@@ -55,10 +59,10 @@ def _numbers_in(file: Path) -> str:
 def pair_up(
     photos: Sequence[Path], masks: Sequence[Path], ending: str | None = None, by_numbers: bool = False
 ) -> dict[Path, Path]:
-    """The photo of each mask that has one. Closer likenesses of names are tried first.
+    """Map each mask to its photo, if it has one. The closest matches of names are tried first.
 
     Args:
-        ending: what the masks' names have that the photos' lack, if it is no usual word.
+        ending: the end of the masks' names that the photos' names lack, if that is no usual word.
         by_numbers: also pair t001 with man_seg001, where nothing else pairs.
     """
     rules: list[tuple[Callable[[Path], str], Callable[[Path], str]]] = [
@@ -70,7 +74,7 @@ def pair_up(
     rules.append((lambda photo: core_of(_spaced(photo.stem)), lambda mask: core_of(_spaced(mask.stem))))
     pairs: dict[Path, Path] = {}
     for place, rule in enumerate(rules):
-        taken = set(pairs.values()) if place > 2 else set()  # a looser likeness gives no photo a second mask
+        taken = set(pairs.values()) if place > 2 else set()  # A looser match must not give a photo a second mask.
         pairs |= _pair_by(*rule, [x for x in photos if x not in taken], [x for x in masks if x not in pairs])
     return pairs or (_pair_by(_numbers_in, _numbers_in, photos, masks) if by_numbers else {})
 
@@ -92,17 +96,9 @@ def _pair_by(
     return pairs
 
 
-_WORD = "(?:roi[-_ ]?sets?|rois?|annotations?|detections?|objects|outlines|selections?)"
-LAST_WORD, _FIRST_WORD = (re.compile(x, re.IGNORECASE) for x in (f"[-_. ]*{_WORD}$", f"^{_WORD}[-_. ]*"))
-# As in x_nuclei, or in "x.tif - Series 1", which is how QuPath names an image.
-_TAIL = re.compile(r"( - .*|[-_. ]+[^\W\d_]+)$")
-
-Plane = tuple[int, int]
-
-
 @dataclass
 class NamedLabels:
-    """The objects in a file or folder, of which only the `name` says what image they are on."""
+    """The objects in a file or a folder that does not state their image. Only its `name` tells."""
 
     path: Path
     name: str
@@ -111,13 +107,16 @@ class NamedLabels:
 
     @property
     def is_nameless(self) -> bool:
-        """As RoiSet.zip is."""
+        """Whether the name is only a generic word, as in RoiSet.zip, and so says nothing about the image."""
         return not LAST_WORD.sub("", self.name)
 
 
 @dataclass
-class Tallied(Annotations):
-    """Says what was read for each image that turns out to be missing."""
+class TalliedAnnotations(Annotations):
+    """Annotations whose report of a missing image also says which labels were read for it.
+
+    `tallies` maps each image's name to that text, such as "3 ROI(s) in a.zip".
+    """
 
     tallies: dict[str, str] = field(default_factory=dict)
 
@@ -130,12 +129,12 @@ class Tallied(Annotations):
 
 
 class NearbyImages:
-    """Finds the image of a file of labels, in the nearest folder at or above that file which has any under it."""
+    """Finds the image of a label file, in the nearest folder at or above that file which has any images under it."""
 
     def __init__(self, root: Path, result: Annotations) -> None:
         self._root, self._result = root, result
         self._under = defaultdict[str, list[Path]](list)
-        # By (a folder above the image, the name of its own folder or "", a form of its name).
+        # The key is (a folder above the image, the name of the image's own folder or "", a form of the image's name).
         self._by_name = defaultdict[tuple[str, str, str], list[Path]](list)
         for image in files_under(root, *IMAGE_SUFFIXES):
             stem, own_folder = stem_of(image), fold(image.parent.name)
@@ -156,7 +155,7 @@ class NearbyImages:
         return self._upwards(folder / "any")[0] in self._under
 
     def called(self, name: str, path: Path) -> Path | None:
-        """The image that `name`, which is that of `path` or of its folder, stands for."""
+        """Return the image near the label file `path` that `name` stands for, or None."""
         folder, name = self._nearest(path), fold(name)
         bare = LAST_WORD.sub("", name)
         for form in filter(None, (name, bare, _FIRST_WORD.sub("", name), _core(bare))):
@@ -175,10 +174,13 @@ class NearbyImages:
         )
 
     def pair(self, sets: Sequence[NamedLabels]) -> list[NamedLabels]:
-        """Give each its image, if there is one. Returns them without copies, and without the ambiguous ones."""
+        """Give each set of labels its image, if there is one.
+
+        Return the sets, without duplicates and ambiguous ones.
+        """
         kept = list[NamedLabels]()
         for labels in sets:
-            with self._result.surviving(labels.path):
+            with self._result.collecting_errors(labels.path):
                 labels.image = labels.image or self.called(labels.name, labels.path)
                 if not labels.image and labels.is_nameless and not self.lie_in(folder := labels.path.parent):
                     labels.image = self.called(folder.name, labels.path)
@@ -190,7 +192,7 @@ class NearbyImages:
             for folder in {self._nearest(labels.path) for labels in kept if not labels.image}
         }
         for labels in kept:
-            with self._result.surviving(labels.path):
+            with self._result.collecting_errors(labels.path):
                 labels.image = labels.image or self._guess(labels, free[self._nearest(labels.path)], taken)
                 other = first.setdefault(labels.image or labels.path, labels)
                 if other is not labels and _extents(other) != _extents(labels):
@@ -211,7 +213,10 @@ class NearbyImages:
         return image
 
     def photos(self, labels: NamedLabels, planes: Sequence[Plane | None]) -> list[Photo]:
-        """One for each of the planes that the instances are on. Vetting looks further for an image not found here."""
+        """Return one Photo for each plane that the instances are on.
+
+        Sanitizing looks further for an image not found here.
+        """
         name = labels.image.relative_to(self._root).as_posix() if labels.image else LAST_WORD.sub("", labels.name)
         by_plane = defaultdict[Plane | None, list[Instance]](list)
         for plane, instance in zip(planes, labels.instances, strict=True):
@@ -225,7 +230,7 @@ class NearbyImages:
 
 
 def _core(stem: str) -> str:
-    """Marked, so that it matches only another core: x_img.tif and x_rois.zip share one."""
+    """Return "/x" for both x_img and x_rois. The slash keeps this `core_of` from matching a whole name."""
     return f"/{core}" if (core := core_of(stem)) else ""
 
 

@@ -11,10 +11,10 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
-from mrcnn.datasets.formats.base import Document, FilePerPhoto
-from mrcnn.datasets.formats.pairing import NamedLabels, NearbyImages, Plane, Tallied, bounds_of
-from mrcnn.datasets.records import Annotations, Found, Instance, as_text, converted
-from mrcnn.datasets.regions import Outline, Part, Rings
+from mrcnn.datasets.formats.base import AnnotationFile, FilePerPhoto
+from mrcnn.datasets.formats.pairing import NamedLabels, NearbyImages, Plane, TalliedAnnotations, bounds_of
+from mrcnn.datasets.records import Annotations, Instance, SplitAnnotations, as_text, converted
+from mrcnn.datasets.regions import MaskPart, Outline, Rings
 
 _UNCLASSIFIED = "Unclassified"
 # Version 0.2 wrote the kind of object as its "id".
@@ -30,7 +30,7 @@ _OLD_KINDS = {
 _Ring = list[Annotated[list[float], msgspec.Meta(min_length=2)]]
 
 
-class _Place(msgspec.Struct, frozen=True):
+class _GeometryPlane(msgspec.Struct, frozen=True):
     z: int = 0
     t: int = 0
 
@@ -39,7 +39,7 @@ class _Geometry(msgspec.Struct):
     type: str = ""
     coordinates: object = None
     geometries: list[_Geometry] = []
-    plane: _Place = _Place()
+    plane: _GeometryPlane = _GeometryPlane()
 
 
 class _Class(msgspec.Struct, rename="camel"):
@@ -62,8 +62,8 @@ class _Feature(msgspec.Struct, rename="camel"):
     properties: _Properties | None = None
 
 
-class _Facts(NamedTuple):
-    """An object's label until `name_classes`."""
+class _ObjectInfo(NamedTuple):
+    """An object's label until `name_classes` replaces it."""
 
     name: str | None
     kind: str | None  # None where the file is not QuPath's own
@@ -76,8 +76,10 @@ class QuPath(FilePerPhoto):
     _nuclei = 0
 
     @cached_property
-    def result(self) -> Tallied:
-        self.found.append((None, result := Tallied(self.name, self.source, self.root, self.noun, listing=self.listing)))
+    def result(self) -> TalliedAnnotations:
+        self.found.append(
+            (None, result := TalliedAnnotations(self.name, self.source, self.root, self.noun, listing=self.listing))
+        )
         return result
 
     @cached_property
@@ -86,36 +88,36 @@ class QuPath(FilePerPhoto):
 
     @cached_property
     def _tallies(self) -> dict[str, str]:
-        """By file name."""
+        """A summary of the shapes in each file, by the file's name."""
         return {}
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         first = document.json[0] if isinstance(document.json, list) and document.json else document.json
         kind = first.get("type") if isinstance(first, dict) else None
         return document.suffix == ".geojson" or kind in ("FeatureCollection", "Feature")
 
-    def read_photo(self, document: Document) -> None:
+    def read_photo(self, document: AnnotationFile) -> None:
         file, instances, shapes = document.file, list[Instance](), Counter[str]()
-        features = [(feature, _facts(feature)) for feature in _features(document.json)]
-        # GIS libraries add a "crs" to whatever they save, so QuPath's own marks count for more.
-        is_foreign = not any(facts.kind for _, facts in features)
+        features = [(feature, _info_of(feature)) for feature in _features(document.json)]
+        # GIS libraries add a "crs" to whatever they save, so a file with QuPath's own fields is never taken for a map.
+        is_foreign = not any(info.kind for _, info in features)
         a_map = ValueError(
             f"{file} is a map, in degrees or metres, and not in pixels as QuPath's GeoJSON is. "
             "Convert its coordinates to pixels of the image, or draw it as a label image."
         )
         if is_foreign and isinstance(document.json, dict) and document.json.get("crs"):
             raise a_map
-        for number, (feature, facts) in enumerate(features, 1):
-            if facts.kind == "root":
+        for number, (feature, info) in enumerate(features, 1):
+            if info.kind == "root":
                 continue
             try:
                 parts, others = _parts(feature.geometry)
             except ValueError as error:
                 raise ValueError(f"object {number} {error}") from None
             shapes["polygon" if parts else others[0] if others else "empty object"] += 1
-            instances.append(Instance(number, facts, parts))
+            instances.append(Instance(number, info, parts))
             if parts and others:
-                instances.append(Instance(f"{number} (its {others[0]}s)", facts, []))
+                instances.append(Instance(f"{number} (its {others[0]}s)", info, []))
             self._nuclei += bool(feature.nucleus_geometry)
         if is_foreign and _are_in_degrees(instances):
             raise a_map
@@ -124,7 +126,7 @@ class QuPath(FilePerPhoto):
         self._files.append(NamedLabels(file, file.stem, list(self._objects_among(instances, file.name))))
 
     def _objects_among(self, instances: Sequence[Instance], file: str) -> Iterator[Instance]:
-        """QuPath also saves the regions that it worked in."""
+        """Yield the instances that are objects. QuPath also saves the regions that it worked in, which are reported."""
         detected = [box[0] for x in instances if x.label.kind in ("detection", "cell") and (box := bounds_of(x))]
         boxes = np.array(sorted(detected)).reshape(-1, 4)
         for instance in instances:
@@ -138,7 +140,7 @@ class QuPath(FilePerPhoto):
             else:
                 yield instance
 
-    def finish(self) -> Found:
+    def finish(self) -> SplitAnnotations:
         if not self._files:
             return self.found
         images = NearbyImages(self.root, self.result)
@@ -162,7 +164,7 @@ class QuPath(FilePerPhoto):
 
 
 def _features(content: object) -> Iterator[_Feature]:
-    """Each is followed by its children."""
+    """Yield the features of a GeoJSON file, each followed by its children."""
     listed = content.get("features", [content]) if isinstance(content, dict) else content
     try:
         waiting = converted(listed, list[_Feature], "the list of features")[::-1]
@@ -173,22 +175,22 @@ def _features(content: object) -> Iterator[_Feature]:
         waiting += feature.properties.child_objects[::-1] if feature.properties else []
 
 
-def _facts(feature: _Feature) -> _Facts:
+def _info_of(feature: _Feature) -> _ObjectInfo:
     properties = feature.properties or _Properties()
     kind = properties.object_type or properties.old_object_type or _OLD_KINDS.get(str(feature.id))
     each = properties.classification
     each, names = _Class(each) if isinstance(each, str) else each, list[str]()
     while each:
         names, each = (each.names or ([] if each.name is None else [str(each.name)])) + names, each.parent_class
-    plane = feature.geometry.plane if feature.geometry else _Place()
+    plane = feature.geometry.plane if feature.geometry else _GeometryPlane()
     # A derived class is named as QuPath shows it.
     name = ": ".join(filter(None, map(as_text, names))) or None
-    return _Facts(name, _OLD_KINDS.get(kind or "", kind), (plane.z, plane.t))
+    return _ObjectInfo(name, _OLD_KINDS.get(kind or "", kind), (plane.z, plane.t))
 
 
-def _parts(geometry: _Geometry | None) -> tuple[list[Part], list[str]]:
-    """The polygons, and "point" or "line" for each other piece."""
-    parts, others, waiting = list[Part](), list[str](), [geometry] if geometry else []
+def _parts(geometry: _Geometry | None) -> tuple[list[MaskPart], list[str]]:
+    """Return a geometry's polygons, and the word "point" or "line" for each of its other pieces."""
+    parts, others, waiting = list[MaskPart](), list[str](), [geometry] if geometry else []
     while waiting:
         each = waiting.pop()
         kind = each.type.lower()
@@ -207,7 +209,7 @@ def _parts(geometry: _Geometry | None) -> tuple[list[Part], list[str]]:
 
 
 def _encloses_several(instance: Instance, boxes: np.ndarray) -> bool:
-    """Whether the box of one of its outlines holds two of `boxes`, which are sorted by x1."""
+    """Return whether the box of one of its outlines holds two of `boxes`, which are sorted by x1."""
     for x1, y1, x2, y2 in bounds_of(instance):
         near = boxes[np.searchsorted(boxes[:, 0], x1) : np.searchsorted(boxes[:, 0], x2)]
         if ((near[:, 1] >= y1) & (near[:, 2] <= x2) & (near[:, 3] <= y2)).sum() > 1:

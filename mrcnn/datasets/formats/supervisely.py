@@ -1,6 +1,7 @@
-"""Supervisely's image projects: meta.json, and for each dataset ann/ beside img/, with datasets/ for those in it.
+"""Supervisely's image projects.
 
-A coordinate is the index of a pixel, and a shape includes the pixels on its outline.
+A project has meta.json and a folder for each dataset, which holds ann/, img/, and datasets/ for nested datasets. A
+coordinate is the index of a pixel, and a shape includes the pixels on its outline.
 """
 
 import base64
@@ -15,20 +16,21 @@ import msgspec
 import numpy as np
 
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, child, contents, subfolders, with_suffix
-from mrcnn.datasets.formats.base import Document, FilePerPhoto, add_grouped, results_for_folders
+from mrcnn.datasets.formats.base import AnnotationFile, FilePerPhoto, results_for_folders
+from mrcnn.datasets.formats.compound_shapes import add_grouped
 from mrcnn.datasets.formats.label_pictures import PNG_SIGNATURE, opaque_pixels
 from mrcnn.datasets.records import (
-    Found,
     Instance,
     Listing,
     Photo,
+    SplitAnnotations,
     as_text,
-    blaming,
     converted,
     coordinates,
+    errors_naming,
     stated_size,
 )
-from mrcnn.datasets.regions import Bitmap, Box, Outline, Part
+from mrcnn.datasets.regions import Bitmap, Box, MaskPart, Outline
 
 _WITHOUT_AREA = ("point", "line")
 _WITH_AREA = ("polygon", "multipolygon", "rectangle", "oriented_bbox", "bitmap", "alpha_mask")
@@ -82,10 +84,10 @@ class Supervisely(FilePerPhoto):
     suffixes, folders = (".json",), ("ann",)
     listing = Listing.PROJECT
 
-    def read_declared(self) -> Found:
-        """A whole project, since the search goes no deeper than the first dataset that it finds."""
+    def read_declared(self) -> SplitAnnotations:
+        """Read a whole project at once, since the folder search would stop at the first dataset that it finds."""
         meta = child(self.root, "meta.json")
-        if not meta or self.source not in (self.root, meta) or b'"classes"' not in Document(meta).start:
+        if not meta or self.source not in (self.root, meta) or b'"classes"' not in AnnotationFile(meta).start:
             return []
         folders = {"/".join(x.parent.relative_to(self.root).parts): x for x in _annotation_folders(self.root)}
         if folders and (kind := self._meta.project_type or "images") != "images":
@@ -94,34 +96,34 @@ class Supervisely(FilePerPhoto):
         for result, own in results_for_folders(self, files):
             self.result = result
             for file in filter(Path.is_file, own):
-                self.read(Document(file))
+                self.read(AnnotationFile(file))
         return self.finish()
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         return isinstance(document.json, dict) and "size" in document.json and "objects" in document.json
 
     @cached_property
     def _meta(self) -> _Meta:
-        """Of the project that `root` is, or lies in."""
+        """The meta.json of the project that `root` is, or lies in."""
         folder = self.root
         while not child(folder, "meta.json") and folder.parent.name.lower() == "datasets":
             folder = folder.parent.parent
         file = child(folder, "meta.json") or child(folder.parent, "meta.json")
-        if file is None or b'"classes"' not in (document := Document(file)).start:
+        if file is None or b'"classes"' not in (document := AnnotationFile(file)).start:
             return _Meta()
-        with blaming(file):
+        with errors_naming(file):
             return converted(document.json, _Meta, "it")
 
     @cached_property
     def _shapes(self) -> dict[str, str]:
-        """Each declared class's kind of shape."""
+        """The kind of shape of each declared class."""
         return {as_text(each.title): each.shape for each in self._meta.classes}
 
     @cached_property
     def _has_photos(self) -> dict[Path, bool]:
         return {}
 
-    def read_photo(self, document: Document) -> None:
+    def read_photo(self, document: AnnotationFile) -> None:
         file, result = document.file, self.result
         if isinstance(document.json, dict) and "frames" in document.json:
             raise _not_of_images(file, "videos")
@@ -135,7 +137,8 @@ class Supervisely(FilePerPhoto):
             photo.path = child(folder, file.stem) or child(folder, *(file.stem + suffix for suffix in _SUFFIXES))
             if folder not in self._has_photos:
                 self._has_photos[folder] = folder.is_dir() and bool(contents(folder))
-            if photo.path is None and self._has_photos[folder]:  # a namesake in another dataset is not the photo
+            # A file of that name in another dataset is not the photo.
+            if photo.path is None and self._has_photos[folder]:
                 result.report("missing", name)
                 return
         if content.tags:
@@ -158,7 +161,7 @@ class Supervisely(FilePerPhoto):
         add_grouped(photo, shapes, result)
         result.photos.append(photo)
 
-    def finish(self) -> Found:
+    def finish(self) -> SplitAnnotations:
         for _, result in self.found:
             names = (name for name, shape in self._shapes.items() if name and shape in (*_WITH_AREA, "any"))
             result.classes = dict(enumerate(names, 1))
@@ -186,7 +189,7 @@ def _annotation_folders(project: Path) -> Iterator[Path]:
 
 
 class _Filled(Outline):
-    """A polygon less its holes, with the very pixels that Supervisely gives it. OpenCV draws them there too."""
+    """A polygon less its holes, covering exactly the pixels that Supervisely gives it. Both draw with OpenCV."""
 
     __slots__ = ("holes",)
 
@@ -194,7 +197,7 @@ class _Filled(Outline):
         super().__init__(_flat(polygon.exterior))
         self.holes = [Outline(_flat(hole)) for hole in polygon.interior if hole]
 
-    def switches(self, height: int, width: int) -> np.ndarray:
+    def run_bounds(self, height: int, width: int) -> np.ndarray:
         x1, y1, x2, y2 = map(math.floor, self.bounds)
         left, top = max(x1, 0), max(y1, 0)
         canvas = np.zeros((max(min(y2 + 1, height) - top, 0), max(min(x2 + 1, width) - left, 0)), np.uint8)
@@ -202,14 +205,14 @@ class _Filled(Outline):
             return np.zeros(0, np.int64)
         for value, outlines in ((1, [self]), (0, self.holes)):
             cv2.fillPoly(canvas, [(np.floor(x.vertices()) - (left, top)).astype(np.int32) for x in outlines], [value])
-        return Bitmap.of(canvas.view(bool), top, left).switches(height, width)
+        return Bitmap.of(canvas.view(bool), top, left).run_bounds(height, width)
 
 
 def _flat(points: Sequence[_Point]) -> list[float]:
     return [value for point in points for value in point]
 
 
-def _parts(entry: _Object, kind: str, pixels: int) -> list[Part]:
+def _parts(entry: _Object, kind: str, pixels: int) -> list[MaskPart]:
     if kind == "polygon":
         return [_Filled(converted(entry.points, _Polygon, 'has a "points" that'))]
     if kind == "multipolygon":
@@ -224,7 +227,7 @@ def _parts(entry: _Object, kind: str, pixels: int) -> list[Part]:
     left, top = map(math.floor, coordinates(dict(zip(("origin's x", "origin's y"), entry.bitmap.origin, strict=True))))
     try:
         data = base64.b64decode(entry.bitmap.data)
-        # No PNG of a mask in this photo is longer, and one that is cut off here is refused below.
+        # No valid mask of this photo is longer than this limit. A PNG that the limit cuts off is refused below.
         data = data if data.startswith(PNG_SIGNATURE) else zlib.decompressobj().decompress(data, 8 * pixels + 2**16)
     except (ValueError, zlib.error):
         raise ValueError('should have a compressed PNG in base64 as its "data"') from None

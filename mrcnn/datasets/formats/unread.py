@@ -6,18 +6,10 @@ from typing import NamedTuple
 
 from mrcnn.datasets import sanitizing
 from mrcnn.datasets.file_search import MASK_FOLDERS, child, files_under, fold, holds_images, names_in
-from mrcnn.datasets.formats.base import Document, Format, Rank
+from mrcnn.datasets.formats.base import AnnotationFile, Format, Priority
 from mrcnn.datasets.formats.label_images import LabelImages
 from mrcnn.datasets.formats.label_pictures import BRUSH_EXPORT
-from mrcnn.datasets.records import Found
-
-
-class _Known(NamedTuple):
-    title: str
-    ending: str  # a pattern for the end of the file's name, in lower case
-    words: tuple[str, ...]  # patterns that are all in the start of the file, in lower case
-    instead: str
-
+from mrcnn.datasets.records import SplitAnnotations
 
 _COCO, _BOXES = "Convert it to COCO JSON", "Export or convert the labels as COCO JSON or Pascal VOC"
 _FROM_CVAT = 'Export "COCO 1.0" from CVAT, or convert it to COCO JSON'
@@ -25,6 +17,15 @@ _FROM_QUPATH = "In QuPath, choose File > Export objects as GeoJSON for each imag
 _FROM_VOTT = "In VoTT's export settings, choose Pascal VOC"
 _LABEL_IMAGES = "as TIFF or PNG label images, such as x_masks.tif beside x.tif"
 _CORNER = r"[,;\t] *[\d.]+"
+
+
+class _Known(NamedTuple):
+    title: str
+    ending: str  # a pattern for the end of the file's name, in lower case
+    words: tuple[str, ...]  # patterns that must all occur in the start of the file, in lower case
+    instead: str
+
+
 _FILES = [
     _Known("Datumaro JSON", r"\.json", ('"categories"', r'"label"\s*:\s*\{', '"labels"|"items"'), _FROM_CVAT),
     _Known("Cityscapes JSON", r"\.json", ('"imgheight"', '"objects"'), _COCO),
@@ -52,7 +53,7 @@ _FILES = [
     _Known("a TFRecord", r"\.(tf)?records?(-\d+-of-\d+)?", (), _BOXES),
     _Known("a QuPath project", r"\.qpproj", (), _FROM_QUPATH),
     _Known("QuPath's own data file", r"\.qpdata", (), _FROM_QUPATH),
-    # It is a pickle, and loading one can run any code.
+    # This file is a pickle, and loading a pickle can run any code.
     _Known("Cellpose's own file", r"_seg\.npy", (), f"In Cellpose, save the masks {_LABEL_IMAGES}"),
     _Known("an ilastik project", r"\.ilp", (), f"In ilastik, export the objects or the segmentation {_LABEL_IMAGES}"),
     _Known("a NIfTI volume", r"\.nii(\.gz)?", (), f"Save its slices as images, and their labels {_LABEL_IMAGES}"),
@@ -66,35 +67,38 @@ def _refusal(path: Path, title: str, instead: str) -> ValueError:
 
 
 class UnreadFile(Format):
-    """It has no `suffixes`, since messages offer those to the user."""
+    """Recognises files of formats that are not read. It has no `suffixes`, since messages offer those to the user."""
 
-    name, title, rank = "unread", "a format that is not read", Rank.UNREAD
+    name, title, priority = "unread", "a format that is not read", Priority.UNREAD
 
-    def read_declared(self) -> Found:
+    def read_declared(self) -> SplitAnnotations:
         folder, names = (self.source, names_in(self.source)) if self.source.is_dir() else (self.source.parent, [])
         for name in filter(lambda name: _ANY_ENDING.search(name.lower()), names or [self.source.name]):
-            start = Document(folder / name).start.decode("latin-1").lower()
+            start = AnnotationFile(folder / name).start.decode("latin-1").lower()
             for known, ending in zip(_FILES, _ENDINGS, strict=True):
                 if ending.search(name.lower()) and all(re.search(word, start) for word in known.words):
                     raise _refusal(folder / name, known.title, known.instead)
         return []
 
-    def read_layout(self) -> Found:
-        """Label files are found through their photos, so they go unseen if no photo can be decoded."""
+    def read_layout(self) -> SplitAnnotations:
+        """Explain a dataset in which no photo can be decoded. Other formats find labels through photos, and miss it."""
         photos = child(self.source, "images") or self.source
-        files = [] if holds_images(photos) else files_under(photos, *sanitizing.KINDS_BY_SUFFIX)
+        files = [] if holds_images(photos) else files_under(photos, *sanitizing.UNDECODABLE_KINDS)
         if files and (child(self.source, *MASK_FOLDERS) or any(child(x.parent, f"{x.stem}.txt") for x in files)):
             raise ValueError(f"{sanitizing.refusal(files[0])} Do the same for all {len(files)} such photo(s).")
         return []
 
 
 class UnreadFolder(Format):
-    """Their pictures would pass for plain label images, and road and sky for objects. So they precede the guesses."""
+    """Recognises Cityscapes and KITTI folders.
 
-    # Another format's title, so that messages do not list this among those that are read.
-    name, title, rank = "unread folder", LabelImages.title, Rank.TOOL
+    It comes before the guesses, which would read their pictures as label images, with road and sky as objects.
+    """
 
-    def read_layout(self) -> Found:
+    # The title is another format's, so that messages do not list this format among those that are read.
+    name, title, priority = "unread folder", LabelImages.title, Priority.TOOL
+
+    def read_layout(self) -> SplitAnnotations:
         if child(self.source, "gtFine", "gtCoarse") or fold(self.source.name) in ("gtfine", "gtcoarse"):
             raise _refusal(self.source, "a Cityscapes dataset", _FROM_CVAT)
         if child(self.source, "image_2") and child(self.source, "label_2", "instance", "semantic"):

@@ -1,6 +1,6 @@
-"""The VGG Image Annotator's (VIA's) exports and projects, as JSON or CSV, from its versions 1 and 2.
+"""Reading the VGG Image Annotator's (VIA's) exports and projects, and writing a project of VIA 2.
 
-A project of the VGG Image Annotator, version 2, beside its photos.
+The reader takes JSON and CSV, from VIA's versions 1 and 2.
 """
 
 import csv
@@ -13,12 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from mrcnn.datasets import regions as polygons
 from mrcnn.datasets.file_search import split_named
-from mrcnn.datasets.formats.base import Document, Format, Rank
+from mrcnn.datasets.formats.base import AnnotationFile, Format, Priority
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.records import Annotations, Instance, Listing, Photo, argument, as_text, blaming
-from mrcnn.datasets.regions import Outline
+from mrcnn.datasets.records import Annotations, Instance, Listing, Photo, argument, as_text, errors_naming
+from mrcnn.datasets.regions import Outline, ellipse, rectangle
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import Writer, json_text, write_text
 from mrcnn.io import limits
@@ -26,30 +25,32 @@ from mrcnn.io.text import parse_json, read_text
 
 _ARGUMENT = argument("class_attribute")
 _SHAPE_COLUMN = "region_shape_attributes"
-# What VIA's demo project, from which many people start, fills in on every region.
+# VIA's demo project, from which many people start, fills in these values on every region.
 _STOCK = {"name": {"not_defined"}, "type": {"unknown"}, "image_quality": {"good", "frontal", "good_illumination"}}
+
+_PROJECT, _ATTRIBUTE = "via_project.json", "class"
 
 
 class Via(Format):
-    name, title, noun, rank = "via", "VIA", "region", Rank.COMMON
+    name, title, noun, priority = "via", "VIA", "region", Priority.COMMON
     suffixes = (".json", ".csv")
     options_used = ("class_attribute",)
     listing = Listing.PROJECT
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         if document.suffix == ".csv":
             return _SHAPE_COLUMN.encode() in document.start[:8192].lower()
         return bool(_records(document.json))
 
-    def read(self, document: Document) -> None:
-        """Each label is a dict of the region's filled attributes, until `name_classes` chooses one."""
+    def read(self, document: AnnotationFile) -> None:
+        """Read one file. Each label is a dict of the region's attributes, until `name_classes` chooses one of them."""
         file, result = document.file, self.annotations(document.file)
         result.is_original = True
         records: dict[str, Any] = {}
-        with result.surviving(file):
+        with result.collecting_errors(file):
             records = _read_csv(file) if document.suffix == ".csv" else _records(document.json)
         for key, record in records.items():
-            with result.surviving(file):
+            with result.collecting_errors(file):
                 result.photos += [_photo(key, record)] if record else []
         self.found.append((split_named(file.stem), result))
 
@@ -58,7 +59,7 @@ class Via(Format):
 
 
 def _read_csv(file: Path) -> dict[str, Any]:
-    """Return the document that the same annotations would be as JSON."""
+    """Return the records that the same annotations would have as JSON."""
     text = read_text(file)
     # A spreadsheet may have added lines above the header, and changed the delimiter.
     column = max(text[:8192].lower().find(_SHAPE_COLUMN), 0)
@@ -67,7 +68,7 @@ def _read_csv(file: Path) -> dict[str, Any]:
     delimiter = max(",;\t|", key=text[start:column].count)
     rows = csv.reader(io.StringIO(text[start:], newline=""), delimiter=delimiter, skipinitialspace=True)
     header, records = [name.strip(" #").lower() for name in next(rows)], dict[str, Any]()
-    with blaming(file):
+    with errors_naming(file):
         try:
             for values in rows:
                 row = dict(zip(header, map(str.strip, values), strict=False))
@@ -151,12 +152,12 @@ def _outline(where: str, shape: dict[str, Any]) -> np.ndarray | None:
             raise ValueError(f"{where} should have as many x as y values, but has {len(xs)} and {len(ys)}")
         return np.column_stack([xs, ys])
     if kind == "rect":
-        return polygons.rectangle(*map(numbers, ("x", "y", "width", "height")))
+        return rectangle(*map(numbers, ("x", "y", "width", "height")))
     if kind == "circle":
-        return polygons.ellipse(*map(numbers, ("cx", "cy", "r", "r")))
+        return ellipse(*map(numbers, ("cx", "cy", "r", "r")))
     if kind == "ellipse":
         angle = 0.0 if shape.get("theta") is None else numbers("theta")
-        return polygons.ellipse(numbers("cx"), numbers("cy"), numbers("rx"), numbers("ry"), angle)
+        return ellipse(numbers("cx"), numbers("cy"), numbers("rx"), numbers("ry"), angle)
     if kind == "point":
         return None
     raise ValueError(f"{where} should be a polygon, polyline, rect, circle or ellipse, but is {shape.get('name')!r}")
@@ -210,9 +211,6 @@ def _choose_attribute(root: Path, files: Sequence[Annotations], asked: str | Non
         f"No region in {root} has a value for {asked!r}. The attributes filled in are: {choices or 'none'}. "
         f'Give {_ARGUMENT} one of them, or "" for a single class.'
     )
-
-
-_PROJECT, _ATTRIBUTE = "via_project.json", "class"
 
 
 class ViaWriter(Writer):

@@ -1,6 +1,6 @@
-"""Pascal VOC: an XML file for each photo, pictures of its objects and their classes, or both.
+"""Pascal VOC, as VOC, CVAT and LabelMe write it.
 
-Pascal VOC's SegmentationObject/ and SegmentationClass/, as VOC, CVAT and LabelMe write them.
+A dataset has an XML file for each photo, pictures in SegmentationObject/ and SegmentationClass/, or both.
 """
 
 import re
@@ -22,20 +22,36 @@ from mrcnn.datasets.file_search import (
     split_named,
     with_suffix,
 )
-from mrcnn.datasets.formats.base import Document, Format, Rank, subsets_joining_train
-from mrcnn.datasets.formats.label_pictures import BACKGROUND, objects_in, read_labels
+from mrcnn.datasets.formats.base import AnnotationFile, Format, Priority, subsets_joining_train
+from mrcnn.datasets.formats.label_pictures import BACKGROUND_NAME, VOID, objects_in, read_labels
 from mrcnn.datasets.mask_pixels import read_mask
-from mrcnn.datasets.records import Annotations, Found, Instance, Listing, Photo, as_text, coordinates, stated_size
+from mrcnn.datasets.records import (
+    Annotations,
+    Instance,
+    Listing,
+    Photo,
+    SplitAnnotations,
+    as_text,
+    coordinates,
+    stated_size,
+)
 from mrcnn.datasets.regions import Box, Outline, Regions, at_full_size
 from mrcnn.io.text import read_text
 from mrcnn.structures.boxes import compute_overlaps
 
 _LABELMAP_LINE = re.compile(r"(.+?):\s*(?:(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3}))?\s*(:|$)")
-_VOID = 255
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_LABELME_TAGS = ("imagesize", "object/segm", "object/deleted", "source/sourceAnnotation")
+# CVAT writes its boxes only to the XML and its masks only to the pictures, so a mere overlap means nothing there.
+_SAME_OBJECT_IN_CVAT = 0.8  # IoU of the boxes
 
 
 def _palette_colour(index: int) -> int:
-    """VOC deals an index's bits to red, green and blue in turn, from their highest bit down."""
+    """Return VOC's colour for an index, as 0xRRGGBB.
+
+    The index's bits go to red, green and blue in turn, and fill each channel from its highest bit down.
+    """
     return sum((index >> bit & 1) << (23 - 8 * (bit % 3) - bit // 3) for bit in range(8))
 
 
@@ -43,7 +59,7 @@ _INDEX_OF_COLOUR = {_palette_colour(index): index for index in range(256)}
 
 
 def key_of(file: Path, folder: Path) -> str:
-    """What a photo's files have in common: their path below their own folder, without the suffix."""
+    """Return the key that a photo's files share: their path below their own folder, without the suffix."""
     return fold("/".join([*file.parts[len(folder.parts) : -1], file.stem]))
 
 
@@ -57,7 +73,8 @@ class Segmentations:
     def __init__(self, root: Path) -> None:
         self._by_colour: dict[int, str] = {}
         self.labelmap = child(root, "labelmap.txt")
-        self.from_cvat = bool(self.labelmap and b"color_rgb" in Document(self.labelmap).start)  # its heading
+        # CVAT writes this word in the heading.
+        self.from_cvat = bool(self.labelmap and b"color_rgb" in AnnotationFile(self.labelmap).start)
         objects, classes = (self._files_in(child(root, x)) for x in ("SegmentationObject", "SegmentationClass"))
         self.files = {key: (objects.get(key), classes.get(key)) for key in objects | classes}
         self._root = root
@@ -67,7 +84,7 @@ class Segmentations:
         """The declared classes by index, the background included."""
         names = self._read_labelmap(self.labelmap) if self.labelmap else names_listed_in(self._root)
         names = [name for name in names if name != "__ignore__"]
-        has_background = self.labelmap or not names or BACKGROUND.fullmatch(names[0])
+        has_background = self.labelmap or not names or BACKGROUND_NAME.fullmatch(names[0])
         return dict(enumerate(names, 0 if has_background else 1))
 
     @staticmethod
@@ -75,7 +92,7 @@ class Segmentations:
         return {key_of(file, folder): file for file in files_under(folder, *IMAGE_SUFFIXES)} if folder else {}
 
     def _read_labelmap(self, file: Path) -> list[str]:
-        """CVAT's lines of name:red,green,blue:parts:actions."""
+        """Return the class names in CVAT's labelmap, whose lines are name:red,green,blue:parts:actions."""
         names = []
         for number, line in enumerate(map(str.strip, read_text(file).splitlines()), 1):
             if line and not line.startswith("#"):
@@ -89,28 +106,28 @@ class Segmentations:
         return names
 
     def read(self, key: str, with_classes: bool) -> tuple[list[Instance], tuple[int, int]]:
-        """The objects, with a class where the pictures give one, and the pictures' height and width."""
+        """Return a photo's objects, each with its class if the pictures give one, and the pictures' (height, width)."""
         object_file, class_file = self.files[key]
         classes, names = self._read_classes(class_file) if class_file and with_classes else (None, {})
         if object_file:
             labels = read_labels(object_file)
             # The colour of VOC's borders is also that of CVAT's 255th object.
-            if not (labels == _palette_colour(_VOID - 1)).any():
-                labels = np.where(labels == _palette_colour(_VOID), 0, labels)
+            if not (labels == _palette_colour(VOID - 1)).any():
+                labels = np.where(labels == _palette_colour(VOID), 0, labels)
         else:
             labels = measure.label(classes, connectivity=2)
         if classes is not None and classes.shape != labels.shape:
             raise ValueError(f"{object_file} and {class_file} differ in size. Export them again.")
         instances = []
         for value, runs in objects_in(labels).items():
-            # By the commonest class at the starts of its runs, as the two pictures' borders can differ.
+            # An object takes the commonest class at the starts of its runs, as the two pictures' borders can differ.
             at_starts = np.zeros(0, int) if classes is None else classes.flat[runs.known[::2]]
             found, counts = np.unique(np.trim_zeros(np.sort(at_starts)), return_counts=True)
             instances.append(Instance(value, names[found[counts.argmax()]] if found.size else None, [runs]))
         return instances, (labels.shape[0], labels.shape[1])
 
     def _read_classes(self, file: Path) -> tuple[np.ndarray, dict[int, str]]:
-        """int [H, W] that is 0 outside the objects, and the class name of each other value."""
+        """Return int [H, W] that is 0 outside the objects, and the class name of each other value."""
         declared, values, (pixels, palette) = self.names, read_labels(file), read_mask(file)
         # Every value starts a run, and there are far fewer runs than pixels.
         starts = np.flatnonzero(np.append(True, values.ravel()[1:] != values.ravel()[:-1]))
@@ -125,25 +142,19 @@ class Segmentations:
             by_colour = self._by_colour.get(colour)
             is_unclear = index is None or (by_colour == "" and palette is None)
             name = by_colour or (None if is_unclear else declared.get(index or 0))
-            if name is None and index != _VOID and colour:
+            if name is None and index != VOID and colour:
                 if declared:
                     shown = f"value {value}" if index == value else f"colour #{colour:06x}"
                     raise ValueError(f"{file} has the {shown}, of no class or of two. Correct the list of classes.")
                 name = str(index) if index is not None else f"#{colour:06x}"
-            if name and value and not (BACKGROUND.fullmatch(name) and name == declared.get(0)):
+            if name and value and not (BACKGROUND_NAME.fullmatch(name) and name == declared.get(0)):
                 names[value] = name
         others = [value for value in distinct.tolist() if value and value not in names]
         return np.where(np.isin(values, others), 0, values) if others else values, names
 
 
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_LABELME_TAGS = ("imagesize", "object/segm", "object/deleted", "source/sourceAnnotation")
-# CVAT writes its boxes only to the XML and its masks only to the pictures, so a mere overlap means nothing there.
-_SAME_OBJECT_IN_CVAT = 0.8  # IoU of the boxes
-
-
 class Voc(Format):
-    name, title, rank = "voc", "Pascal VOC", Rank.COMMON
+    name, title, priority = "voc", "Pascal VOC", Priority.COMMON
     suffixes = (".xml",)
 
     @cached_property
@@ -152,25 +163,25 @@ class Voc(Format):
 
     @cached_property
     def _photos(self) -> dict[str, Photo | None]:
-        """By `key_of`. None where the file is malformed."""
+        """The photos by `key_of`. The value is None where the file is malformed."""
         return {}
 
     @cached_property
     def _whole(self) -> Annotations:
-        """Collects the problems of all splits."""
+        """The Annotations that collect the problems of all splits."""
         return self.annotations()
 
-    def recognises(self, document: Document) -> bool:
+    def recognises(self, document: AnnotationFile) -> bool:
         return document.xml.tag == "annotation" and not is_labelme(document.xml)
 
-    def read(self, document: Document) -> None:
+    def read(self, document: AnnotationFile) -> None:
         self._read_xml(document, key_of(document.file, document.file.parent))
 
-    def _read_xml(self, document: Document, key: str) -> None:
+    def _read_xml(self, document: AnnotationFile, key: str) -> None:
         self._photos[key] = None
-        with self._whole.surviving(document.file):
+        with self._whole.collecting_errors(document.file):
             root, written = document.xml, (document.xml.findtext("filename") or "").strip()
-            # Files get renamed, and the name inside stays.
+            # The name inside is outdated if the files were renamed.
             name = written if fold(Path(written.replace("\\", "/")).stem) == fold(document.file.stem) else None
             name = name or document.file.stem
             size = stated_size(root.findtext("size/height"), root.findtext("size/width"), name)
@@ -179,8 +190,8 @@ class Voc(Format):
                 instance.difficult = (entry.findtext("difficult") or "").strip().lower() in ("1", "true")
             self._photos[key] = Photo(name, objects, size)
 
-    def read_layout(self) -> Found:
-        """Masks without XML, or with XML in subfolders."""
+    def read_layout(self) -> SplitAnnotations:
+        """Read a dataset that has masks without XML, or has its XML in subfolders."""
         if child(self.root, "SegmentationObject", "SegmentationClass") is None or not self._masks.files:
             return []
         self._read_remaining_xml()
@@ -193,15 +204,15 @@ class Voc(Format):
                     file.parent != folder or self.source != folder
                 ):
                     self._whole.files.add(file)
-                    self._read_xml(Document(file), key)
+                    self._read_xml(AnnotationFile(file), key)
 
-    def finish(self) -> Found:
+    def finish(self) -> SplitAnnotations:
         # CVAT keeps the folders in which the photos were.
         if self._photos and self._masks.from_cvat and self.source == child(self.root, "Annotations"):
             self._read_remaining_xml()
         return self._by_split(with_unlisted_masks=self.source.is_dir()) if self._photos else []
 
-    def _by_split(self, with_unlisted_masks: bool) -> Found:
+    def _by_split(self, with_unlisted_masks: bool) -> SplitAnnotations:
         # Outside CVAT, the XML is the list of photos, and pictures without one are leftovers.
         with_unlisted_masks &= self._masks.from_cvat or not self._photos
         for key, files in self._masks.files.items():
@@ -211,7 +222,7 @@ class Voc(Format):
         listed: dict[str | None, dict[str, None]] = {}
         if self.source.is_dir():
             listed = self._cvat_splits() if self._masks.from_cvat else _listed_splits(self.root)
-        found: Found = []
+        found: SplitAnnotations = []
         for split, keys in ({**listed} or {None: dict.fromkeys(self._photos)}).items():
             result = self.annotations()
             # Lists of the splits leave photos out on purpose, but CVAT's have every photo of its task.
@@ -232,7 +243,11 @@ class Voc(Format):
         return found
 
     def _cvat_splits(self) -> dict[str | None, dict[str, None]]:
-        """Segmentation/ omits the photos that have only boxes, and a subset can have any name."""
+        """Return the photos of each split in CVAT's export.
+
+        Both Main/ and Segmentation/ are read, since the second omits photos that have only boxes. A subset can have any
+        name.
+        """
         subsets, sets = defaultdict[str, dict[str, None]](dict), child(self.root, "ImageSets")
         has_xml = child(self.root, "Annotations") is not None
         for task in filter(None, (sets and child(sets, name) for name in ("Main", "Segmentation"))):
@@ -255,12 +270,12 @@ class Voc(Format):
         return listed if named else {}
 
     def _add_masks(self, key: str, file: Path) -> None:
-        # Then the pictures' classes are needed for any object, and an error in them is one in the labels.
+        # In these cases the objects get their classes from the picture of classes, so a fault in it is an error.
         needs_classes = self._masks.from_cvat or key not in self._photos
         if (photo := self._photos.setdefault(key, Photo(key, []))) is None:
             return
         try:
-            with self._whole.surviving(file):
+            with self._whole.collecting_errors(file):
                 masks, size = self._masks.read(key, needs_classes)
                 if size != (photo.size or size):
                     raise ValueError(f"its height and width are {size}, but those in the XML are {photo.size}")
@@ -279,7 +294,7 @@ class Voc(Format):
             self._whole.report("unreadable", file, str(error))
 
     def _class_names_of_masks(self, key: str) -> dict[int, str | None]:
-        """By their values, as far as the pictures and the list of classes allow."""
+        """Return the class of each mask by its value, as far as the pictures and the list of classes tell."""
         try:
             return {x.number: x.label for x in self._masks.read(key, True)[0]} if self._masks.names else {}
         except (OSError, ValueError):
@@ -287,12 +302,12 @@ class Voc(Format):
 
 
 def is_labelme(root: ElementTree.Element) -> bool:
-    """Whether an <annotation> is LabelMe's. Converters to VOC keep some of its tags, and add boxes."""
+    """Return whether an <annotation> is LabelMe's. Converters to VOC keep some of its tags, and add boxes."""
     return root.find("object/bndbox") is None and any(root.find(tag) is not None for tag in _LABELME_TAGS)
 
 
 def _listed_splits(root: Path) -> dict[str | None, dict[str, None]]:
-    """The photos that ImageSets/ lists for each split. The segmentation task's lists come first."""
+    """Return the photos that ImageSets/ lists for each split. The segmentation task's lists are preferred."""
     sets = child(root, "ImageSets")
     folder = sets and (child(sets, "Segmentation", "Main") or sets)
     if folder is None or not folder.is_dir():

@@ -1,6 +1,6 @@
-"""YOLO's text files, one for each photo. A line is an object: its class, then a polygon, or a box and points.
+"""Reading and writing Ultralytics' YOLO layout, which has a text file for each photo, and data.yaml.
 
-Ultralytics' YOLO layout: a text file for each photo, and data.yaml.
+Each line of a text file is an object: its class, and then a polygon, or a box and keypoints.
 """
 
 import os
@@ -25,10 +25,10 @@ from mrcnn.datasets.file_search import (
     subfolders,
     with_suffix,
 )
-from mrcnn.datasets.formats.base import Format, Rank
-from mrcnn.datasets.formats.yolo_description import Description, description_in, read_description
+from mrcnn.datasets.formats.base import Format, Priority
+from mrcnn.datasets.formats.yolo_description import DataYaml, description_in, read_description
 from mrcnn.datasets.formats.yolo_lines import LineReader
-from mrcnn.datasets.records import Annotations, Found, Listing, Photo
+from mrcnn.datasets.records import Annotations, Listing, Photo, SplitAnnotations
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject
 from mrcnn.datasets.writers.writer import Writer, write_text
 from mrcnn.io.images import read_header
@@ -39,17 +39,17 @@ _NOT_LABELS = ("classes", "labels", "class_names", "readme", "train", "val", "va
 
 
 class Yolo(Format):
-    name, title, noun, rank = "yolo", "YOLO", "line", Rank.COMMON
+    name, title, noun, priority = "yolo", "YOLO", "line", Priority.COMMON
 
-    def read_declared(self) -> Found:
+    def read_declared(self) -> SplitAnnotations:
         if self.source.is_dir():
             return _read_described(*described) if (described := description_in(self.source)) else []
         if self.source.suffix.lower() in (".yaml", ".yml") and (description := read_description(self.source)):
             return _read_described(self.source, description)
         return []
 
-    def read_layout(self) -> Found:
-        """Text files in a folder beside images/, or beside each photo."""
+    def read_layout(self) -> SplitAnnotations:
+        """Read text files that lie in a folder beside images/, or beside each photo."""
         folder = self.source
         if (image_folder := child(folder, "images")) is None or not holds_images(image_folder):
             entries = contents(folder)
@@ -64,8 +64,8 @@ class Yolo(Format):
         return [(split, _read_folder(folder, images)) for split, images in splits.items()]
 
 
-def _read_described(file: Path, description: Description) -> Found:
-    """The splits that a YAML file lists, and those beside them that it forgets."""
+def _read_described(file: Path, description: DataYaml) -> SplitAnnotations:
+    """Read the splits that a YAML file lists, and any split's folder beside them that it omits."""
     splits: dict[str | None, Annotations] = {}
     for split in ("train", "val", "test"):
         written = description.splits.get(split, [])
@@ -83,7 +83,7 @@ def _read_described(file: Path, description: Description) -> Found:
     return list(splits.items())
 
 
-def _add_unlisted_splits(file: Path, description: Description, splits: dict[str | None, Annotations]) -> None:
+def _add_unlisted_splits(file: Path, description: DataYaml, splits: dict[str | None, Annotations]) -> None:
     first = next(iter(splits.values()))
     listed = {str(photo.path) for each in splits.values() for photo in each.photos}
     listed |= {problem.file for each in splits.values() for problem in each.problems}
@@ -97,7 +97,7 @@ def _add_unlisted_splits(file: Path, description: Description, splits: dict[str 
             result = Annotations("yolo", file, file.parent, "line", classes=description.classes)
             if split not in {*splits, *description.splits} and files_under(_label_folder(found[0].parent), ".txt"):
                 _read_images(found, result, description)
-            # Labels that do not fit may be why it is not listed.
+            # A folder with malformed labels may have been omitted on purpose.
             if not result.photos or any(problem.kind == "malformed" for problem in result.problems):
                 first.report("unlisted", folder, f"all of {place}/, which {file.name} does not list")
                 continue
@@ -106,7 +106,10 @@ def _add_unlisted_splits(file: Path, description: Description, splits: dict[str 
 
 
 def _read_folder(source: Path, images: Sequence[Path]) -> Annotations:
-    """Images that no YAML file lists. The classes are the nearest that are named; above, only for a split's folder."""
+    """Read images that no YAML file lists, with the nearest list of classes.
+
+    The parent folder is searched for that list only if `source` is a split's folder.
+    """
     result = Annotations("yolo", source, source, "line")
     for folder in [source, child(source, "labels") or source] + ([source.parent] if split_named(source.name) else []):
         if described := description_in(folder):
@@ -115,17 +118,17 @@ def _read_folder(source: Path, images: Sequence[Path]) -> Annotations:
         if names := names_listed_in(folder):
             result.classes = dict(enumerate(names))
             break
-    return _read_images(images, result, Description())
+    return _read_images(images, result, DataYaml())
 
 
 def _locate(written: str, *folders: Path) -> Path | None:
-    """The longest ending of a path that exists in one of `folders`: the rest is from another computer."""
+    """Return the longest ending of a path that exists in one of `folders`. The rest comes from another computer."""
     if len(written) > _LONGEST_PATH:
         return None
     if os.path.isabs(written.strip()) and os.path.exists(written.strip()):
         return Path(written.strip())
     parts = [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".")]
-    # Not so short that it loses the split: train/images must not become images.
+    # The ending must keep the split's name: train/images must not become images.
     splits = [position for position, part in enumerate(parts) if split_named(part)]
     for start in range(splits[-1] + 1 if splits else len(parts) or 1):
         for folder in folders:
@@ -165,7 +168,7 @@ def _label_folder(image_folder: Path) -> Path:
     return image_folder
 
 
-def _read_images(images: Sequence[Path], result: Annotations, description: Description) -> Annotations:
+def _read_images(images: Sequence[Path], result: Annotations, description: DataYaml) -> Annotations:
     result.listing = Listing.FILE_EACH
     try:
         result.keypoint_layout = description.keypoint_layout()
@@ -185,10 +188,10 @@ def _read_images(images: Sequence[Path], result: Annotations, description: Descr
         result.photos.append(photo)
         if file:
             used.add(file)
-            with result.surviving(file):
+            with result.collecting_errors(file):
                 lines.read(file, photo)
     for folder, files in sorted(folders.items()):
-        # A folder can be shared between splits, so only labels whose image is nowhere are missed.
+        # Splits can share a folder, so a label file is reported only if its image is nowhere in the folder.
         stems = {fold(image.stem) for image in with_suffix(contents(folder), *IMAGE_SUFFIXES)}
         for file in files:
             if file not in used and fold(file.stem) not in stems and _is_label(file):
@@ -202,7 +205,7 @@ def _is_label(file: Path) -> bool:
 
 
 class YoloWriter(Writer):
-    """Data of boxes alone is written for the detect or the pose task, and any other for the segment task."""
+    """Writes data that has only boxes for the detect or the pose task, and any other data for the segment task."""
 
     def start(self) -> None:
         self.holds_keypoints = self.boxes_alone

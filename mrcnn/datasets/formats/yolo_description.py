@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from mrcnn.datasets.file_search import contents, split_named, with_suffix
-from mrcnn.datasets.records import as_text, blaming
+from mrcnn.datasets.records import as_text, errors_naming
 from mrcnn.io import limits
 from mrcnn.io.text import read_text
 from mrcnn.keypoint_layout import COCO_PERSON, KeypointLayout, make_layout, pairs_by_side
@@ -18,13 +18,16 @@ _NOTHING = ("", "~", "null", "Null", "NULL", "false", "False")
 
 
 @dataclass
-class Description:
-    """`splits` has the paths of each as they are written, and `doubts` what to tell the user."""
+class DataYaml:
+    """The contents of data.yaml.
+
+    `splits` has each split's paths as they are written, and `doubts` has notes for the user.
+    """
 
     classes: dict[int, str] = field(default_factory=dict)
     splits: dict[str, list[str]] = field(default_factory=dict)
     root: str = ""
-    point_shape: list[int] | None = None  # -1 for what is no number
+    point_shape: list[int] | None = None  # kpt_shape, with -1 for an entry that is no number
     flip_order: Value = ""
     point_names: Value = ""
     doubts: list[str] = field(default_factory=list)
@@ -40,7 +43,7 @@ class Description:
                 raise ValueError(f"flip_idx should have each number from 0 to {count - 1} once, not {_short(order)}")
             places = enumerate(int(str(each)) for each in order)
             pairs = tuple(sorted({(min(i, x), max(i, x)) for i, x in places if i != x}))
-        # They are listed by class, and mean something only if all classes agree.
+        # Keypoint names are listed for each class, and are used only if all classes agree.
         lists = list(self.point_names.values()) if isinstance(self.point_names, dict) else [self.point_names]
         agreed = lists and isinstance(lists[0], list) and all(each == lists[0] for each in lists)
         names = list(dict.fromkeys(map(as_text, lists[0]))) if agreed else []
@@ -50,7 +53,7 @@ class Description:
         return make_layout(count, names if len(names) == count else None, pairs or pairs_by_side(names) or pairs)
 
 
-def description_in(folder: Path) -> tuple[Path, Description] | None:
+def description_in(folder: Path) -> tuple[Path, DataYaml] | None:
     files = [file for file in with_suffix(contents(folder), ".yaml", ".yml") if file.is_file()]
     found = [(file, description) for file in files if (description := read_description(file))]
     if any(other != found[0][1] for _, other in found):
@@ -58,20 +61,20 @@ def description_in(folder: Path) -> tuple[Path, Description] | None:
     return found[0] if found else None
 
 
-def read_description(file: Path) -> Description | None:
-    """None if the file describes something else."""
+def read_description(file: Path) -> DataYaml | None:
+    """Read a dataset's YAML file. Return None if the file describes something else."""
     text = read_text(file)
     if not re.search(r"\b(names|nc)\W*:", text):
         return None
     try:
         reader, node = _TextReader(len(text)), yaml.compose(text, yaml.SafeLoader)
-        with blaming(file):
+        with errors_naming(file):
             document = reader.read(node, "") if node else None
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{file} is not valid YAML: {' '.join(str(error).split())[:400]}. Correct it.") from None
     if not isinstance(document, dict) or not {"names", "nc"} & set(document):
         return None
-    with blaming(file):
+    with errors_naming(file):
         return _described({key: value for key, value in document.items() if value not in _NOTHING}, reader.doubts)
 
 
@@ -109,8 +112,8 @@ class _TextReader:
         return mapping
 
 
-def _described(document: dict[str, Value], doubts: list[str]) -> Description:
-    result = Description(_class_names(document.get("names", [])), doubts=doubts)
+def _described(document: dict[str, Value], doubts: list[str]) -> DataYaml:
+    result = DataYaml(_class_names(document.get("names", [])), doubts=doubts)
     if not isinstance(root := document.get("path", ""), str):
         raise ValueError(f'"path" should be a folder, not {_short(root)}')
     for key, value in document.items():

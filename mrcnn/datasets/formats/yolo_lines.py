@@ -31,11 +31,11 @@ class LineReader:
         self._scores = 0
 
     def read(self, file: Path, photo: Photo) -> None:
-        """Raises ValueError, with the number of the line, if one is malformed."""
+        """Add a file's objects to `photo`. A malformed line raises a ValueError that gives its number."""
         lines = {n: fields for n, line in enumerate(read_text(file).splitlines(), 1) if (fields := line.split())}
         if self._has_tracks:
             lines = {number: fields[:-1] for number, fields in lines.items()}
-        # One line of an odd length among others has lost a value, and has not gained a score.
+        # A single line of an odd length has lost a value. Only if all lines have one more is that value a score.
         has_scores = all(map(self._ends_in_score, lines.values()))
         for number, fields in lines.items():
             score = float(fields.pop()) if has_scores else None
@@ -123,7 +123,10 @@ def _number(text: str) -> float:
 
 
 def _end_in_tracks(files: Iterable[Path]) -> bool:
-    """Whether every line ends in a whole number from 1 that is no coordinate. The first file usually settles it."""
+    """Return whether every line ends in a whole number from 1 that is no coordinate.
+
+    The first file usually settles it.
+    """
     endings = list[int]()
     for file in files:
         try:

@@ -1,4 +1,4 @@
-"""Dividing images between training and validation, so that a score is of unseen images and of people's labels."""
+"""Dividing images between training and validation, so that scores come from unseen images that people labelled."""
 
 import dataclasses
 import itertools
@@ -25,7 +25,7 @@ NO_TRUTH = (
 
 
 @dataclasses.dataclass
-class Sides:
+class TrainValSplit:
     """The image ids for training and for validation, in ascending order.
 
     Attributes:
@@ -39,34 +39,34 @@ class Sides:
     obstacle: str = ""
 
 
-def divide(dataset: Dataset, keep_all: bool = False) -> Sides:
+def divide(dataset: Dataset, keep_all: bool = False) -> TrainValSplit:
     """Hold out about a fifth of the images, in whole groups. See docs/splits.md for the rules.
 
-    A model's unchanged outlines are never held out. Those in a held-out group would leak it into training, so they
-    are on neither side. With `keep_all`, such a group trains instead.
+    Images that still have a model's unchanged outlines never validate. If their group is held out they do not train
+    either, since that would leak the group into training. With `keep_all`, such a whole group trains instead.
     """
     every = range(len(dataset.image_info))
     if len(every) < 2:
-        return Sides(list(every), [], obstacle=_too_few(dataset))
+        return TrainValSplit(list(every), [], obstacle=_too_few(dataset))
     predicted, classes = unchanged_predictions(dataset, every), _class_reader(dataset)
 
     def is_eligible(group: Group) -> bool:
         return predicted.isdisjoint(group.image_ids) if keep_all else not predicted.issuperset(group.image_ids)
 
-    groups = sorted(find_groups(dataset), key=lambda group: group.lot)
+    groups = sorted(find_groups(dataset), key=lambda group: group.split_hash)
     eligible = list(filter(is_eligible, groups))
-    chosen = _leaving_enough([group for group in eligible if group.lot < 1 / ONE_IN], len(every))
+    chosen = _leaving_enough([group for group in eligible if group.split_hash < 1 / ONE_IN], len(every))
     held = _leaving_every_class(chosen, dataset, classes)
     notes = []
     if not held:
         if len(groups) == 1 and not groups[0].is_sequence and eligible:
             if name_of(dataset.image_info[0]).is_augmented:
-                return Sides(list(every), [], obstacle=_too_few(dataset))
+                return TrainValSplit(list(every), [], obstacle=_too_few(dataset))
             notes.append("All the images are the same picture, so the scores say nothing of other pictures.")
         candidates = list(filter(is_eligible, _candidates(eligible, len(every))))
         if not candidates:
             obstacle = NO_TRUTH.format(len(predicted)) if predicted else _too_few(dataset)
-            return Sides(list(every), [], obstacle=obstacle)
+            return TrainValSplit(list(every), [], obstacle=obstacle)
         held, untaught = _first_to_spare(candidates, len(every), classes)
         if untaught:
             notes.append(
@@ -74,7 +74,7 @@ def divide(dataset: Dataset, keep_all: bool = False) -> Sides:
                 f"{some([dataset.class_names[x] for x in sorted(untaught)])}. Label more images of each class."
             )
     notes += _note_on_neither(dataset, held & predicted)
-    return Sides([x for x in every if x not in held], sorted(held - predicted), notes)
+    return TrainValSplit([x for x in every if x not in held], sorted(held - predicted), notes)
 
 
 def _too_few(dataset: Dataset) -> str:
@@ -85,7 +85,10 @@ def _too_few(dataset: Dataset) -> str:
 
 
 def _leaving_enough(chosen: list[Group], total: int) -> list[Group]:
-    """Give back the longest sequences while they make validation the larger side, and all if nothing would train."""
+    """Return `chosen` less its longest sequences, which are dropped while it holds over half of the images.
+
+    The result is empty if no image would be left to train.
+    """
     count = sum(len(group.image_ids) for group in chosen)
     given_back = set[int]()
     for group in sorted((x for x in chosen if x.is_sequence), key=lambda x: -len(x.image_ids)):
@@ -110,7 +113,7 @@ def _leaving_every_class(chosen: Sequence[Group], dataset: Dataset, classes: Cal
 
 
 def _candidates(groups: Sequence[Group], total: int) -> Iterator[Group]:
-    """Yield what could be held out if no lot is low enough, the best first. Parts of a sequence come last."""
+    """Yield the groups to hold out when no group's hash chose it, the best first. Parts of a sequence come last."""
     small = [group for group in groups if 2 * len(group.image_ids) <= total]
     # A stretch of only a few frames lies right beside the frames that train.
     yield from sorted(small, key=lambda group: group.is_sequence and 2 * ONE_IN * len(group.image_ids) < total)
@@ -152,14 +155,15 @@ def _class_reader(dataset: Dataset) -> Callable[[int], set[int]]:
     return classes if len(dataset.class_info) > 1 else lambda image_id: set()
 
 
-def keep_apart(dataset: Dataset, training_count: int, keep_all: bool = False) -> Sides:
+def keep_apart(dataset: Dataset, training_count: int, keep_all: bool = False) -> TrainValSplit:
     """Correct a split that came with the data. The first `training_count` images train, and the others validate.
 
-    Validation images move to training if they are copies of training images or hold a model's unchanged outlines.
-    A video whose frames were dealt out at random is divided anew. So is all the data, if validation is emptied.
+    Validation images move to training if they are copies of training images or hold a model's unchanged outlines. A
+    video whose frames were split at random is divided anew. If no validation image is left, all the data is divided
+    anew.
     """
     infos, every = dataset.image_info, range(len(dataset.image_info))
-    given = Sides(list(every[:training_count]), list(every[training_count:]))
+    given = TrainValSplit(list(every[:training_count]), list(every[training_count:]))
     predicted = unchanged_predictions(dataset, every)
     val, notes = set(given.val), list[str]()
     if shuffled := _shuffled_frames(dataset, training_count):
@@ -177,26 +181,27 @@ def keep_apart(dataset: Dataset, training_count: int, keep_all: bool = False) ->
         val -= leaked
         notes.append(_note_on_moved(dataset, leaked, "are copies of training images"))
     notes += _note_on_neither(dataset, neither)
-    # A description may name one folder for both sides, and its images should train only once.
+    # A data.yaml may name one folder for both splits, and its images should train only once.
     files = {(x["path"], x["id"]) for x in infos[:training_count] if file_of(x)} if leaked or moved else set()
     neither |= {
         x for x in given.val if x not in val and file_of(infos[x]) and (infos[x]["path"], infos[x]["id"]) in files
     }
     train = [x for x in every if x not in val and x not in neither]
     if val:
-        return Sides(train, sorted(val), notes)
+        return TrainValSplit(train, sorted(val), notes)
     anew = divide(pool := with_images(dataset, [infos[x] for x in train]), keep_all)
     if not predicted and anew.notes and len(find_groups(pool)) == 1:
         return dataclasses.replace(given, notes=anew.notes)
     notes.append("No validation image was left, so about a fifth of all the images are held out.")
     sides = ([train[x] for x in side] for side in (anew.train, anew.val))
-    return Sides(next(sides), next(sides), notes + anew.notes if anew.val else [], anew.obstacle)
+    return TrainValSplit(next(sides), next(sides), notes + anew.notes if anew.val else [], anew.obstacle)
 
 
 def leaks(dataset: Dataset, held: Collection[int], harmless: Collection[int] = ()) -> tuple[set[int], set[int]]:
-    """Return the ids in `held` that have a copy outside it, and then the `harmless` copies of those that have no other.
+    """Return the ids in `held` that have a copy outside `held`, and the ids of the copies that must not train.
 
-    The caller keeps the harmless copies out of training, so they do not count against a held-out image.
+    A copy in `harmless` does not make a held-out image leaked. It goes into the second set instead, and the caller
+    keeps that set out of training.
     """
     names = list(map(name_of, dataset.image_info))
     sets = copies(dataset, names, among=lambda ids: any(x in held for x in ids))
@@ -218,7 +223,7 @@ def _shuffled_frames(dataset: Dataset, training_count: int) -> list[int]:
     """Return the frames of each video in which most validation frames have a training frame next to them."""
     names, found = list(map(name_of, dataset.image_info)), list[int]()
     for series in numbered_series(names, range(len(names)), by_folder=False):
-        # Roboflow deals out whatever is uploaded at random. Other numbered photos were divided on purpose.
+        # Roboflow splits whatever is uploaded at random. Other numbered photos were divided on purpose.
         if not (series.is_named_as_video or names[series.frames[0].image_ids[0]].is_augmented):
             continue
         ids = [frame.image_ids[0] for frame in series.frames]

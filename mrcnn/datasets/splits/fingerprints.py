@@ -36,7 +36,8 @@ _LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".webp", ".avif")
 
 # These are distances between sketches. Those of unrelated images are about 1.4 apart.
 _FURTHEST_COPY, _FURTHEST_RESCALED, _FURTHEST_NAMESAKE = 0.25, 0.12, 0.6
-# JPEG changes a thumbnail by this many grey levels, divided by the side of the square that each of its pixels averages.
+# JPEG changes a thumbnail by about max(_JPEG_ERROR / s, _LEAST_JPEG_ERROR) grey levels, where each of the thumbnail's
+# pixels averages s x s pixels of the image.
 _JPEG_ERROR, _LEAST_JPEG_ERROR = 8.0, 0.4
 _CANDIDATES = 8
 
@@ -70,7 +71,7 @@ def seen_images(dataset: Dataset, stored_fingerprints: Iterable[str]) -> list[in
 
 
 def _record(dataset: Dataset, image_id: int, pixels: np.ndarray) -> np.ndarray:
-    """Return an array [1] of `_RECORD`."""
+    """Return an image's fingerprint as an array of one `_RECORD`."""
     info, small = dataset.image_info[image_id], thumbnail(pixels)
     name, record = name_of(info), np.zeros(1, _RECORD)
     is_lossy = (file_of(info) or "").lower().endswith(_LOSSY_SUFFIXES)
@@ -112,7 +113,7 @@ def _has_altered_copy(own: np.ndarray, stored: np.ndarray) -> np.ndarray:
 
 
 def _tolerance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The distance between the sketches of two records, up to which they are taken for one picture.
+    """Return the greatest distance between the sketches of two records at which they count as one picture.
 
     Images from a fixed camera differ only in a few small objects, so the tolerance is no wider than the conversion
     needs. Two lossless files of one size and depth have no tolerance: their digests would have been equal.
@@ -154,7 +155,7 @@ def _seen_namesakes(dataset: Dataset, records: dict[int, np.ndarray], stored: np
     doubtful = [image_id for family in families.values() if seen.isdisjoint(family) for image_id in family]
     alike = seen | {x for x, found in zip(doubtful, map_images(resembles, dataset, doubtful), strict=True) if found}
     confirmed = [family for family in families.values() if not alike.isdisjoint(family)]
-    # Where the pixels bear out a third of the shared names, the data has one origin, and the other names hold too.
+    # If the pixels confirm a third of the shared names, the data has one origin, and the other names count too.
     augmented.update(*(families.values() if 3 * len(confirmed) >= len(families) else confirmed))
     return augmented | rescaled
 
@@ -168,6 +169,6 @@ def _turned(small: np.ndarray) -> Iterable[np.ndarray]:
 
 
 def _nearest(first: np.ndarray, second: np.ndarray) -> float:
-    """The least distance between the sketches [N, L] and [M, L]. Those of blank images are near to nothing."""
+    """Return the least distance between the sketches [N, L] and [M, L]. The sketches of blank images are ignored."""
     first, second = (each[each.any(axis=1)].astype(float) for each in (first, second))
     return float(np.linalg.norm(first[:, None] - second, axis=2).min(initial=np.inf))

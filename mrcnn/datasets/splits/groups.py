@@ -1,8 +1,7 @@
-"""The groups of images that must lie on one side of a split, and the lot that each group draws for validation.
+"""The groups of images that must stay on one side of a split: copies of a photo, a stack's planes and a video's frames.
 
-A lot is a number from 0 to 1 that depends only on names. It therefore stays the same when other images are added.
-
-Finding the images of a dataset that are copies of one photo, while reading as little as possible.
+Each group has a *split hash* from 0 to 1, and is held out if that is less than 1 / ONE_IN. The hash depends only on
+names, so it stays the same when other images are added.
 """
 
 import hashlib
@@ -16,16 +15,23 @@ from typing import NamedTuple
 import numpy as np
 
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.splits.shots import Frame, Series, find_shots, split_at_number
+from mrcnn.datasets.splits.shots import NumberedFrame, Series, find_shots, split_at_number
 from mrcnn.datasets.splits.thumbnails import ImageName, file_of, map_images, name_of, parse_name
 
 _SAMPLE_BYTES, _CHUNK_BYTES = 2**12, 2**20
+
+ONE_IN = 5  # One group in this many is held out.
+
+_OPENING_FRAMES = 30  # This many first frames of a shot are one group, so a short clip is never cut.
+# The stretch that starts at frame n ends at (n + _STRETCH_OFFSET) * _STRETCH_GROWTH - _STRETCH_OFFSET.
+_STRETCH_OFFSET, _STRETCH_GROWTH = 100, 1.2
+_LARGEST_FRAME_NUMBER = 10**7  # Larger numbers are dates or times.
 
 
 def copies(dataset: Dataset, names: Sequence[ImageName], among: Callable[[list[int]], bool] = bool) -> list[list[int]]:
     """Return sets of image ids that show one photo: Roboflow's augmentations, and exact duplicates. Sets may overlap.
 
-    `among` tells whether a set of ids is of interest, which spares reading the files of the others.
+    `among` tells whether a set of ids is of interest. The files of the other sets are not read.
     """
     augmented = {name.stem for name in names if name.is_augmented}
     families = sets_by(lambda x: names[x].stem if names[x].stem in augmented else None, range(len(names)))
@@ -41,7 +47,11 @@ def sets_by(key: Callable[[int], Hashable], image_ids: Iterable[int]) -> list[li
 
 
 def _duplicates(dataset: Dataset, among: Callable[[list[int]], bool]) -> list[list[int]]:
-    """Files are compared by their sizes, then by a sample, and only then whole. Images without files, by pixels."""
+    """Return the sets of identical images, while reading as little as possible.
+
+    Files are compared by size, then by a sample of their bytes, and only then whole. Images without files are compared
+    by their pixels.
+    """
     infos = dataset.image_info
     files = ["" if getattr(info.get("photo"), "embedded", None) else file_of(info) or "" for info in infos]
     sizes = list(map(_size, files))
@@ -95,25 +105,17 @@ def _is_blank(pixels: np.ndarray) -> bool:
     return bool((pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all())
 
 
-ONE_IN = 5  # groups is held out
-
-_OPENING_FRAMES = 30  # of a shot are one group, so a short clip is never cut
-# The stretch that starts at frame n ends at (n + _STRETCH_OFFSET) * _STRETCH_GROWTH - _STRETCH_OFFSET.
-_STRETCH_OFFSET, _STRETCH_GROWTH = 100, 1.2
-_LARGEST_FRAME_NUMBER = 10**7  # Larger numbers are dates or times.
-
-
 class Group(NamedTuple):
     """Images that stay together.
 
     Attributes:
         image_ids: the images, in the order of time or depth if they are frames or planes.
-        lot: the group is held out if this is less than 1 / ONE_IN.
+        split_hash: the group is held out if this is less than 1 / ONE_IN.
         is_sequence: whether they are frames or planes, which can be cut apart if nothing else can be held out.
     """
 
     image_ids: list[int]
-    lot: float
+    split_hash: float
     is_sequence: bool
 
 
@@ -124,14 +126,15 @@ def find_groups(dataset: Dataset) -> list[Group]:
     infos = dataset.image_info
     names, every = list(map(name_of, infos)), range(len(infos))
     stems = _distinctive_stems(names)
-    # An image's claim is the lot that it proposes for its group. Of several claims the least, a sequence's, wins.
-    claims = [(1, len(stem), stem, _lot(stem)) for stem in stems]
+    # Each image proposes a split hash for its group, as the last item of its claim. The group's least claim wins, and a
+    # sequence's claim is less than any single image's.
+    claims = [(1, len(stem), stem, _split_hash(stem)) for stem in stems]
     order, sequences = list(every), []
     stacks = sets_by(lambda x: _stack_of(names[x], file_of(infos[x]), infos[x].get("photo")), every)
     for ids in stacks:
         ids.sort(key=lambda image_id: names[image_id].page or 0)
         stem = stems[ids[0]] if names[ids[0]].page is None else stems[ids[0]].rpartition("_")[0]
-        sequences.append((ids, stem, _lot(stem)))
+        sequences.append((ids, stem, _split_hash(stem)))
     shared = {names[ids[0]].stem for ids in sets_by(lambda x: names[x].stem, every) if _folder_count(names, ids) > 1}
     for shot in find_shots(dataset, names, sorted(set(every).difference(*stacks))):
         first = min((names[x] for x in shot.frames[0].image_ids), key=lambda name: name.stem)
@@ -139,9 +142,9 @@ def find_groups(dataset: Dataset) -> list[Group]:
         prefix = f"{_folder_name(first)}_" if first.stem in shared else ""
         sequences += _stretches(shot._replace(before=prefix + shot.before), prefix + first.stem)
     joined = DisjointSet(every)
-    for ids, stem, lot in sequences:
+    for ids, stem, split_hash in sequences:
         for place, image_id in enumerate(ids):
-            claims[image_id], order[image_id] = (0, len(stem), stem, lot), place
+            claims[image_id], order[image_id] = (0, len(stem), stem, split_hash), place
     for ids in [ids for ids, _, _ in sequences] + copies(dataset, names):
         for image_id in ids[1:]:
             joined.merge(ids[0], image_id)
@@ -152,7 +155,7 @@ def find_groups(dataset: Dataset) -> list[Group]:
 
 
 def _stack_of(name: ImageName, file: str | None, photo: object) -> str | None:
-    """Name the file that an image is a part of. A user's Dataset may cut several images from one file."""
+    """Return the name of the file that an image is a part of, or None. A user's Dataset may cut up one file."""
     if name.page is not None:
         return f"{name.folder}/{name.stem.rpartition('_')[0]}"
     return file if photo is None else None
@@ -167,39 +170,42 @@ def _folder_name(name: ImageName) -> str:
 
 
 def _distinctive_stems(names: Sequence[ImageName]) -> list[str]:
-    """Where folders tell images apart better than their files do, as in case_17/scan.png, the folder's name counts."""
+    """Return each image's stem, with its folder's name in front where that tells more, as in case_17/scan.png."""
     counts = Counter(stem for _, stem in {(name.folder, name.stem) for name in names})
     return [f"{_folder_name(x)}_{x.stem}" if counts[x.stem] > len(counts) else x.stem for x in names]
 
 
 def _stretches(shot: Series, first_stem: str) -> Iterator[tuple[list[int], str, float]]:
-    """Cut a shot into its opening and further stretches. Yield the image ids, a name and the lot of each.
+    """Cut a shot into its opening and further stretches. Yield the image ids, a name and the split hash of each.
 
     The stretches grow with the frame number, so they hold many frames whether each frame was kept or one in a hundred.
-    Their bounds do not depend on which frames there are. Every fifth one is held out.
+    Their bounds do not depend on which frames there are. Every fifth stretch is held out.
     """
     frames = shot.frames
-    yield [x for frame in frames[:_OPENING_FRAMES] for x in frame.image_ids], first_stem, _lot(first_stem)
+    yield [x for frame in frames[:_OPENING_FRAMES] for x in frame.image_ids], first_stem, _split_hash(first_stem)
     if frames[-1].number > _LARGEST_FRAME_NUMBER:
-        frames = [Frame(place, frame.image_ids) for place, frame in enumerate(frames)]
+        frames = [NumberedFrame(place, frame.image_ids) for place, frame in enumerate(frames)]
     stretches: dict[int, list[int]] = {}
     for number, image_ids in frames[_OPENING_FRAMES:]:
         stretches.setdefault(int(math.log(1 + number / _STRETCH_OFFSET, _STRETCH_GROWTH)), []).extend(image_ids)
     video = f"{shot.before}/{shot.after}"
     for index, image_ids in stretches.items():
-        yield image_ids, f"{video}/{index}", _turn(index, video, f"{video}/{index}")
+        yield image_ids, f"{video}/{index}", _hash_in_series(index, video, f"{video}/{index}")
 
 
-def _lot(stem: str) -> float:
-    """Of each five names that count up, such as img10 to img14, exactly one is held out. Small sets get their share."""
+def _split_hash(stem: str) -> float:
+    """Return the split hash of a name.
+
+    Of each five names that count up, such as img10 to img14, exactly one is held out, so small sets get their share.
+    """
     if (parts := split_at_number(stem)) is None:
         return _hashed(stem)
     before, number, after = parts
-    return _turn(number, f"{before}/{number // ONE_IN}/{after}", stem)
+    return _hash_in_series(number, f"{before}/{number // ONE_IN}/{after}", stem)
 
 
-def _turn(number: int, series: str, name: str) -> float:
-    """A lot that is low for every fifth number of a series. The series' name decides where that count starts."""
+def _hash_in_series(number: int, series: str, name: str) -> float:
+    """Return a split hash that is below 1 / ONE_IN for every fifth `number`. The hash of `series` decides which."""
     return ((number + int(_hashed(series) * ONE_IN)) % ONE_IN + _hashed(name)) / ONE_IN
 
 

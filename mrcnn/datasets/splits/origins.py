@@ -46,8 +46,8 @@ class Origin(msgspec.Struct, omit_defaults=True):
     """What is known of one image of an export.
 
     Attributes:
-        name: its name in the source, if its new one does not lead to the same side of a split.
-        drawn: its objects, if a model drew them and nobody had changed them.
+        name: the image's name in the source, if its new name could put it on another side of a split.
+        drawn: the image's objects, if a model drew them and nobody had changed them.
     """
 
     name: ImageName | None = None
@@ -89,9 +89,9 @@ def drawn_objects(dataset: AnnotatedDataset, image_id: int) -> list[DrawnObject]
 
 
 def add_origins(datasets: Iterable[Dataset]) -> None:
-    """Add "earlier_name" and "drawings" to each entry of `image_info` of which a record near its photo knows.
+    """Add "earlier_name" and "drawings" to each entry of `image_info` that a record near its photo describes.
 
-    An earlier release wrote no record, so the photos of its exports of detections get "is_untouched" instead.
+    Early releases wrote no record. The unedited photos in their exports of detections get "is_untouched" instead.
     """
     records_in = functools.cache(_records_in)
 
@@ -160,7 +160,7 @@ def _objects(dataset: AnnotatedDataset, image_id: int) -> list[tuple[str, Placed
 
 
 def _are_same(objects: Sequence[tuple[str, Placed]], classes: Sequence[str], drawing: _Drawing) -> bool:
-    """Whether the objects are those of the drawing, in any order."""
+    """Return whether the objects are those of the drawing, in any order."""
     if len(objects) != len(drawing.objects):
         return False
     by_corner: dict[tuple[int, int], list[DrawnObject]] = {}
@@ -180,7 +180,7 @@ def _are_same(objects: Sequence[tuple[str, Placed]], classes: Sequence[str], dra
 
 
 def _within_a_pixel(mask: Placed, drawn: DrawnObject) -> bool:
-    """Whether two outlines differ by no more than rounding their vertices would explain."""
+    """Return whether two outlines differ by no more than rounding their vertices would explain."""
     top, left, pixels = mask
     if max(abs(pixels.shape[0] - drawn.height), abs(pixels.shape[1] - drawn.width)) > 2:
         return False

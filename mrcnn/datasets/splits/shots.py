@@ -20,12 +20,13 @@ _NUMBER = re.compile(r"((?:19|20)\d\d(?:_?\d\d){2}[_t]?\d\d(?:_?\d\d){2}(?!\d)|\
 _VIDEO_WORD = re.compile(r"(frame|(^|_)(mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|mts))_?$")
 _LEAST_CORRELATION = 0.75
 _LARGEST_SHIFT = 4  # in a thumbnail's pixels, for a camera that moves
-# All of a series' first pairs of neighbours are compared. After those, one pair in so many is, until two look alike.
+# The first _FIRST_PAIRS pairs of neighbours in a series are all compared. After them, one pair in _PAIRS_PER_PROBE is
+# compared, and the pairs around it too if its images look alike.
 _FIRST_PAIRS, _PAIRS_PER_PROBE = 64, 32
 _SHORTEST_SHOT = 5  # frames, in a series whose name says that it is a video
 
 
-class Frame(NamedTuple):
+class NumberedFrame(NamedTuple):
     number: int
     image_ids: list[int]  # There are several if Roboflow made copies of the frame.
 
@@ -35,11 +36,11 @@ class Series(NamedTuple):
 
     before: str
     after: str
-    frames: list[Frame]
+    frames: list[NumberedFrame]
 
     @property
     def is_named_as_video(self) -> bool:
-        """True of CVAT's frame_000012 and Roboflow's clip_mp4-0012."""
+        """Whether the names are those of video frames, such as CVAT's frame_000012 and Roboflow's clip_mp4-0012."""
         return bool(_VIDEO_WORD.search(self.before))
 
 
@@ -70,7 +71,9 @@ def numbered_series(names: Sequence[ImageName], image_ids: Iterable[int], by_fol
             for number in sorted(own) if len(own) > 1 else ():
                 for image_id in own[number]:
                     folders[names[image_id].folder if is_repeated else ""][number].append(image_id)
-            found += [Series(before, after, list(itertools.starmap(Frame, x.items()))) for x in folders.values()]
+            found += [
+                Series(before, after, list(itertools.starmap(NumberedFrame, x.items()))) for x in folders.values()
+            ]
     return found
 
 
@@ -113,7 +116,7 @@ def look_alike(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> Iterator[b
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """The highest correlation of two thumbnails, over small shifts. Blank ones have none."""
+    """Return the highest correlation of two thumbnails over small shifts, or 0 if either is blank."""
     if not (first.any() and second.any()):
         return 0
     return float(cv2.matchTemplate(np.pad(first, _LARGEST_SHIFT), second, cv2.TM_CCORR_NORMED).max())

@@ -15,7 +15,7 @@ from mrcnn.datasets.dataset import Dataset, check_prepared, with_images
 from mrcnn.datasets.file_search import fold
 from mrcnn.datasets.loading import PATHS, Paths, has_validation, load_splits, pooled, sides_of
 from mrcnn.datasets.problems import some
-from mrcnn.datasets.splits.dividing import Sides, divide
+from mrcnn.datasets.splits.dividing import TrainValSplit, divide
 from mrcnn.datasets.splits.thumbnails import file_of
 
 _SIDES = {"train": "training", "val": "validation"}
@@ -33,7 +33,7 @@ class Subset(Dataset):
         self.class_names, self.keypoint_layout = whole.class_names, whole.keypoint_layout
 
     def __getattr__(self, name: str) -> Callable[[int], np.ndarray]:
-        """The methods that give a head's own labels."""
+        """Forward the `load_...` methods that give a custom head's labels."""
         if not name.startswith("load_"):
             raise AttributeError(name)
         load = getattr(self.whole, name)
@@ -55,7 +55,7 @@ class KeypointSubset(Subset):
 
 
 def subset(dataset: Dataset, image_ids: Iterable[int]) -> Dataset:
-    """A prepared dataset of these images, in this order. `dataset` is left as it is."""
+    """Return a prepared dataset of these images, in this order. `dataset` is left as it is."""
     chosen = list(image_ids)
     if chosen == list(range(dataset.num_images)):
         return dataset
@@ -65,18 +65,24 @@ def subset(dataset: Dataset, image_ids: Iterable[int]) -> Dataset:
 
 
 class _Pool(NamedTuple):
-    """Images that can serve on either of the sides in `offered`, which has the image ids that each would get today."""
+    """Images that may be on any side named in `offered`.
+
+    It maps each side to the image ids that a new split gives it.
+    """
 
     dataset: Dataset
     offered: dict[str, list[int]]
 
 
 class Division:
-    """The data as it is now. `held_out` says that it has no validation images of its own, so a fifth were chosen."""
+    """A run's data as it is now, to be split anew or matched to a stored split.
+
+    `held_out` says that the data has no validation images of its own, so a fifth of its images were chosen.
+    """
 
     def __init__(self, data: Dataset | Paths, validation: Dataset | None, **options: Any) -> None:
-        """`options` are those of `datasets.load`."""
-        self._own_count, self._sides = 0, Sides([], [])
+        """`options` are the keywords of `datasets.load`."""
+        self._own_count, self._sides = 0, TrainValSplit([], [])
         if isinstance(data, PATHS):
             if validation is not None:
                 raise TypeError("A path brings its own validation images. Pass two Datasets, as datasets.load gives.")
@@ -95,7 +101,10 @@ class Division:
         self._pools = [_Pool(data, {"train": self._sides.train, "val": self._sides.val})]
 
     def names(self, has_begun: bool = False) -> dict[str, list[str]]:
-        """Return the split to store. `has_begun` is for a run that has trained already, and stored no split."""
+        """Return the image names of each side, to be stored.
+
+        Set `has_begun` for a run that trained and stored no split.
+        """
         pools = self._pools
         if has_begun and len(pools) == 1:
             pools = [_Pool(pools[0].dataset, _split_by_rank(pools[0].dataset, self._own_count))]
@@ -110,7 +119,7 @@ class Division:
         return split
 
     def keep_to(self, split: Mapping[str, Sequence[str]]) -> tuple[dict[str, Dataset], list[str]]:
-        """The "train" and "val" datasets of a stored split, and sentences on how the data differs from it."""
+        """Return the "train" and "val" datasets of a stored split, and sentences on how the data now differs."""
         datasets, changes = {}, []
         for dataset, offered in self._pools:
             names = _image_names(dataset)
@@ -138,7 +147,10 @@ class Division:
 
 
 def _split_by_rank(dataset: Dataset, own_count: int) -> dict[str, list[int]]:
-    """Repeat the split of the runs that stored none: their own last images, or the fifth with the least hashes."""
+    """Repeat the split of a run from a release that stored none.
+
+    It validated on the last `own_count` images or, if that is 0, on the fifth of the images with the least hashes.
+    """
     every = range(dataset.num_images)
     names = (re.sub(r", page \d+$", "", str(info["id"])).replace("\\", "/") for info in dataset.image_info)
     hashes = [hashlib.sha256(fold(name.rpartition("/")[2]).encode(errors="replace")).digest() for name in names]
@@ -153,7 +165,7 @@ def _sentence(names: Sequence[str], what: str) -> str:
 
 
 def _image_names(dataset: Dataset) -> list[str]:
-    """A name for each image: its path from the folder that holds them all, or else its source and id."""
+    """Return a name for each image: its path from the folder that holds them all, or else its source and id."""
     paths = [_path_or_id(info).split("/") for info in dataset.image_info]
     shared = list(itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*(x[:-1] for x in paths), strict=False)))
     names, seen = [], Counter[str]()
@@ -173,7 +185,10 @@ def _path_or_id(info: Mapping[str, Any]) -> str:
 
 
 def _match(stored: Sequence[str], current: Sequence[str]) -> dict[str, int]:
-    """Stored name -> its place in `current`. Files may have moved, so the longest unambiguous ending decides."""
+    """Map each stored name to its index in `current`.
+
+    Files may have moved, so the longest unambiguous ending decides.
+    """
     found: dict[str, int] = {}
     missing, unclaimed = set(stored), {name: place for place, name in enumerate(current)}
     for depth in range(max((name.count("/") for name in (*stored, *current)), default=0) + 1, 0, -1):
@@ -185,7 +200,7 @@ def _match(stored: Sequence[str], current: Sequence[str]) -> dict[str, int]:
 
 
 def _unique_endings(names: Iterable[str], depth: int) -> dict[str, str]:
-    """The last `depth` parts of a name -> that name, where no other ends in the same way."""
+    """Map the last `depth` parts of each name to that name, unless another name ends in the same way."""
     endings = {name: "/".join(name.split("/")[-depth:]) for name in names}
     counts = Counter(endings.values())
     return {ending: name for name, ending in endings.items() if counts[ending] == 1}

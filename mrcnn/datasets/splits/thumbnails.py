@@ -1,7 +1,4 @@
-"""Reading many images quickly, and reducing each to a few numbers by which it can be compared with others.
-
-What an image's file name says about the photo that it shows, whichever tools have renamed the file since.
-"""
+"""The two things by which images are compared: a name without what tools have added to it, and a small thumbnail."""
 
 import os
 import re
@@ -13,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from mrcnn.datasets.annotated import AnnotatedDataset
+from mrcnn.datasets.annotated import reads_files
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, fold
 
@@ -24,6 +21,12 @@ _ROBOFLOW_ENDING = re.compile(rf"(_({_SUFFIX}))?\.rf\.[0-9a-z]+.*|_({_SUFFIX})[_
 # Label Studio puts eight hexadecimal digits before the name of an upload. A date looks the same, and stays.
 _UPLOAD_PREFIX = re.compile(r"^((?!(19|20)\d{6})[0-9a-f]{8}(-|__)(?=.))+")
 _PUNCTUATION = re.compile(r"[\W_]+")
+
+_Result = TypeVar("_Result")
+
+SIDE = 32
+_BACKGROUND_SIGMA = 3  # in the thumbnail's pixels
+_MOST_THREADS, _IMAGES_AT_ONCE = 8, 256
 
 
 class ImageName(NamedTuple):
@@ -44,13 +47,13 @@ class ImageName(NamedTuple):
 
 
 def file_of(info: Mapping[str, object]) -> str | None:
-    """The path in an entry of `image_info`. An image that lies inside its annotation file has the path "None"."""
+    """Return the path in an entry of `image_info`, or None. An image without a file may have the path "None"."""
     path = info.get("path")
     return str(path) if isinstance(path, str | os.PathLike) and str(path) not in ("", "None") else None
 
 
 def name_of(info: Mapping[str, object]) -> ImageName:
-    """The name of an entry of `image_info`. An image without a file of its own is named by its id."""
+    """Return the name of an entry of `image_info`. An image without a file of its own is named by its id."""
     if isinstance(earlier := info.get("earlier_name"), ImageName):
         return earlier
     photo, file = info.get("photo"), file_of(info)
@@ -63,18 +66,6 @@ def parse_name(path: str, page: int | None = None) -> ImageName:
     stem, endings = _ROBOFLOW_ENDING.subn("", _FILE_SUFFIX.sub("", fold(name)))
     stem = _PUNCTUATION.sub("_", _UPLOAD_PREFIX.sub("", stem)).strip("_")
     return ImageName(folder, stem if page is None else f"{stem}_{page:06d}", bool(endings), page)
-
-
-_Result = TypeVar("_Result")
-
-SIDE = 32
-_BACKGROUND_SIGMA = 3  # in the thumbnail's pixels
-_MOST_THREADS, _IMAGES_AT_ONCE = 8, 256
-
-
-def reads_files(dataset: Dataset) -> bool:
-    """Whether each image is what its file holds, which it need not be if a subclass replaces `load_image`."""
-    return getattr(dataset.load_image, "__func__", None) in (Dataset.load_image, AnnotatedDataset.load_image)
 
 
 def map_images(

@@ -44,13 +44,19 @@ def _folder(out: Path) -> OutputFolder:
 
 
 def _source_name(out: Path, sources: Sequence[Path]) -> str | None:
-    """The paths as seen from `out`, which stay the same when a project is moved. One on another drive is whole."""
+    """Return the sources' paths relative to `out`, which stay the same when a project is moved.
+
+    A path on another drive stays absolute.
+    """
     out, paths = out.resolve(), sorted(path.resolve() for path in sources)
     return ", ".join(os.path.relpath(path, out) if path.drive == out.drive else str(path) for path in paths) or None
 
 
 def _check_photos_are_kept(out: Path, new: Path) -> None:
-    """An export that does not name its source, as an earlier release's, is taken for the same data by its photos."""
+    """Refuse to replace an export that does not name its source, unless the new export has all of its photos.
+
+    Early releases did not record the source.
+    """
     entries = (entry for entry in written_files(out).get(DATASET, ()) if entry.source is None)
     photos = [x for x in entries if Path(x.name).suffix.lower() in IMAGE_SUFFIXES and not x.name.startswith("masks/")]
     kept = set(map(digest, files_under(new, *IMAGE_SUFFIXES))) if photos else set()

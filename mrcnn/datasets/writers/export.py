@@ -1,7 +1,4 @@
-"""From any dataset to a folder in a labelling tool's format.
-
-What `write` returns.
-"""
+"""Writing any dataset to a folder in a labelling tool's format."""
 
 import os
 from collections import Counter
@@ -13,7 +10,7 @@ import numpy as np
 
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_boxes_alone
 from mrcnn.datasets.dataset import Dataset, with_images
-from mrcnn.datasets.file_search import split_named
+from mrcnn.datasets.file_search import LABEL_NEXT_FILE, split_named
 from mrcnn.datasets.formats.coco import CocoWriter
 from mrcnn.datasets.formats.cvat import CvatWriter
 from mrcnn.datasets.formats.label_images import LabelImageWriter
@@ -25,48 +22,13 @@ from mrcnn.datasets.loading import PATHS, Paths, as_paths, choose_split, load_sp
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.sources import UNSPLIT
 from mrcnn.datasets.splits import origins
-from mrcnn.datasets.splits.dividing import Sides, divide, keep_apart
+from mrcnn.datasets.splits.dividing import TrainValSplit, divide, keep_apart
 from mrcnn.datasets.splits.thumbnails import name_of
 from mrcnn.datasets.writers import WRITTEN_FORMATS, destination, photos, uncertainty
-from mrcnn.datasets.writers import photos as names
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, objects_of
 from mrcnn.datasets.writers.writer import Writer
 
 _IMAGES_SHOWN = 5
-
-
-@dataclass
-class Written:
-    """An export. Print it for a summary.
-
-    Attributes:
-        files: each photo's path in the export, in the order of the data.
-        notes: what the format could not hold, and what was done about it.
-        advice: how to open the export in its tool.
-        vertex_counts: of each object that was written as polygons.
-        least_sure: the images that a model labelled, by their names in the export, the least sure first.
-    """
-
-    folder: Path
-    format: str
-    files: list[Path] = field(default_factory=list, repr=False)
-    objects: int = 0
-    notes: list[str] = field(default_factory=list)
-    advice: str = ""
-    vertex_counts: list[int] = field(default_factory=list, repr=False)
-    least_sure: list[uncertainty.Unsure] = field(default_factory=list, repr=False)
-
-    def __str__(self) -> str:
-        lines = [f"Wrote {len(self.files)} image(s) and {self.objects} object(s) as {self.format} to {self.folder}"]
-        if counts := self.vertex_counts:
-            lines.append(f"  Outlines have a median of {np.median(counts):.0f} vertices, and at most {max(counts)}.")
-        lines += [f"  {note}" for note in self.notes]
-        lines.append(self.advice)
-        if self.least_sure:
-            lines.append(f"Label these first, as the model is least sure of them. {uncertainty.FILE} ranks all.")
-            lines += [f"  {image}" for image in self.least_sure[:_IMAGES_SHOWN]]
-        return "\n".join(lines)
-
 
 Data = Paths | Dataset | Mapping[str, Dataset]
 _Entry = tuple[str, Dataset, int]  # a split's name, its dataset and an image id
@@ -80,6 +42,39 @@ _WRITERS: dict[str, type[Writer]] = {
     "label-studio": LabelStudioWriter,
     "labels": LabelImageWriter,
 }
+
+
+@dataclass
+class Written:
+    """An export. Print it for a summary.
+
+    Attributes:
+        files: each photo's path in the export, in the order of the data.
+        notes: what the format could not hold, and what was done about it.
+        advice: how to open the export in its tool.
+        vertex_counts: the number of vertices of each object that was written as polygons.
+        least_sure: the images that a model labelled, by their names in the export, the least sure first.
+    """
+
+    folder: Path
+    format: str
+    files: list[Path] = field(default_factory=list, repr=False)
+    objects: int = 0
+    notes: list[str] = field(default_factory=list)
+    advice: str = ""
+    vertex_counts: list[int] = field(default_factory=list, repr=False)
+    least_sure: list[uncertainty.ImageUncertainty] = field(default_factory=list, repr=False)
+
+    def __str__(self) -> str:
+        lines = [f"Wrote {len(self.files)} image(s) and {self.objects} object(s) as {self.format} to {self.folder}"]
+        if counts := self.vertex_counts:
+            lines.append(f"  Outlines have a median of {np.median(counts):.0f} vertices, and at most {max(counts)}.")
+        lines += [f"  {note}" for note in self.notes]
+        lines.append(self.advice)
+        if self.least_sure:
+            lines.append(f"Label these first, as the model is least sure of them. {LABEL_NEXT_FILE} ranks all.")
+            lines += [f"  {image}" for image in self.least_sure[:_IMAGES_SHOWN]]
+        return "\n".join(lines)
 
 
 def write(data: Data, out: str | os.PathLike[str], format: str, **options: str | None) -> Written:
@@ -106,7 +101,7 @@ def write(data: Data, out: str | os.PathLike[str], format: str, **options: str |
         entries, notes = _with_validation(entries)
     first = entries[0][1]
     boxes_alone = all(has_boxes_alone(dataset) for _, dataset, _ in entries)
-    classes, written = names.writable_classes(first.class_names[1:]), Written(out, format)
+    classes, written = photos.writable_classes(first.class_names[1:]), Written(out, format)
     with destination.replacing(out, sources, files) as scratch:
         writer = _WRITERS[format](scratch, out, classes, first.keypoint_layout, boxes_alone)
         renamed = sum(old != new for old, new in zip(first.class_names[1:], classes, strict=True))
@@ -118,14 +113,17 @@ def write(data: Data, out: str | os.PathLike[str], format: str, **options: str |
         written.advice = writer.finish()
         _record_origins(writer, entries, predicted, [file.stem for file in written.files])
         if written.least_sure:
-            uncertainty.write_ranking(scratch / uncertainty.FILE, written.least_sure)
+            uncertainty.write_ranking(scratch / LABEL_NEXT_FILE, written.least_sure)
     written.notes = [f"{count} {text}." for text, count in writer.notes.items() if count] + notes
     written.vertex_counts = writer.vertex_counts
     return written
 
 
-def least_sure(data: Data, **options: str | None) -> list[uncertainty.Unsure]:
-    """The images of a detections.json, by how many mistakes the model expects on each. Label the first ones next."""
+def least_sure(data: Data, **options: str | None) -> list[uncertainty.ImageUncertainty]:
+    """Rank the images of a detections.json by how many mistakes the model expects on each.
+
+    Label the first ones next.
+    """
     entries = _entries(_splits(data, options))
     titles = [str(dataset.image_info[image_id]["id"]) for _, dataset, image_id in entries]
     if not (ranking := _ranked(entries, titles)):
@@ -149,7 +147,7 @@ def _splits(data: Data, options: Mapping[str, str | None]) -> Mapping[str, Datas
 
 
 def _entries(splits: Mapping[str, Dataset]) -> list[_Entry]:
-    # Beside named splits, images of none would be used by no tool.
+    # Beside named splits, no tool would use images that have no split, so they join the training split.
     unnamed = "train" if len(splits) > 1 else ""
     entries = [(split_named(name) or unnamed, data, int(n)) for name, data in splits.items() for n in data.image_ids]
     if not entries:
@@ -158,7 +156,7 @@ def _entries(splits: Mapping[str, Dataset]) -> list[_Entry]:
 
 
 def _with_validation(entries: list[_Entry]) -> tuple[list[_Entry], list[str]]:
-    """Give each image the side that it has in `mrcnn train`, for a format whose trainer holds none out by itself."""
+    """Give each image the split that it has in `mrcnn train`, for a format whose trainer holds out no images."""
     training, validation = ([x for x in entries if x[0] in own] for own in (("", "train"), ("val",)))
     datasets = [dataset for _, dataset, _ in training + validation]
     if not training:
@@ -171,7 +169,7 @@ def _with_validation(entries: list[_Entry]) -> tuple[list[_Entry], list[str]]:
     else:
         held = set(divide(datasets[0], keep_all=True).val)
         places = {place for place, (_, each, x) in enumerate(training) if each is datasets[0] and x in held}
-        sides = Sides([place for place in range(len(training)) if place not in places], sorted(places))
+        sides = TrainValSplit([place for place in range(len(training)) if place not in places], sorted(places))
     if not sides.val:
         return [(x[0] and "train", *x[1:]) if x[0] != "test" else x for x in entries], []
     found = {image_id: side for side, ids in (("train", sides.train), ("val", sides.val)) for image_id in ids}
@@ -201,14 +199,14 @@ def _record_origins(writer: Writer, entries: Sequence[_Entry], predicted: Sequen
 
 
 def _scores(dataset: Dataset, image_id: int) -> list[float] | None:
-    """None unless a model labelled the image."""
+    """Return the scores of an image's objects, or None unless its labels are a model's unchanged predictions."""
     info = dataset.image_info[image_id]
     if not (info.get("predicted") and origins.unchanged_predictions(dataset, [image_id])):
         return None
     return [each.score for each in info["photo"].instances if each.score is not None]
 
 
-def _ranked(entries: Sequence[_Entry], titles: Sequence[str]) -> list[uncertainty.Unsure]:
+def _ranked(entries: Sequence[_Entry], titles: Sequence[str]) -> list[uncertainty.ImageUncertainty]:
     scores = (_scores(dataset, image_id) for _, dataset, image_id in entries)
     return uncertainty.ranked((title, own) for title, own in zip(titles, scores, strict=True) if own is not None)
 
@@ -216,7 +214,7 @@ def _ranked(entries: Sequence[_Entry], titles: Sequence[str]) -> list[uncertaint
 def _add_images(writer: Writer, entries: Sequence[_Entry], predicted: Sequence[bool], written: Written) -> None:
     wanted = [photos.folder_and_stem(dataset, image_id) for _, dataset, image_id in entries]
     renamed = []
-    images = zip(entries, wanted, names.distinct_stems(wanted), predicted, strict=True)
+    images = zip(entries, wanted, photos.distinct_stems(wanted), predicted, strict=True)
     for (split, dataset, image_id), (_, old), stem, is_predicted in images:
         photo = photos.save_photo(dataset, image_id, writer.photo_folder(split), stem, writer.any_pixels)
         if photo.note:
@@ -230,8 +228,8 @@ def _add_images(writer: Writer, entries: Sequence[_Entry], predicted: Sequence[b
         written.files.append(written.folder / photo.path.relative_to(writer.folder))
         written.objects += len(objects)
     if renamed:
-        names.write_renamed(writer.folder, renamed)
-        note = f"image(s) shared a name, or had one that tools cannot open. {names.RENAMED_FILE} has their new ones"
+        photos.write_renamed(writer.folder, renamed)
+        note = f"image(s) shared a name, or had one that tools cannot open. {photos.RENAMED_FILE} has their new ones"
         writer.notes[note] = len(renamed)
     written.least_sure = _ranked(entries, [file.name for file in written.files])
 

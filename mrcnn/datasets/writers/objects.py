@@ -8,12 +8,12 @@ import numpy as np
 
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_boxes_alone, has_keypoints
 from mrcnn.datasets.dataset import Dataset, describe_image, read_keypoints
-from mrcnn.datasets.regions import Box, Outline, Part, at_full_size
+from mrcnn.datasets.regions import Box, MaskPart, Outline, at_full_size
 from mrcnn.datasets.writers import tracing
 from mrcnn.datasets.writers.tracing import Piece
 from mrcnn.structures.patches import Patches, Placed
 
-# A source's own polygons are traced again if, as the tools fill them, they are further than this from its mask.
+# The source's own polygons are kept if their IoU with its mask is at least this. Otherwise the mask is traced.
 _LEAST_OWN_IOU = 0.9
 
 
@@ -23,7 +23,7 @@ class LabelledObject:
     class_id: int  # from 1
     mask: Placed  # cut to its box, and never empty
     image_size: tuple[int, int]
-    parts: Sequence[Part] = ()  # as the source has them, if they are in the upright image's coordinates
+    parts: Sequence[MaskPart] = ()  # the source's own parts, if they are in the upright image's coordinates
     crowd: bool = False
     only_box: bool = False
     difficult: bool = False
@@ -36,7 +36,7 @@ class LabelledObject:
 
     @property
     def box(self) -> list[float]:
-        """(x1, y1, x2, y2) in pixels."""
+        """The object's box, (x1, y1, x2, y2) in pixels."""
         if self.only_box and self.parts and isinstance(self.parts[0], Outline):
             return numbers(np.clip(self.parts[0].bounds, 0, self.image_size[::-1] * 2))
         top, left, pixels = self.mask
@@ -57,15 +57,16 @@ class LabelledObject:
         return any(len(piece) > 1 for piece in self.pieces)
 
     def outlines(self) -> list[np.ndarray]:
-        """One for each piece, with a cut to each of its holes."""
+        """Return one outline for each piece. It reaches each hole along a cut of no width."""
         return [tracing.cut_open(piece) for piece in self.pieces]
 
     def outline(self, within_image: bool = False) -> np.ndarray:
-        """One for the whole object, with lines of no width between its pieces."""
+        """Return one outline for the whole object, with lines of no width between its pieces."""
         whole = tracing.joined(self.outlines())
         clipped = whole.clip(0, self.image_size[::-1]) if within_image else whole
         is_changed = len(self.pieces) > 1 or not np.array_equal(whole, clipped)
-        # Where a source's polygons overlap they would cancel out, and moving a vertex to the border turns its edges.
+        # Overlapping polygons cancel out when they are joined, and clipping a vertex to the border turns its edges. The
+        # mask is traced instead if that changes the object too much.
         if is_changed and self.parts and self._iou_of([clipped]) < tracing.LEAST_IOU:
             return tracing.joined([tracing.cut_open(piece) for piece in tracing.trace(self.mask)])
         return clipped
@@ -76,11 +77,11 @@ class LabelledObject:
 
 @dataclass
 class LabelledImage:
-    name: str  # of its file in the export
+    name: str  # the name of its file in the export
     split: str  # "" in data without splits
     size: tuple[int, int]  # (height, width)
     objects: list[LabelledObject]
-    is_predicted: bool = False  # by a model, and not labelled by a person
+    is_predicted: bool = False  # whether a model made the labels, and not a person
 
     @property
     def stem(self) -> str:
@@ -88,12 +89,12 @@ class LabelledImage:
 
 
 def numbers(values: np.ndarray) -> list[float]:
-    """Flat, to a hundredth of a pixel, and without a point where they are whole."""
+    """Return the values as a flat list, rounded to a hundredth of a pixel. Whole numbers become ints."""
     return [int(x) if x.is_integer() else x for x in np.round(values.astype(float), 2).ravel().tolist()]
 
 
 def objects_of(dataset: Dataset, image_id: int, size: tuple[int, int]) -> tuple[list[LabelledObject], int]:
-    """Those of an image of `size` (height, width), and the number left out since their masks are empty."""
+    """Return the objects of an image of `size` (height, width), and how many were left out for their empty masks."""
     info, instances, is_upright = dataset.image_info[image_id], None, False
     if isinstance(dataset, AnnotatedDataset) and draws_on_demand(dataset):
         regions, class_ids = dataset.load_regions(image_id)
@@ -108,7 +109,7 @@ def objects_of(dataset: Dataset, image_id: int, size: tuple[int, int]) -> tuple[
     for index, (class_id, mask) in enumerate(zip(class_ids.tolist(), masks.placed(), strict=True)):
         if not mask[2].size:
             continue
-        parts: Sequence[Part] = instances[index].parts if instances else ()
+        parts: Sequence[MaskPart] = instances[index].parts if instances else ()
         each = LabelledObject(places[index], abs(class_id), mask, size, parts if is_upright else (), class_id < 0)
         # A turned box is no box to most tools.
         each.only_box = (boxes_alone or (len(parts) == 1 and isinstance(parts[0], Box))) and bool(mask[2].all())

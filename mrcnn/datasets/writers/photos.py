@@ -1,7 +1,4 @@
-"""Putting a dataset's photos beside its labels, in a form that every tool shows as we read it.
-
-Names of classes and files that every tool can hold.
-"""
+"""Saving a dataset's photos beside its labels, with pixels and with names that every tool can open."""
 
 import csv
 import os
@@ -15,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from mrcnn.datasets.annotated import AnnotatedDataset
+from mrcnn.datasets.annotated import reads_files
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, fold
+from mrcnn.datasets.mask_pixels import PNG_DEPTH_OFFSET
 from mrcnn.datasets.records import Photo, as_text
 from mrcnn.io.image_files import opened
 from mrcnn.io.images import read_header
@@ -26,15 +24,23 @@ from mrcnn.io.pixels.scaling import scale_intensity
 from mrcnn.io.pixels.settings import IntensityScaling
 
 RENAMED_FILE = "renamed.csv"
-# XML has no way to write these.
+# XML cannot hold these characters.
 _UNWRITABLE = "\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff"
-# Windows forbids most of them, and browsers take the others for parts of an address.
+# Windows forbids most of these characters, and browsers take the others for parts of a URL.
 _NOT_IN_FILE_NAMES = re.compile(rf'[{_UNWRITABLE}<>:"/\\|?*#%]|^[.\s]')
 _LONGEST_STEM = 200  # bytes
 
+_SUFFIXES = {"JPEG": (".jpg", ".jpeg"), "MPO": (".jpg", ".jpeg"), "PNG": (".png",)}
+_TURNED = "photo(s) had an EXIF rotation, which not every tool obeys, and were saved upright"
+_CONVERTED = "image(s) were no plain JPEG or PNG file, and were saved again with the same pixels"
+_SCALED = (
+    "image(s) have a depth or channels that the tool cannot show, and were saved as 8-bit views of their first "
+    "three channels. The formats labels and coco-polygons keep the pixels"
+)
+
 
 def writable_classes(names: Sequence[str]) -> list[str]:
-    """One distinct name for each."""
+    """Return a distinct name for each class, without characters that a format could not hold."""
     written: dict[str, None] = {}
     for number, name in enumerate(names, 1):
         text = re.sub(f"[{_UNWRITABLE}]", "_", as_text(name)) or str(number)
@@ -45,7 +51,10 @@ def writable_classes(names: Sequence[str]) -> list[str]:
 
 
 def distinct_stems(images: Sequence[tuple[str, str]]) -> list[str]:
-    """From each image's (folder, stem). Namesakes get their folder's name in front, and then a number if need be."""
+    """Return a distinct, safe file stem for each image's (folder, stem).
+
+    Images of one name get their folder's name in front, and then a number if need be.
+    """
     counts = Counter(fold(stem) for _, stem in images)
     folders = Counter((fold(folder), fold(stem)) for folder, stem in images)
     repeats, stems = Counter[str](), []
@@ -65,19 +74,9 @@ def distinct_stems(images: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def write_renamed(folder: Path, images: Sequence[tuple[str, str]]) -> None:
-    """From each one's name in the export and in the source."""
+    """Write renamed.csv from each image's (name in the export, name in the source)."""
     with open(folder / RENAMED_FILE, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows([("image", "original"), *(map(csv_text, names) for names in images)])
-
-
-_SUFFIXES = {"JPEG": (".jpg", ".jpeg"), "MPO": (".jpg", ".jpeg"), "PNG": (".png",)}
-_PNG_DEPTH_OFFSET = 24
-_TURNED = "photo(s) had an EXIF rotation, which not every tool obeys, and were saved upright"
-_CONVERTED = "image(s) were no plain JPEG or PNG file, and were saved again with the same pixels"
-_SCALED = (
-    "image(s) have a depth or channels that the tool cannot show, and were saved as 8-bit views of their first "
-    "three channels. The formats labels and coco-polygons keep the pixels"
-)
 
 
 class SavedPhoto(NamedTuple):
@@ -105,11 +104,13 @@ def folder_and_stem(dataset: Dataset, image_id: int) -> tuple[str, str]:
 
 
 def save_photo(dataset: Dataset, image_id: int, folder: Path, stem: str, any_pixels: bool) -> SavedPhoto:
-    """A copy and not a link, since tools rewrite photos in place. `any_pixels` allows TIFF, of any depth."""
+    """Save an image in `folder`. `any_pixels` allows a TIFF of any depth.
+
+    A file is copied and never linked, since tools rewrite photos in place.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     file, photo, jpeg = source_file(dataset, image_id), _photo(dataset, image_id), False
-    reader = getattr(dataset.load_image, "__func__", None)
-    is_as_stored = reader in (Dataset.load_image, AnnotatedDataset.load_image) and not (photo and photo.embedded)
+    is_as_stored = reads_files(dataset) and not (photo and photo.embedded)
     note = _CONVERTED if file else None
     if file and is_as_stored and (suffixes := _plain_suffixes(file, any_pixels)):
         height, width, orientation = read_header(file)
@@ -129,9 +130,9 @@ def save_photo(dataset: Dataset, image_id: int, folder: Path, stem: str, any_pix
 
 
 def _plain_suffixes(file: Path, any_depth: bool) -> tuple[str, ...]:
-    """The proper ones, if the file is a JPEG or a PNG that can be copied as it is."""
+    """Return the suffixes that suit the file if it is a JPEG or a PNG that can be copied as it is, and otherwise ()."""
     with opened(file) as stream:
-        start = stream.read(_PNG_DEPTH_OFFSET + 1)
+        start = stream.read(PNG_DEPTH_OFFSET + 1)
         if not start.startswith((b"\xff\xd8", b"\x89PNG")):
             return ()
         kind = Image.open(stream).format or ""
@@ -143,7 +144,7 @@ def _without_repeated_grey(pixels: np.ndarray) -> np.ndarray:
 
 
 def _view(pixels: np.ndarray) -> np.ndarray:
-    """uint8 [H, W, 1 or 3]."""
+    """Return a view of the first three channels for display, as uint8 [H, W, 1 or 3]."""
     scaled = scale_intensity(pixels[..., :3], IntensityScaling("percentiles", per_channel=pixels.shape[2] != 3))
     return np.pad(scaled, [(0, 0), (0, 0), (0, 1)]) if scaled.shape[2] == 2 else scaled
 

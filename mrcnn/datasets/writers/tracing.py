@@ -1,4 +1,4 @@
-"""From a mask to outlines of few vertices, in the coordinates that `datasets.polygons` describes."""
+"""Tracing a mask into outlines of few vertices, in the coordinates that `datasets.regions` describes."""
 
 from collections.abc import Sequence
 
@@ -18,14 +18,14 @@ _NEGLIGIBLE = 0.01
 # The first tolerance, as a share of the mask's longer side. The IoU alone would let large outlines stray visibly.
 _FIRST_TOLERANCE = 0.01
 _LEAST_TOLERANCE, _TOLERANCE_STEP = 0.2, 0.75
-# Just under a half, so that pixels which touch at a corner are one piece.
+# The contour level is just under a half, so that pixels which touch at a corner are one piece.
 _LEVEL = 0.499
 # More outlines are joined in reading order, since finding the nearest vertices takes quadratic time.
 _MOST_JOINED_NEAREST = 20
 
 
 def trace(mask: Placed) -> list[Piece]:
-    """The pieces of a mask that is not empty, largest first, simplified as far as LEAST_IOU allows."""
+    """Return the pieces of a mask that is not empty, largest first, simplified as far as LEAST_IOU allows."""
     top, left, pixels = mask
     exact = _without_specks(_contours(pixels), _NEGLIGIBLE * np.count_nonzero(pixels))
     tolerance = max(_FIRST_TOLERANCE * max(pixels.shape), 1.0)
@@ -40,7 +40,7 @@ def trace(mask: Placed) -> list[Piece]:
 
 
 def _contours(pixels: np.ndarray) -> list[Piece]:
-    """They pass midway between the centres of the pixels inside and outside, and so give back the very mask."""
+    """Return exact contours, which pass midway between the centres of the pixels inside and outside the mask."""
     import contourpy  # late, as only writing needs it
 
     generator = contourpy.contour_generator(z=np.pad(pixels, 1), fill_type="OuterOffset")
@@ -53,7 +53,7 @@ def _contours(pixels: np.ndarray) -> list[Piece]:
 
 
 def _area(ring: np.ndarray) -> float:
-    """In pixels. A contour cuts an eighth off each of four corners."""
+    """Return the number of pixels in a contour, which cuts an eighth of a pixel off each of four corners."""
     return cv2.contourArea(ring.astype(np.float32)) + 0.5
 
 
@@ -66,7 +66,7 @@ def _without_specks(pieces: list[Piece], allowance: float) -> list[Piece]:
 
 
 def _simplified(ring: np.ndarray, tolerance: float) -> np.ndarray:
-    """By Douglas and Peucker's method. With no tolerance, only vertices in a straight line go."""
+    """Simplify a ring by the Douglas-Peucker method. With a tolerance of 0, only collinear vertices are removed."""
     fewer = cv2.approxPolyDP(ring.astype(np.float32), tolerance, closed=True)[:, 0].astype(float)
     if len(fewer) >= 3 and cv2.contourArea(fewer.astype(np.float32)):
         return fewer
@@ -74,7 +74,7 @@ def _simplified(ring: np.ndarray, tolerance: float) -> np.ndarray:
 
 
 def cut_open(piece: Piece) -> np.ndarray:
-    """One outline that reaches each hole along a cut of no width, and goes round it the other way."""
+    """Return one outline for a piece. It reaches each hole along a cut of no width, and circles it the other way."""
     return joined([_turning(ring, clockwise=not place) for place, ring in enumerate(piece)]) if piece[1:] else piece[0]
 
 
@@ -83,7 +83,7 @@ def _turning(ring: np.ndarray, clockwise: bool) -> np.ndarray:
 
 
 def joined(outlines: Sequence[np.ndarray]) -> np.ndarray:
-    """One outline, which goes to each of the others from its nearest vertex, and comes back the same way."""
+    """Join outlines into one, which goes to each further outline from the nearest vertex and returns the same way."""
     from scipy.spatial import KDTree  # late, as only writing needs it
 
     if len(outlines) > _MOST_JOINED_NEAREST:
@@ -99,13 +99,13 @@ def joined(outlines: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def drawn(outlines: Sequence[np.ndarray], size: Sequence[int], kind: type[Outline] = Outline) -> Placed:
-    """Their union, in an image of this (height, width)."""
+    """Return the union of the outlines as a mask, in an image of `size` (height, width)."""
     parts = [kind.through(outline) for outline in outlines]
     return next(iter(at_full_size(Regions((size[0], size[1]), [parts])).placed()))
 
 
 def iou(first: Placed, second: Placed) -> float:
-    """Of two masks, at least one of which is not empty."""
+    """Return the IoU of two masks, at least one of which is not empty."""
     top, left = max(first[0], second[0]), max(first[1], second[1])
     ours, theirs = (pixels[top - y :, left - x :] for y, x, pixels in (first, second))
     height, width = np.minimum(ours.shape, theirs.shape)
@@ -114,7 +114,7 @@ def iou(first: Placed, second: Placed) -> float:
 
 
 def is_ellipse(outline: np.ndarray) -> bool:
-    """Whether it is what `polygons.ellipse` makes, whose many vertices nobody drew."""
+    """Return whether `regions.ellipse` made this outline, so that nobody drew its many vertices."""
     if len(outline) < len(regions.ellipse(0, 0, 0, 0)):
         return False
     radii = outline - outline.mean(0)

@@ -18,17 +18,19 @@ GROUPED = "object(s) are in several pieces, each of which is a polygon of the ob
 
 
 class Writer:
-    """Is given one image after another, whose photo is already in `photo_folder`, and keeps none of their pixels.
+    """The writer of one format. It is given one image after another, and keeps none of their pixels.
+
+    Each image's photo is already in `photo_folder` when `add` is called.
 
     Attributes:
         any_pixels: whether its tools open TIFF files of any depth and number of channels.
         reserved_names: class names under which a shape would be no object when it is read back.
-        holds_crowds, holds_keypoints: otherwise they are left out before `add`, and counted.
+        holds_crowds, holds_keypoints: whether the format can hold these. If not, they are left out before `add`.
         folder: where to write.
         destination: where that folder will be when it is whole.
-        classes: their names, without the background.
-        notes: how often the format could not hold something, by the rest of a sentence that starts with that count.
-        vertex_counts: of each object that was written as polygons.
+        classes: the class names, without the background.
+        notes: how often the format could not hold something. Each key is a sentence that follows its count.
+        vertex_counts: the number of vertices of each object that was written as polygons.
     """
 
     any_pixels: ClassVar[bool] = False
@@ -65,14 +67,14 @@ class Writer:
         return self.classes[each.class_id - 1]
 
     def outlines(self, each: LabelledObject) -> list[np.ndarray]:
-        """For a format in which an object can have several polygons."""
+        """Return an object's outlines, for a format in which an object can have several polygons."""
         outlines = each.outlines()
         self.notes[_CUT] += each.has_holes
         self.vertex_counts.append(sum(map(len, outlines)))
         return outlines
 
     def outline(self, each: LabelledObject, within_image: bool = False) -> np.ndarray:
-        """For a format in which an object is one polygon."""
+        """Return an object's one outline, for a format in which an object is a single polygon."""
         outline = each.outline(within_image)
         self.notes[_CUT] += each.has_holes
         self.notes[_JOINED] += len(each.pieces) > 1
@@ -81,12 +83,12 @@ class Writer:
 
 
 def json_text(value: object) -> str:
-    """In ASCII, which tools read alike whatever their computer's code page."""
+    """Return compact JSON in ASCII, which tools read alike whatever their computer's code page."""
     return json.dumps(value, separators=(",", ":"))
 
 
 def json_list(entries: Iterable[str]) -> str:
-    """From the text of each entry, which takes far less memory than its lists and numbers."""
+    """Return a JSON list from its entries' texts. Writers keep those, which take far less memory than parsed values."""
     return "[\n" + ",\n".join(entries) + "\n]"
 
 
@@ -96,5 +98,5 @@ def write_text(path: Path, text: str) -> None:
 
 
 def class_colour(place: int) -> str:
-    """ "#rrggbb", with hues far apart for classes that are neighbours in the list."""
+    """Return a class's colour as "#rrggbb". Classes that are neighbours in the list get hues that are far apart."""
     return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(f"hsv({place * 137 % 360},85%,95%)"))

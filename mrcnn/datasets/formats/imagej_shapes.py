@@ -4,17 +4,18 @@ import numpy as np
 from roifile import ROI_OPTIONS, ROI_SUBTYPE, ROI_TYPE, ImagejRoi
 
 from mrcnn.datasets import regions
-from mrcnn.datasets.regions import Outline, Part, Rings
+from mrcnn.datasets.regions import MaskPart, Outline, Rings
 from mrcnn.io import limits
 
 _OPEN = (ROI_TYPE.LINE, ROI_TYPE.FREELINE, ROI_TYPE.POLYLINE, ROI_TYPE.ANGLE, ROI_TYPE.POINT, ROI_TYPE.NOROI)
-# A pixel centre on an edge is inside for ImageJ on the right and at the bottom, and for us on the other sides.
+# ImageJ includes a pixel whose centre is on a right or bottom edge, and we include one on a left or top edge. Shifting
+# each outline by this (x, y) gives ImageJ's pixels.
 _NUDGE = (1e-5, 1e-9)
 _POINTS_OF_STEP = {0: 1, 1: 1, 2: 2, 3: 3, 4: 0}  # Java's move, line, quadratic curve, cubic curve and close
 _MOST_CURVE_POINTS = 4096
 
 
-def parts_of(roi: ImagejRoi) -> list[Part]:
+def parts_of(roi: ImagejRoi) -> list[MaskPart]:
     if roi.roitype in _OPEN or roi.subtype in (ROI_SUBTYPE.TEXT, ROI_SUBTYPE.IMAGE):
         return []
     if roi.multi_coordinates is not None:
@@ -30,7 +31,7 @@ def parts_of(roi: ImagejRoi) -> list[Part]:
         if roi.roitype == ROI_TYPE.OVAL:
             vertices = regions.ellipse(x + width / 2, y + height / 2, width / 2, height / 2)
         elif (diameter := roi.rounded_rect_arc_size) > 0:
-            # An oval whose quarters are moved apart.
+            # A rounded rectangle is an oval whose quarters are moved apart.
             radii = np.minimum(diameter, np.abs([width, height])) / 2
             oval = regions.ellipse(0, 0, radii[0], radii[1])
             straight = np.abs([width, height]) / 2 - radii
@@ -46,7 +47,7 @@ def parts_of(roi: ImagejRoi) -> list[Part]:
 
 
 def _rings(path: np.ndarray) -> list[np.ndarray]:
-    """The outlines of a composite ROI. roifile's own reading stops at the curves, which ovals leave there."""
+    """Return the outlines of a composite ROI. roifile cannot read the curves that ovals leave in such a path."""
     if len(path) > 3 * limits.MOST_VERTICES:
         raise ValueError(f"has more than the limit of {limits.MOST_VERTICES:,} vertices")
     values, rings, place = path.tolist(), list[list[float]](), 0
@@ -63,7 +64,7 @@ def _rings(path: np.ndarray) -> list[np.ndarray]:
 
 
 def _bezier(controls: np.ndarray) -> np.ndarray:
-    """Points along the curve, after its first."""
+    """Return points along the Bézier curve of `controls` [N, (x, y)], without its starting point."""
     count = int(min(64, 4 + 4 * np.sqrt(np.ptp(np.nan_to_num(controls)))))
     shares, points = np.linspace(0, 1, count + 1)[1:, None, None], controls[None]
     while points.shape[1] > 1:
@@ -72,13 +73,16 @@ def _bezier(controls: np.ndarray) -> np.ndarray:
 
 
 def _spline(knots: np.ndarray) -> np.ndarray:
-    """The closed cubic spline that ImageJ draws. Its parameter grows by the root of the distance between knots."""
+    """Return the closed cubic spline that ImageJ draws through `knots`.
+
+    From one knot to the next, the spline's parameter grows by sqrt(distance).
+    """
     chords = np.roll(knots, -1, 0) - knots
     lengths = np.hypot(*chords.T)
     after = np.sqrt(lengths).clip(0.001)[:, None]
     before, slopes, bends = np.roll(after, 1, 0), chords / after, np.zeros_like(knots)
     turns = 6 * (slopes - np.roll(slopes, 1, 0))
-    # The second derivatives. Each round at least halves their error.
+    # This iteration solves for the second derivatives. Each round at least halves their error.
     for _ in range(30):
         bends = (turns - before * np.roll(bends, 1, 0) - after * np.roll(bends, -1, 0)) / (2 * (before + after))
     ends = after.cumsum()
