@@ -5,22 +5,22 @@
 # Serving on a CPU:
 #   docker build --target serve --tag mask-rcnn-serve .
 #   docker run --init --publish 127.0.0.1:8000:8000 --volume "$PWD:/work:ro" mask-rcnn-serve best.h5 --allow-host localhost
-# For another row from tf2.15 on, add --build-arg ROW=tf2.19 --build-arg PYTHON=3.12
+# For another combination from tf2.15 on, add --build-arg COMBINATION=tf2.19 --build-arg PYTHON=3.12
 ARG PYTHON=3.13
-ARG ROW=tf2.22
+ARG COMBINATION=tf2.22
 
-# Only a Python. .ci/matrix mounts the wheel and the tests, and .ci/row installs them.
+# This stage has only Python. .ci/matrix mounts the wheel and the tests, and .ci/in-container installs them.
 FROM python:${PYTHON}-slim-bookworm AS test
 
 FROM test AS serve
-ARG ROW
-COPY locks/${ROW}.txt /tmp/lock.txt
+ARG COMBINATION
+COPY locks/${COMBINATION}.txt /tmp/lock.txt
 RUN pip install --no-cache-dir --requirement /tmp/lock.txt
 COPY pyproject.toml setup.py README.md LICENSE /tmp/source/
 COPY mrcnn /tmp/source/mrcnn
 RUN pip install --no-cache-dir --constraint /tmp/lock.txt '/tmp/source[serve]' && useradd mrcnn
 USER mrcnn
-# Writable whichever --user runs it.
+# /tmp is writable, whichever --user runs the container.
 ENV HOME=/tmp
 WORKDIR /work
 EXPOSE 8000
@@ -29,13 +29,13 @@ ENTRYPOINT ["mrcnn", "serve", "--host", "0.0.0.0"]
 
 # CUDA and cuDNN come as wheels, so the host needs only NVIDIA's driver and container toolkit.
 FROM test AS gpu
-ARG ROW
-COPY locks/${ROW}.txt /tmp/lock.txt
-# These are the gpu extra's requirements. pip show fails for a row whose TensorFlow has no and-cuda extra.
+ARG COMBINATION
+COPY locks/${COMBINATION}.txt /tmp/lock.txt
+# These are the gpu extra's requirements. pip show fails for a combination whose TensorFlow has no and-cuda extra.
 RUN pip install --no-cache-dir --requirement /tmp/lock.txt 'tensorflow[and-cuda]' 'nvidia-cudnn-cu12<9.11' \
     && pip show --quiet nvidia-nccl-cu12
 COPY pyproject.toml setup.py README.md LICENSE /tmp/source/
 COPY mrcnn /tmp/source/mrcnn
-RUN pip install --no-cache-dir --constraint /tmp/lock.txt '/tmp/source[serve]'
+RUN pip install --no-cache-dir --constraint /tmp/lock.txt '/tmp/source[serve,video]'
 WORKDIR /work
 CMD ["mrcnn", "doctor"]

@@ -4,7 +4,7 @@ site_dir: build/manual
 use_directory_urls: false
 exclude_docs: /tools/
 hooks: [docs/tools/front_page.py]
-watch: [README.md, mrcnn]
+watch: [README.md]
 
 nav:
   - Start: index.md
@@ -46,32 +46,9 @@ validation:
   anchors: warn
 
 theme:
-  name: material
-  font: false
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  # The highlighter would be fetched from another site.
+  highlightjs: false
 
 markdown_extensions:
-  - pymdownx.highlight
-  - pymdownx.superfences
   - toc: { permalink: true }
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            # The source is read and never imported, so TensorFlow is not needed.
-            allow_inspection: false
-            # A docstring may describe several arguments on one line.
-            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
-            docstring_section_style: list
-            filters: ["!^_", "^__call__$"]
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_heading: true
-            show_source: false

@@ -22,7 +22,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 import mrcnn
-from mrcnn.inference.tracking.motion import Follower
+from mrcnn.inference.tracking.motion import MotionModel
 from mrcnn.inference.tracking.tracker import Moment, Tracker
 from mrcnn.io.video import VideoReader
 from mrcnn.startup import start_tensorflow
@@ -156,14 +156,14 @@ def tune(detected):
     """Try each setting smaller and larger in turn, and keep what lowers the miscounts plus the changes of id."""
 
     def mistakes(settings):
-        Follower.settings, total, start = settings, Counter(), time.process_time()
+        MotionModel.settings, total, start = settings, Counter(), time.process_time()
         for truth, detections in detected:
             total.update(score(*truth, *replay(detections)))
         wrong = total["count_error"], total["objects"] - total["kept_id"]
         print(f"{wrong[0]} miscounted, {wrong[1]} changed id, {time.process_time() - start:.0f} s: {settings}")
         return sum(wrong)
 
-    best = Follower.settings
+    best = MotionModel.settings
     fewest = mistakes(best)
     for name, value in dataclasses.asdict(best).items():
         for factor in (0.6, 1.5):

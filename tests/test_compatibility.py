@@ -20,7 +20,7 @@ def stack(python, tensorflow, keras, numpy, **others):
         stack("3.11.7", "2.22.0", "3.16.1", "2.4.6"),
     ],
 )
-def test_a_row_is_silent_whatever_its_patch_versions(versions):
+def test_a_combination_is_silent_whatever_its_patch_versions(versions):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_versions(versions)
@@ -39,8 +39,8 @@ def test_a_row_is_silent_whatever_its_patch_versions(versions):
         ({"python": "3.13.1"}, "tf2.22"),
     ],
 )
-def test_an_untested_stack_names_the_nearest_row(versions, nearest):
-    with pytest.warns(UntestedStackWarning, match=f"row is {nearest}:"):
+def test_an_untested_stack_names_the_nearest_combination(versions, nearest):
+    with pytest.warns(UntestedStackWarning, match=f"combination is {nearest}:"):
         check_versions(versions)
 
 
@@ -85,7 +85,7 @@ def test_importing_stops_before_a_broken_tensorflow_is_loaded(tmp_path):
 def test_importing_warns_once(tmp_path):
     code, output = python_that_believes_in(tmp_path, "tensorflow", "2.40.0", "import mrcnn.model, mrcnn.parallel_model")
     assert code == 0, output
-    assert output.count("The nearest tested row is") == 1
+    assert output.count("The nearest tested combination is") == 1
 
 
 @pytest.mark.slow

@@ -81,9 +81,11 @@ def members_of(archive: Path) -> Iterator[list[Member]]:
 
 
 def _zipped_files(zipped: zipfile.ZipFile) -> Iterator[Member]:
+    # macOS and Windows write names in their own encodings without saying so, and zipfile reads those as cp437.
+    unmarked = {x: x.filename.encode("cp437") for x in zipped.infolist() if not x.flag_bits & _NAMES_ARE_UTF8}
+    encoding = decode(b"\n".join(unmarked.values()))[1]
     for entry in zipped.infolist():
-        # macOS and Windows write their own encodings without saying so.
-        name = entry.filename if entry.flag_bits & _NAMES_ARE_UTF8 else decode(entry.filename.encode("cp437"))[0]
+        name = unmarked[entry].decode(encoding, "replace") if entry in unmarked else entry.filename
         if not name.endswith(("/", "\\")):
             yield Member(name.replace("\\", "/"), entry.file_size, entry.CRC, functools.partial(zipped.open, entry))
 

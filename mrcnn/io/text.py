@@ -1,9 +1,9 @@
-"""Annotation files as text, JSON and XML."""
+"""Reading annotation files as text, JSON and XML."""
 
 import codecs
 import contextlib
 import json
-import locale
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,24 +12,30 @@ from xml.etree import ElementTree
 
 import msgspec
 
-# Bytes. Files beyond it are not merged by hand, and go unchecked for repeated keys.
+# A JSON file of more bytes than this is parsed lazily. Nobody merges one by hand, so repeated keys are not looked for.
 _LARGE_FILE = 2**25
 _LAZY = {"annotations"}
+# A phrase is a run of bytes between quotes, tags, commas, colons, slashes or line ends.
+_PHRASE = re.compile(rb'[^"<>,:/\r\n]+')
 
 
 def decode(data: bytes) -> tuple[str, str]:
-    """The text and its encoding: Unicode if the bytes are that, else this computer's code page or Windows-1252."""
-    from bs4.dammit import UnicodeDammit  # late, as detecting on photos reads no text
+    """Return the text and the name of its encoding. The code page of text that is not Unicode is chardet's guess."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return data.decode(encoding := json.detect_encoding(data)), encoding
+    import chardet  # Imported late, since nearly all files are Unicode.
 
-    candidates = [json.detect_encoding(data), locale.getpreferredencoding(False), "cp1252"]
-    decoded = UnicodeDammit(data or b" ", user_encodings=candidates)
-    return (decoded.unicode_markup or "") if data else "", decoded.original_encoding or ""
+    # chardet guesses the language too, and English keys and tags would mislead it.
+    phrases = dict.fromkeys(match[0].strip() for match in _PHRASE.finditer(data) if not match[0].isascii())
+    guess = chardet.detect(b"\n".join(phrases), encoding_era=chardet.EncodingEra.MODERN_WEB)
+    encoding = codecs.lookup(guess["encoding"] or "utf-8").name
+    return data.decode(encoding, "replace"), encoding
 
 
 def read_text(file: Path) -> str:
-    """A code page is a guess, which a warning names."""
+    """Read a text file in any encoding, and warn if the encoding had to be guessed."""
     text, encoding = decode(file.read_bytes())
-    if not encoding.startswith("utf"):
+    if not encoding.startswith("utf") or "\N{REPLACEMENT CHARACTER}" in text:
         warnings.warn(
             f"{file} is not UTF-8 or UTF-16 text, and was read as {encoding}. If names look wrong, save it as UTF-8.",
             stacklevel=2,
@@ -38,7 +44,7 @@ def read_text(file: Path) -> str:
 
 
 class LazyList(Sequence[Any]):
-    """A JSON array whose items are parsed when they are read. As objects, all at once, they take six times the file."""
+    """A JSON array whose items are parsed one at a time. All of them together would take six times the file's size."""
 
     def __init__(self, items: list[msgspec.Raw]) -> None:
         self._items = items
@@ -56,22 +62,22 @@ class LazyList(Sequence[Any]):
 def _parse_part(part: msgspec.Raw) -> Any:
     try:
         return msgspec.json.decode(part)
-    except msgspec.DecodeError:  # such as a number too large for a float, which the readers explain
+    except msgspec.DecodeError:  # json accepts a number too large for a float, and the readers then explain it.
         return parse_json(bytes(part).decode())
 
 
 def _read_large(data: bytes) -> dict[str, Any]:
     if not data.isascii():
-        data.decode()
+        data.decode()  # This raises an error unless the file is UTF-8.
     document: dict[str, Any] = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
     lazy = {key: LazyList(msgspec.json.decode(document[key], type=list[msgspec.Raw])) for key in _LAZY & set(document)}
     return {key: lazy[key] if key in lazy else _parse_part(part) for key, part in document.items()}
 
 
 def read_json(file: Path) -> Any:
-    """The document. In a large file, COCO's "annotations" come as a LazyList."""
+    """Parse a JSON file. In a large file, COCO's "annotations" come as a LazyList."""
     if file.stat().st_size > _LARGE_FILE:
-        # What this refuses, such as another encoding, is read or explained below.
+        # A file that msgspec refuses, such as one in another encoding, is read or explained by the code below.
         with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
             return _read_large(file.read_bytes().removeprefix(codecs.BOM_UTF8))
     text = read_text(file)

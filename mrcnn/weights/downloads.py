@@ -1,14 +1,10 @@
 """Weight files, downloaded whole or not at all."""
 
-import hashlib
-import http.client
 import os
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
 import h5py
-from tqdm.auto import tqdm
 
 from mrcnn.io.files import atomic_path
 from mrcnn.weights.sniffing import TENSOR_FILES, sniff
@@ -17,7 +13,7 @@ COCO_MODEL_URL = "https://github.com/matterport/Mask_RCNN/releases/download/v2.0
 IMAGENET_FILE = "resnet50_weights_tf_dim_ordering_tf_kernels_notop.h5"
 IMAGENET_URL = f"https://github.com/fchollet/deep-learning-models/releases/download/v0.2/{IMAGENET_FILE}"
 IMAGENET_MD5 = "a268eb855778b3df3c7506639542a6af"
-# How long the server may stay silent; the whole download may take longer.
+# The server may stay silent for this long. The whole download may take longer.
 TIMEOUT_SECONDS = 60.0
 
 _CHUNK_BYTES = 1 << 18
@@ -55,7 +51,7 @@ def imagenet_weights_path() -> str:
 
 
 def download_checked(url: str, path: Path, sha256_start: str) -> None:
-    """Download a file of PyTorch or Detectron."""
+    """Download a file of PyTorch or Detectron, whose SHA-256 checksum must begin with `sha256_start`."""
 
     def verify(file: Path) -> None:
         _verify_kind(file, TENSOR_FILES, "a weights file")
@@ -65,26 +61,19 @@ def download_checked(url: str, path: Path, sha256_start: str) -> None:
 
 
 def _download(url: str, path: Path, verify: Callable[[Path], None], show_progress: bool = True) -> None:
+    import pooch  # Imported late, since most loads download nothing.
+
+    receive = pooch.HTTPDownloader(show_progress, _CHUNK_BYTES, timeout=TIMEOUT_SECONDS)
     try:
+        # pooch.retrieve would check only whole checksums, and torchvision publishes just their starts.
         with atomic_path(path) as scratch:
-            _receive(url, scratch, path.name, show_progress)
+            receive(url, scratch, None)
             verify(scratch)
-    except (OSError, http.client.HTTPException) as error:
+    except OSError as error:
         raise OSError(
             f"Could not download {url} to {path}: {error}. Nothing was kept. Try again, or fetch the file "
             "another way and put it at that path."
         ) from error
-
-
-def _receive(url: str, scratch: Path, label: str, show_progress: bool) -> None:
-    with open(scratch, "wb") as file, urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-        length = response.headers.get("Content-Length", "")
-        announced = int(length) if length.isdigit() else None
-        with tqdm(desc=label, total=announced, unit="B", unit_scale=True, disable=not show_progress) as bar:
-            while chunk := response.read(_CHUNK_BYTES):
-                bar.update(file.write(chunk))
-        if announced is not None and file.tell() != announced:
-            raise OSError(f"it was cut off after {file.tell():,} of {announced:,} bytes")
 
 
 def _verify_kind(path: Path, kinds: tuple[str, ...], expected: str) -> None:
@@ -110,8 +99,6 @@ def _verify_digest(path: Path, algorithm: str, start: str) -> None:
 
 
 def digest_of(path: Path, algorithm: str) -> str:
-    digest = hashlib.new(algorithm, usedforsecurity=False)
-    with open(path, "rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
+    import pooch
+
+    return str(pooch.file_hash(path, algorithm))

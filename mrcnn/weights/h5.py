@@ -4,25 +4,21 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
 import msgspec
 import numpy as np
 
-from mrcnn.config import changed_parts
-from mrcnn.conventions import FORMAT_2_FIELDS
 from mrcnn.io.files import atomic_path
 from mrcnn.setting import brief
 from mrcnn.weights.keras_names import RPN_LAYERS, keys_for
 from mrcnn.weights.sniffing import describe, sniff
 from mrcnn.weights.stored import Provenance, StoredWeights, by_layer, recognise_backbone
 
+# Version 2 changed the training state and added settings. Files of version 1 are still read.
 FORMAT_VERSION = 2
-# Version 2 changed the training state and added settings. A file that needs neither is written as version 1,
-# so that it still opens in a release that reads only that.
-_WEIGHTS_VERSION = 1
 
 _VERSION = "mrcnn_format_version"
 _CONFIG = "mrcnn_config"
@@ -112,7 +108,7 @@ def _write_weights(file: h5py.File, weights: StoredWeights) -> None:
     # Keras 2.2.4 calls .decode() on these, and h5py 3 returns bytes only for strings of fixed length.
     file.attrs["backend"] = np.bytes_(b"tensorflow")
     file.attrs["keras_version"] = np.bytes_(b"2.2.4")
-    file.attrs[_VERSION] = FORMAT_VERSION if _needs_format_2(weights.config or {}) else _WEIGHTS_VERSION
+    file.attrs[_VERSION] = FORMAT_VERSION
     for name, value in [(_CONFIG, weights.config), (_CLASS_NAMES, weights.class_names), (_BACKBONE, weights.backbone)]:
         if value is not None:
             file.attrs[name] = json.dumps(value, default=_plain)
@@ -127,18 +123,6 @@ def _write_weights(file: h5py.File, weights: StoredWeights) -> None:
             group[f"{key}:0"] = arrays[key]
 
 
-def _needs_format_2(config: Mapping[str, object]) -> bool:
-    conventions = config.get("CONVENTIONS")
-    return bool(
-        changed_parts(config)
-        or config.get("IMAGE_SCALE")
-        or config.get("TRAIN_CROP_DIM")
-        or config.get("INTENSITY_SCALING") is not None
-        or config.get("OPTIMIZER") == "muon"
-        or (isinstance(conventions, dict) and any(map(conventions.get, FORMAT_2_FIELDS)))
-    )
-
-
 def _keras_position(key: str) -> tuple[bool, int]:
     """Sort key: Keras fills a group by position, with all trainable weights before the moving statistics."""
     layer, _, role = key.rpartition("/")
@@ -148,7 +132,6 @@ def _keras_position(key: str) -> tuple[bool, int]:
 def _write_training_state(file: h5py.File, state: dict[str, Any], vector: np.ndarray) -> None:
     if np.ndim(vector) != 1:
         raise ValueError(f"Expected the training state as a flat vector, got shape {np.shape(vector)}. Ravel it.")
-    file.attrs[_VERSION] = FORMAT_VERSION
     group = file.create_group(_TRAINING_STATE)
     group.attrs["state"] = json.dumps(state, default=_plain)
     group["vector"] = np.asarray(vector, np.float32)

@@ -92,13 +92,10 @@ def test_versions_and_encodings_agree(load, encoding):
         assert labels(train) == ["écrou"]
 
 
-def test_a_code_page_is_named(load, monkeypatch):
+def test_a_code_page_is_named(load):
     with pytest.warns(UserWarning, match=r"train.via\.json is not UTF-8.*read as cp1252"):
         assert labels(load(export(region(kind="écrou à tête")), encoding="cp1252")[0]) == ["écrou à tête"]
-    with pytest.warns(UserWarning, match=r"via\.json is not UTF-8.*save it as UTF-8"):
-        load(export(region(kind="绝缘子")), encoding="gbk")
-    monkeypatch.setattr("locale.getpreferredencoding", lambda _: "gbk")
-    with pytest.warns(UserWarning, match="read as gbk"):
+    with pytest.warns(UserWarning, match="read as gb.*save it as UTF-8"):
         assert labels(load(export(region(kind="绝缘子")), encoding="gbk")[0]) == ["绝缘子"]
 
 

@@ -1,5 +1,3 @@
-import sys
-
 import numpy as np
 import pytest
 
@@ -121,10 +119,3 @@ def test_touching_objects_keep_their_ids_when_all_move_towards_their_neighbours_
     for frame, each in enumerate(boxes):
         ((_, ids),) = tracker.add(frame, Moment(frame), (100, 200), each, np.ones(6, int), np.ones(6), masks)
         assert ids.tolist() == [1, 2, 3, 4, 5, 6]
-
-
-def test_without_the_library_the_error_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "mrcnn.inference.tracking.motion", raising=False)
-    monkeypatch.setitem(sys.modules, "stonesoup.dataassociator.neighbour", None)
-    with pytest.raises(ImportError, match=r"\[track\]"):
-        Tracker()

@@ -1,4 +1,4 @@
-"""Checks of a row's installation, which .ci/row runs in its container."""
+"""Checks of a combination's installation, which .ci/in-container runs in its container."""
 
 import json
 import subprocess
@@ -6,11 +6,11 @@ import sys
 import tempfile
 import warnings
 
-from mrcnn.compatibility import ROWS, UntestedStackWarning
+from mrcnn.compatibility import TESTED_COMBINATIONS, UntestedStackWarning
 
 
-def is_row(name):
-    """What is imported is the wheel, on the row's versions, and it does not warn of them."""
+def is_combination(name):
+    """What is imported is the wheel, on the combination's versions, and it does not warn of them."""
     warnings.simplefilter("error", UntestedStackWarning)
     import keras
     import numpy
@@ -18,9 +18,9 @@ def is_row(name):
 
     import mrcnn.model
 
-    (row,) = (row for row in ROWS if row.name == name)
+    (combination,) = (combination for combination in TESTED_COMBINATIONS if combination.name == name)
     found = "{}.{}".format(*sys.version_info), tensorflow.__version__, keras.__version__, numpy.__version__
-    assert found == row[:4], found
+    assert found == combination[:4], found
     assert "site-packages" in mrcnn.model.__file__
     print("Python {}, TensorFlow {}, Keras {}, NumPy {}".format(*found))
 
@@ -46,4 +46,4 @@ def keeps_tensorflow(lock, wheel, scratch):
 
 
 if __name__ == "__main__":
-    {"is-row": is_row, "keeps-tensorflow": keeps_tensorflow}[sys.argv[1]](*sys.argv[2:])
+    {"is-combination": is_combination, "keeps-tensorflow": keeps_tensorflow}[sys.argv[1]](*sys.argv[2:])

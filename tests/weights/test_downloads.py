@@ -67,7 +67,7 @@ def test_download(server, tmp_path, capsys, verbose):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ({"kept": 5000}, "cut off after 5,000 of"),
+        ({"kept": 5000}, "5000 bytes read"),
         ({"kept": 5000, "length": None}, "damaged or cut off"),
         ({"kept": 5000, "stall": True}, "timed out"),
         ({"body": b"<html>Sign in", "length": 13}, "expected HDF5.*Sign in"),

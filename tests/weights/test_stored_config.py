@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mrcnn.config import SETTINGS, CocoKeypointConfig, Config, validate
-from mrcnn.weights.h5 import read_h5, write_h5
+from mrcnn.weights.h5 import read_h5
 from mrcnn.weights.stored_config import config_from_json, config_of, config_to_json
 from tests.support import TRAINED
 
@@ -129,23 +129,3 @@ def test_metadata_of_another_form_is_damage(tmp_path, attribute, text):
         file.attrs[attribute] = text
     with pytest.raises(ValueError, match=r"a\.h5 is damaged"):
         read_h5(tmp_path / "a.h5")
-
-
-@pytest.mark.parametrize(
-    ("parts", "version"),
-    [
-        ({}, 1),
-        ({"NECK": "fpn", "EXTRA_HEADS": []}, 1),
-        ({"NECK": "pan"}, 2),
-        ({"EXTRA_HEADS": ["colour"]}, 2),
-        ({"IMAGE_SCALE": 2}, 2),
-        ({"INTENSITY_SCALING": None}, 1),
-        ({"INTENSITY_SCALING": "bit_depth"}, 2),
-        ({"OPTIMIZER": "muon"}, 2),
-        ({"CONVENTIONS": {"exact_pasting": True}}, 2),
-    ],
-)
-def test_other_parts_need_a_reader_of_format_2(tmp_path, parts, version):
-    write_h5(tmp_path / "a.h5", dataclasses.replace(STORED, config=STORED.config | parts))
-    with h5py.File(tmp_path / "a.h5") as file:
-        assert file.attrs["mrcnn_format_version"] == version

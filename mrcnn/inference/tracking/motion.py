@@ -1,123 +1,83 @@
-"""Following boxes from frame to frame, with Stone Soup's Kalman filter and global nearest-neighbour assignment.
+"""Matching detected boxes to tracks, with a Kalman filter for each track and a global nearest-neighbour assignment.
 
-A state is (x, its speed, y, its speed, log width, log height), and time is counted in frames of a video of 30 frames a
-second. Noise is in proportion to each object's size, so the same settings serve a cell of 10 pixels and a bus of
-1,000.
+A state is (x, y, log width, log height, x speed, y speed), and its first four values are measured. Time is counted in
+frames of a video of 30 frames a second. Noise is proportional to each object's size, so the same settings serve a cell
+of 10 pixels and a bus of 1,000.
 """
 
-import datetime
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import csr_matrix
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from scipy.spatial import KDTree
-from stonesoup.dataassociator.neighbour import GNNWith2DAssignment
-from stonesoup.models.measurement.linear import LinearGaussian
-from stonesoup.models.transition.linear import CombinedLinearGaussianTransitionModel, ConstantVelocity, RandomWalk
-from stonesoup.predictor.kalman import KalmanPredictor
-from stonesoup.types.detection import Detection, MissedDetection
-from stonesoup.types.hypothesis import SingleDistanceHypothesis
-from stonesoup.types.multihypothesis import MultipleHypothesis
-from stonesoup.types.state import GaussianState
-from stonesoup.updater.kalman import KalmanUpdater
 
 from mrcnn.structures.boxes import compute_overlaps
 from mrcnn.structures.patches import Patches
 
 Key = TypeVar("Key", bound=Hashable)
-_MEASURED = [0, 2, 4, 5]
+_POSITION, _SIZE, _SPEED = [0, 1], [2, 3], [4, 5]
+# A track is compared with this many of the nearest detections.
 _CANDIDATES = 6
-# Of the smaller mask. The boxes of neighbours overlap, but their masks hardly do.
-_MOST_SHARED = 0.25
-_START = datetime.datetime(2000, 1, 1)
+# Two masks show one object if they share this much of the smaller mask. Neighbours' boxes overlap, but not their masks.
+_DUPLICATE_MASK_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class MotionSettings:
-    """The first five are standard deviations in shares of an object's size. benchmarks/tracking.py tunes them."""
+    """The first five are standard deviations, as shares of an object's size. benchmarks/tracking.py tunes them all.
 
-    position: float = 0.225  # of a detected box's centre
-    size: float = 0.27  # of its sides
-    acceleration: float = 0.01  # in a frame
-    growth: float = 0.03  # in a frame
-    first_speed: float = 0.3  # of an object that has just appeared
-    other_class: float = 2.0  # the cost of a detection whose class is not the track's
-    missed: float = 20.0  # the cost of leaving a track without a detection; costs are -2 log likelihood ratios
-    same_object: float = 0.144  # the IoU with a tracked box above which a detection may be its double
+    Attributes:
+        position, size: the error of a detected box's centre, and of its sides.
+        acceleration, growth: the change of an object's speed, and of its sides, in one frame.
+        first_speed: the speed of an object that has just appeared.
+        other_class: the cost of matching a detection of another class. Costs are -2 log(likelihood ratio).
+        missed: the cost of leaving a track without a detection.
+        same_object: the IoU with a tracked box above which a detection may be a duplicate of that box.
+    """
 
-
-class _Assignment(GNNWith2DAssignment):
-    """Its `hypothesiser` is a dict of the hypotheses, since each track has a filter of its own."""
-
-    def generate_hypotheses(self, tracks: Sequence[Key], *_: object) -> dict[Key, MultipleHypothesis]:
-        return {track: self.hypothesiser[track] for track in tracks}
-
-
-class _Motion(CombinedLinearGaussianTransitionModel):
-    """Remembers its matrices, which take longer to assemble than the rest of a prediction."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
-        matrix, covar = functools.lru_cache(64)(super().matrix), functools.lru_cache(64)(super().covar)
-        self.matrix = lambda time_interval, **_: matrix(time_interval=time_interval)
-        self.covar = lambda time_interval, **_: covar(time_interval=time_interval)
+    position: float = 0.225
+    size: float = 0.27
+    acceleration: float = 0.01
+    growth: float = 0.03
+    first_speed: float = 0.3
+    other_class: float = 2.0
+    missed: float = 20.0
+    same_object: float = 0.144
 
 
-@functools.lru_cache(256)
-def _filter(settings: MotionSettings, octaves: float) -> tuple[KalmanPredictor, KalmanUpdater]:
-    """For objects of 2 ** `octaves` pixels."""
-    moving = ConstantVelocity((settings.acceleration * 2**octaves) ** 2)
-    growing = RandomWalk(settings.growth**2)
-    noise = np.diag(np.repeat([settings.position * 2**octaves, settings.size], 2) ** 2)
-    return (
-        KalmanPredictor(_Motion([moving, moving, growing, growing])),
-        KalmanUpdater(LinearGaussian(6, _MEASURED, noise)),
-    )
+class _State(NamedTuple):
+    """A track's mean [6] and covariance [6, 6] after its last detection, which was at the time `step`."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    step: float
 
 
-def _measurements(boxes: np.ndarray) -> np.ndarray:
-    """[..., (x, y, log width, log height)] from pixel boxes."""
-    near, far = boxes[..., 1::-1].astype(float), boxes[..., :1:-1].astype(float)
-    return np.concatenate([(near + far) / 2, np.log(np.maximum(far - near, 1))], -1)
-
-
-def _share_pixels(masks: Patches, *rows: int) -> bool:
-    boxes, pieces = masks.boxes[list(rows)], [masks.pieces[row] for row in rows]
-    corner = boxes[:, :2].max(0)
-    height, width = (boxes[:, 2:].min(0) - corner).clip(0)
-    one, other = (x[top:, left:][:height, :width] for x, (top, left) in zip(pieces, corner - boxes[:, :2], strict=True))
-    return bool(np.count_nonzero(one & other) >= _MOST_SHARED * min(map(np.count_nonzero, pieces)))
-
-
-def _timestamp(step: float) -> datetime.datetime:
-    return _START + datetime.timedelta(seconds=step)
-
-
-class Follower(Generic[Key]):
-    """The motion of each object that is being followed."""
+class MotionModel(Generic[Key]):
+    """The motion of every live track. A track's centre moves at a nearly constant speed, and its size drifts."""
 
     settings = MotionSettings()
 
     def __init__(self) -> None:
-        self._states: dict[Key, GaussianState] = {}
+        self._states: dict[Key, _State] = {}
 
-    def followed(self) -> list[Key]:
+    def live_tracks(self) -> list[Key]:
         return list(self._states)
 
     def forget(self, key: Key) -> None:
         self._states.pop(key, None)
 
     def start(self, key: Key, step: float, box: np.ndarray) -> None:
-        x, y, *sides = _measurements(box)
-        place, speed = np.exp(np.mean(sides)) * np.array([self.settings.position, self.settings.first_speed])
-        spread = np.array([place, speed, place, speed, self.settings.size, self.settings.size])
-        self._states[key] = GaussianState([x, 0, y, 0, *sides], np.diag(spread**2), _timestamp(step))
+        measured, settings = _measurements(box), self.settings
+        side = np.exp(measured[_SIZE].mean())
+        deviations = np.repeat([side * settings.position, settings.size, side * settings.first_speed], 2)
+        self._states[key] = _State(np.append(measured, [0, 0]), np.diag(deviations**2), step)
 
-    def newcomers(self, boxes: np.ndarray, owners: Sequence[Key | None], masks: Patches | None) -> list[int]:
-        """The rows without an owner, less those that are a second detection of an object, as under another class."""
+    def new_objects(self, boxes: np.ndarray, owners: Sequence[Key | None], masks: Patches | None) -> list[int]:
+        """Return the rows that have no track, except second detections of one object, as under another class."""
         taken, new = np.array([owner is not None for owner in owners], bool), []
         for row in np.flatnonzero(~taken).tolist():
             near = taken & (compute_overlaps(boxes[row : row + 1], boxes)[0] > self.settings.same_object)
@@ -134,74 +94,87 @@ class Follower(Generic[Key]):
         boxes: np.ndarray,
         class_ids: np.ndarray,
     ) -> list[Key | None]:
-        """Return each box's object, or None, and move those objects on. Forget those that have left the frame.
+        """Return each box's track, or None, and update those tracks. A track that has left the frame is forgotten.
 
-        Each of `rounds` has objects with their class ids, and chooses among the boxes that earlier rounds left.
+        Each of `rounds` maps tracks to their class ids. Its tracks choose among the boxes that earlier rounds left.
+        `size` is the frame's (height, width).
         """
-        now, measured = _timestamp(step), _measurements(boxes)
-        detections = [
-            Detection(values, now, metadata={"row": row, "class_id": class_id})
-            for row, (values, class_id) in enumerate(zip(measured, class_ids.tolist(), strict=True))
-        ]
+        measured = _measurements(boxes)
         owners: list[Key | None] = [None] * len(boxes)
-        for classes in rounds:
-            free = [row for row, owner in enumerate(owners) if owner is None]
-            tree, open_to = KDTree(measured[free, :2]), [detections[row] for row in free]
-            hypotheses = {key: self._hypotheses(key, class_id, now, tree, open_to) for key, class_id in classes.items()}
-            for key, chosen in _assign(hypotheses, now).items():
-                if chosen:
-                    owners[chosen.measurement.metadata["row"]] = key
-                    updated = self._filter_of(key)[1].update(chosen)
-                    # A plain state, since an update refers to all those before it.
-                    self._states[key] = GaussianState(updated.state_vector, updated.covar, now)
-                else:
-                    x, _, y = np.ravel(chosen.prediction.state_vector)[:3]
-                    if not (0 <= x <= size[1] and 0 <= y <= size[0]):
-                        self.forget(key)
+        for classes in filter(None, rounds):
+            free = np.flatnonzero([owner is None for owner in owners])
+            mean, covariance, noise = self._predict([self._states[key] for key in classes], step)
+            candidates, costs = self._costs(mean, covariance, noise, measured[free])
+            other_class = class_ids[free][candidates] != np.array(list(classes.values()))[:, None]
+            chosen = _assign(candidates, costs + self.settings.other_class * other_class, self.settings.missed)
+            gain = covariance[:, :, :4] @ np.linalg.inv(covariance[:, :4, :4] + noise)
+            updated_covariance = covariance - gain @ covariance[:, :4]
+            for index, key in enumerate(classes):
+                if chosen[index] >= 0:
+                    owners[row := free[chosen[index]]] = key
+                    updated = mean[index] + gain[index] @ (measured[row] - mean[index, :4])
+                    self._states[key] = _State(updated, updated_covariance[index].copy(), step)
+                elif not (0 <= mean[index, 0] <= size[1] and 0 <= mean[index, 1] <= size[0]):
+                    self.forget(key)
         return owners
 
-    def _filter_of(self, key: Key) -> tuple[KalmanPredictor, KalmanUpdater]:
-        octaves = np.ravel(self._states[key].state_vector)[4:].mean() / np.log(2)
-        return _filter(self.settings, round(4 * octaves) / 4)
+    def _predict(self, states: Sequence[_State], step: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the tracks' means [T, 6] and covariances [T, 6, 6] at `step`, and a detection's noise [T, 4, 4]."""
+        mean, covariance, last_step = map(np.array, zip(*states, strict=True))
+        settings, elapsed = self.settings, (step - last_step)[:, None]
+        # The settings were tuned with sizes that are rounded to a quarter of an octave.
+        side = 2 ** (np.round(4 * mean[:, _SIZE].mean(1, keepdims=True) / np.log(2)) / 4)
+        transition = np.tile(np.eye(6), (len(states), 1, 1))
+        transition[:, _POSITION, _SPEED] = elapsed
 
-    def _hypotheses(
-        self, key: Key, class_id: int, now: datetime.datetime, tree: KDTree, detections: Sequence[Detection]
-    ) -> MultipleHypothesis:
-        predictor, updater = self._filter_of(key)
-        predicted = predictor.predict(self._states[key], now)
-        expected = updater.predict_measurement(predicted)
-        mean, covariance = np.ravel(expected.state_vector), np.asarray(expected.covar)
-        # Without this, an object that was lost long ago would fit anything.
-        vagueness = np.log(np.linalg.det(covariance) / np.linalg.det(updater.measurement_model.covar()))
-        found = [SingleDistanceHypothesis(predicted, MissedDetection(timestamp=now), self.settings.missed)]
-        for index in tree.query(mean[:2], _CANDIDATES)[1]:
-            if index < len(detections):
-                error = np.ravel(detections[index].state_vector) - mean
-                cost = error @ np.linalg.solve(covariance, error) + vagueness
-                cost += self.settings.other_class * (detections[index].metadata["class_id"] != class_id)
-                if cost < self.settings.missed:
-                    found.append(SingleDistanceHypothesis(predicted, detections[index], cost, expected))
-        return MultipleHypothesis(found)
+        drift, power, duration = np.zeros_like(covariance), (settings.acceleration * side) ** 2, abs(elapsed)
+        drift[:, _POSITION, _POSITION] = power * duration**3 / 3
+        drift[:, _POSITION, _SPEED] = drift[:, _SPEED, _POSITION] = power * duration**2 / 2
+        drift[:, _SPEED, _SPEED] = power * duration
+        drift[:, _SIZE, _SIZE] = settings.growth**2 * duration
+
+        noise = np.zeros((len(states), 4, 4))
+        noise[:, _POSITION, _POSITION], noise[:, _SIZE, _SIZE] = (settings.position * side) ** 2, settings.size**2
+        mean = np.einsum("tij,tj->ti", transition, mean)
+        return mean, transition @ covariance @ transition.swapaxes(1, 2) + drift, noise
+
+    @staticmethod
+    def _costs(
+        mean: np.ndarray, covariance: np.ndarray, noise: np.ndarray, measured: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows [T, K] of the detections nearest to each track, and the costs [T, K] of matching them."""
+        if not (count := min(_CANDIDATES, len(measured))):
+            return np.zeros((len(mean), 0), int), np.zeros((len(mean), 0))
+        candidates = KDTree(measured[:, _POSITION]).query(mean[:, _POSITION], count)[1].reshape(len(mean), count)
+        errors, spread = measured[candidates] - mean[:, None, :4], covariance[:, :4, :4] + noise
+        distances = (errors @ np.linalg.inv(spread) * errors).sum(-1)
+        # Without this term, a track that was lost long ago would fit any detection.
+        uncertainty = np.log(np.linalg.det(spread) / np.linalg.det(noise))
+        return candidates, distances + uncertainty[:, None]
 
 
-def _assign(
-    hypotheses: Mapping[Key, MultipleHypothesis], now: datetime.datetime
-) -> dict[Key, SingleDistanceHypothesis]:
-    """The best assignment of all, from those of small groups, since the solver's time is quadratic.
+def _assign(candidates: np.ndarray, costs: np.ndarray, missed: float) -> np.ndarray:
+    """Give each track one of its `candidates` [T, K], or -1 at the cost `missed`, so that the total cost is least."""
+    count, detections = len(candidates), candidates.max(initial=0) + 1
+    # Each track has a column of its own that stands for no detection.
+    columns = np.column_stack([candidates, detections + np.arange(count)])
+    weights = np.column_stack([costs, np.full(count, missed)])
+    allowed = np.column_stack([costs < missed, np.ones(count, bool)])
+    # A weight of 0 would mean no edge, so 1 is added to every weight.
+    edges = weights[allowed] + 1, (np.nonzero(allowed)[0], columns[allowed])
+    chosen = min_weight_full_bipartite_matching(csr_matrix(edges, (count, detections + count)))[1]
+    return np.where(chosen < detections, chosen, -1)
 
-    Each object starts as a group of its own. Groups that choose the same detection are joined, and choose again.
-    """
-    rivals, assignment = DisjointSet(hypotheses), _Assignment(hypotheses)
-    chosen, undecided = dict[Key, SingleDistanceHypothesis](), set(hypotheses)
-    while undecided:
-        groups, claimants = dict[Key, list[Key]](), dict[Detection, Key]()
-        for key in hypotheses:
-            if rivals[key] in undecided:
-                groups.setdefault(rivals[key], []).append(key)
-        for group in groups.values():
-            wanted = dict.fromkeys(each.measurement for key in group for each in hypotheses[key] if each)
-            chosen |= assignment.associate(group, wanted, now)
-        claims = ((key, each.measurement) for key, each in chosen.items() if each)
-        joined = [key for key, detection in claims if rivals.merge(key, claimants.setdefault(detection, key))]
-        undecided = {rivals[key] for key in joined}
-    return chosen
+
+def _measurements(boxes: np.ndarray) -> np.ndarray:
+    """Convert pixel boxes [..., (y1, x1, y2, x2)] to [..., (centre x, centre y, log width, log height)]."""
+    near, far = boxes[..., 1::-1].astype(float), boxes[..., :1:-1].astype(float)
+    return np.concatenate([(near + far) / 2, np.log(np.maximum(far - near, 1))], -1)
+
+
+def _share_pixels(masks: Patches, *rows: int) -> bool:
+    boxes, pieces = masks.boxes[list(rows)], [masks.pieces[row] for row in rows]
+    corner = boxes[:, :2].max(0)
+    height, width = (boxes[:, 2:].min(0) - corner).clip(0)
+    one, other = (x[top:, left:][:height, :width] for x, (top, left) in zip(pieces, corner - boxes[:, :2], strict=True))
+    return bool(np.count_nonzero(one & other) >= _DUPLICATE_MASK_SHARE * min(map(np.count_nonzero, pieces)))

@@ -10,11 +10,13 @@ import numpy as np
 
 from mrcnn.structures.patches import Patches
 
-_GAP_SECONDS, _SHORTEST_GAP = 1.0, 3  # the default gap, and the fewest frames that it has
-# The motion model was tuned at this rate, at which an object is confirmed by this many frames.
+# By default an object may go undetected for this many seconds, and for at least this many frames.
+_GAP_SECONDS, _SHORTEST_GAP = 1.0, 3
+# The motion model was tuned at this frame rate, at which this many frames confirm an object.
 _USUAL_RATE, MIN_FRAMES = 30.0, 5
 _FEWEST_FRAMES = 2
-_HIGHEST_RATE = 240.0  # the defaults stop growing here, since the frames that confirm an object are held in memory
+# The defaults stop growing at this frame rate, since the frames that confirm an object are held in memory.
+_HIGHEST_RATE = 240.0
 Item = TypeVar("Item")
 
 
@@ -30,8 +32,8 @@ class Track:
     """One object, through the frames.
 
     Attributes:
-        first_box: (y1, x1, y2, x2) of its first detection.
-        id: from 1, in the order in which the objects were confirmed. It is 0 until then.
+        first_box: the box (y1, x1, y2, x2) of its first detection.
+        id: objects are numbered from 1 as they are confirmed. An unconfirmed object has 0.
         frames: how many frames it was detected in.
         scores: the sum of its detections' scores, by their class id.
     """
@@ -45,7 +47,7 @@ class Track:
 
     @property
     def class_id(self) -> int:
-        """The class that has the most score."""
+        """The class whose detections have the highest total score."""
         return self.scores.most_common(1)[0][0]
 
     @property
@@ -53,8 +55,8 @@ class Track:
         return sum(self.scores.values()) / self.frames
 
 
-def _speed_up(rate: float | None) -> float:
-    """How many frames at this `rate` stand for one at the usual rate."""
+def _relative_rate(rate: float | None) -> float:
+    """Return rate / 30, the number of frames that last as long as one frame at the usual rate."""
     return min(rate or _USUAL_RATE, _HIGHEST_RATE) / _USUAL_RATE
 
 
@@ -62,33 +64,29 @@ class Tracker(Generic[Item]):
     """Takes each frame's detections in order, and hands the frames back with an id for each detection.
 
     An object is confirmed once it has been detected in `min_frames` frames in a row. Frames are held back for that
-    long, so that it has its id from the first of them. Detections that are never confirmed have the id 0.
+    long, so that the object has its id in all of them. Detections that are never confirmed have the id 0.
 
-    The defaults are times, so that a scene gets the same count at any frame rate. Seconds mean nothing in a series
-    without times or with over a second between frames, and there the defaults are 30 and 5 frames.
+    The defaults are times, so that a scene gets the same count at any frame rate. In a series without times, or
+    with over a second between frames, `gap` defaults to 30 frames and `min_frames` to 5.
 
     Args:
         gap: for how many frames an object may go undetected and keep its id. By default it is one second, and at
             least three frames.
-        min_frames: by default the frames of a sixth of a second, from 2 to 40, or all of a shorter series.
-            Five are enough for an object that has moved by its own size in them.
-        rate: the mean number of frames a second. With it, motion follows the frames' times and not their numbers.
+        min_frames: how many frames confirm an object. The default is a sixth of a second, from 2 to 40 frames, or
+            all of a shorter series. By default five frames also confirm an object that has moved by its own size.
+        rate: the mean number of frames a second. If it is given, motion goes by the frames' times, not their numbers.
 
     Attributes:
         tracks: the confirmed objects so far.
     """
 
     def __init__(self, gap: int | None = None, min_frames: int | None = None, rate: float | None = None) -> None:
-        try:
-            from mrcnn.inference.tracking.motion import Follower
-        except ImportError as error:
-            raise ImportError(
-                f"Tracking needs Stone Soup ({error}). In a clone, run: pip install '.[track]'"
-            ) from error
+        from mrcnn.inference.tracking.motion import MotionModel  # Imported late, since scipy.spatial is slow to import.
+
         self.tracks: list[Track] = []
-        self._follower, self._gap, self._min_frames, self._rate = Follower[Track](), gap, min_frames, rate
+        self._motion, self._gap, self._min_frames, self._rate = MotionModel[Track](), gap, min_frames, rate
         self._held: deque[tuple[Item, list[Track | None]]] = deque()
-        self._first: tuple[Moment, np.ndarray] | None = None  # the first frame, and its (height, width)
+        self._first: tuple[Moment, np.ndarray] | None = None  # This is the first frame and its (height, width).
         self._frames_seen = 0
 
     def add(
@@ -101,30 +99,30 @@ class Tracker(Generic[Item]):
         scores: np.ndarray,
         masks: Patches | None = None,
     ) -> Iterator[tuple[Item, np.ndarray]]:
-        """Return the items of the frames that are now settled, each with its ids int [N].
+        """Add a frame, and return (item, ids int [N]) for each frame whose ids are now final.
 
         `boxes` are [N, (y1, x1, y2, x2)] in pixels, the most confident first, in a frame of `size` (height, width).
         `masks` tell close neighbours from two detections of one object.
         """
-        follower, self._frames_seen = self._follower, self._frames_seen + 1
+        motion, self._frames_seen = self._motion, self._frames_seen + 1
         first, first_size = self._first = self._first or (moment, np.array(size[:2]))
         # A video may change its size, so motion is followed in the pixels of its first frame.
         boxes = boxes * np.tile(first_size / size[:2], 2)
         rate = self._video_rate(first, moment)
-        for track in follower.followed():
+        for track in motion.live_tracks():
             if self._is_lost(track, moment, rate):
-                follower.forget(track)
+                motion.forget(track)
         step = moment.frame if moment.time is None or not self._rate else moment.time * self._rate
-        # Objects change less between frames at a higher rate, but not in proportion: such rates film quicker things.
-        step /= math.sqrt(_speed_up(self._rate and rate))
-        confirmed = {track: track.class_id for track in follower.followed() if track.id}
-        tentative = {track: track.class_id for track in follower.followed() if not track.id}
-        owners = follower.match([confirmed, tentative], step, first_size.tolist(), boxes, class_ids)
-        for row in follower.newcomers(boxes, owners, masks):
+        # High frame rates are used for quicker objects, so the motion between frames shrinks only by sqrt(rate / 30).
+        step /= math.sqrt(_relative_rate(self._rate and rate))
+        confirmed = {track: track.class_id for track in motion.live_tracks() if track.id}
+        tentative = {track: track.class_id for track in motion.live_tracks() if not track.id}
+        owners = motion.match([confirmed, tentative], step, first_size.tolist(), boxes, class_ids)
+        for row in motion.new_objects(boxes, owners, masks):
             owners[row] = track = Track(moment, moment, boxes[row])
-            follower.start(track, step, boxes[row])
+            motion.start(track, step, boxes[row])
 
-        needed = self._min_frames or max(math.ceil(round(MIN_FRAMES * _speed_up(rate), 1)), _FEWEST_FRAMES)
+        needed = self._min_frames or max(math.ceil(round(MIN_FRAMES * _relative_rate(rate), 1)), _FEWEST_FRAMES)
         for owner, box, class_id, score in zip(owners, boxes, class_ids.tolist(), scores.tolist(), strict=True):
             if owner:
                 owner.last, owner.frames = moment, owner.frames + 1
@@ -135,14 +133,14 @@ class Tracker(Generic[Item]):
         return self._release(needed - 1)
 
     def finish(self) -> Iterator[tuple[Item, np.ndarray]]:
-        """The frames that are still held back."""
-        for track in () if self._min_frames else self._follower.followed():
-            if not track.id and track.frames == self._frames_seen:  # the series is too short to confirm anything
+        """Return (item, ids) for each frame that is still held back."""
+        for track in () if self._min_frames else self._motion.live_tracks():
+            if not track.id and track.frames == self._frames_seen:  # The series is too short to confirm anything.
                 self._confirm(track)
         return self._release(0)
 
     def _video_rate(self, first: Moment, now: Moment) -> float | None:
-        """Frames a second, or None for a series without times or a time lapse."""
+        """Return the frames a second, or None for a time lapse or a series without times."""
         if first.time is None or now.time is None:
             return None
         rate = self._rate or ((now.frame - first.frame) / (now.time - first.time) if now.time > first.time else 0)
@@ -151,8 +149,8 @@ class Tracker(Generic[Item]):
     def _is_lost(self, track: Track, now: Moment, rate: float | None) -> bool:
         missed = now.frame - track.last.frame - 1
         if not track.id:
-            # A miss that is shorter than a frame at the usual rate does not break the row.
-            return missed > (0 if self._min_frames else max(round(_speed_up(rate)) - 1, 0))
+            # An unconfirmed track survives only a miss that is shorter than 1/30 s.
+            return missed > (0 if self._min_frames else max(round(_relative_rate(rate)) - 1, 0))
         if self._gap is not None:
             return missed > self._gap
         if rate is None or now.time is None or track.last.time is None:
@@ -165,7 +163,7 @@ class Tracker(Generic[Item]):
             return track.frames >= needed
         if track.last.frame - track.first.frame + 1 >= needed and track.frames >= min(needed, MIN_FRAMES):
             return True
-        # High rates are used for what passes quickly, and a false detection does not travel.
+        # High frame rates are used for objects that pass quickly, and a false detection does not move.
         shift = (box - track.first_box).reshape(2, 2).mean(0)
         return track.frames >= MIN_FRAMES and bool((abs(shift) >= box[2:] - box[:2]).any())
 
