@@ -46,7 +46,10 @@ def building(config: Config) -> Iterator[None]:
 
 
 def assemble(config: Config, target: str) -> RCNN:
-    """Call it inside `building`. Built-in layers get their weights when they are first called."""
+    """Make the parts that `config` names, and join them into an RCNN.
+
+    Call this inside `building`. The built-in layers get their weights when they are first called.
+    """
     # Parts read settings when they are traced, which may be long after the user has reused the object.
     config = copy.copy(config)
     pyramid = Pyramid(config, make_part(config, "NECK", config.NECK, FPN))
@@ -66,7 +69,7 @@ def assemble(config: Config, target: str) -> RCNN:
 
 
 def has_own_parts(network: RCNN) -> bool:
-    """Whether any part is one that matterport's Keras graph lacks."""
+    """Return whether the network has a part that matterport's Keras graph lacks."""
     return any(type(part) not in (FPN, RPN, BoxStage, MaskHead, KeypointHead) for part in network.all_parts)
 
 
@@ -88,7 +91,10 @@ def make_weights(network: RCNN) -> None:
 
 
 def _check_names(network: RCNN) -> None:
-    """Weights are stored, and chosen for training, by their layers' names."""
+    """Check the names of the layers, labels and losses.
+
+    Layer names decide how weights are stored and which are trained.
+    """
     backbone = {id(layer) for layer in leaf_layers(keras.Model(network.pyramid.image, network.pyramid.stages))}
     in_neck = [layer for layer in leaf_layers(network.pyramid.model) if id(layer) not in backbone]
     for part in network.all_parts:
@@ -112,10 +118,10 @@ def check_loss_weights(network: RCNN) -> None:
 
 
 def follow(network: RCNN, config: Config) -> None:
-    """Give `network` the settings that have changed since it was built, and warn of those that it cannot take."""
+    """Copy the changed settings of `config` into `network`, and warn of changes that a built network cannot take."""
     built = {name: getattr(network.config, name) for name in BUILT_IN_NAMES}
     for name in built:
-        # A BACKBONE method is bound to each copy of the config anew.
+        # A BACKBONE method is bound anew to each copy of the config, so the functions behind it are compared.
         if not np.array_equal(*(getattr(x, "__func__", x) for x in (getattr(config, name), built[name]))):
             warnings.warn(
                 f"Config.{name} was {built[name]!r} when the model was built, and stays so. "

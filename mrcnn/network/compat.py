@@ -24,27 +24,27 @@ if KERAS_3 and np.__version__.startswith("1."):
 
 
 def is_symbolic(value: Any) -> bool:
-    """Whether `value` is a placeholder of a functional model under construction."""
+    """Return whether `value` is a placeholder of a functional model under construction."""
     if KERAS_3:
         return isinstance(value, keras.KerasTensor)
     try:
         return tf.keras.backend.is_keras_tensor(value)
-    except ValueError:  # Keras 2's answer for what is no tensor at all
+    except ValueError:  # Keras 2 raises this for a value that is not a tensor
         return False
 
 
 def tf_variable(weight: Any) -> tf.Variable:
-    """The TensorFlow variable behind a layer's weight."""
+    """Return the TensorFlow variable behind a layer's weight."""
     return weight.value if KERAS_3 else weight
 
 
 def all_variables(model: keras.Model) -> list[tf.Variable]:
-    """The variables behind a model's weights, and behind its random layers' states."""
+    """Return the variables behind a model's weights, and behind its random layers' states."""
     return [tf_variable(variable) for variable in model.variables]
 
 
 def plain_copy(weight: Any) -> Any:
-    """A weight of the same value and constraint, outside any strategy."""
+    """Return a new weight with the same value and constraint, which belongs to no distribution strategy."""
     if not KERAS_3:
         return tf.Variable(weight.numpy(), constraint=weight.constraint)
     copy = keras.Variable(weight.numpy(), dtype=weight.dtype, name=weight.name)
@@ -53,7 +53,7 @@ def plain_copy(weight: Any) -> Any:
 
 
 def weight_role(layer: Any, weight: Any) -> str:
-    """A weight's name within its layer, such as "kernel", as Keras 2 files spell it."""
+    """Return a weight's name within its layer, such as "kernel", as Keras 2 files spell it."""
     role = weight.name.split("/")[-1].split(":")[0]
     if isinstance(layer, keras.layers.DepthwiseConv2D) and role == "kernel":
         return "depthwise_kernel"
@@ -62,14 +62,17 @@ def weight_role(layer: Any, weight: Any) -> str:
 
 @functools.cache
 def with_lr_alias(optimizer_class: Any) -> Any:
-    """The class with Keras 2's `lr`, which users' callbacks read and set."""
+    """Return `optimizer_class` with Keras 2's attribute `lr`, which users' callbacks read and set."""
     if not KERAS_3:
         return optimizer_class
     return type(optimizer_class.__name__, (optimizer_class,), {"lr": optimizer_class.learning_rate})
 
 
 def tell_direction(callback: Any) -> None:
-    """Keras 3 knows that only "loss" and "val_loss" should fall, and refuses to guess for the five parts."""
+    """Tell a callback that monitors one of the losses that lower is better.
+
+    Keras 3 knows this only of "loss" and "val_loss", and refuses to guess for a name such as "rpn_class_loss".
+    """
     monitor = str(getattr(callback, "monitor", ""))
     if KERAS_3 and getattr(callback, "mode", None) == "auto" and monitor.endswith("_loss"):
         callback.mode = "min"
@@ -91,7 +94,10 @@ def synchronise(batch_norm: Any) -> None:
 
 @contextlib.contextmanager
 def updating_statistics_once(model: Any, replicas: int) -> Iterator[None]:
-    """Where replicas share one variable, Keras 2's batch norm moves its average once for each: make each move less."""
+    """Within this block, move the statistics of Keras 2's batch norm by one update a step.
+
+    Replicas that share a variable each update it, so each uses momentum ** (1 / replicas).
+    """
     shared = not KERAS_3 and model.distribute_strategy.num_replicas_in_sync == 1
     layers = [x for x in model.submodules if type(x) is keras.layers.BatchNormalization] if shared else []
     momenta = [layer.momentum for layer in layers]

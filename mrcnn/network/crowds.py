@@ -1,7 +1,7 @@
-"""Making room for an image that holds more objects than the limits on proposals and detections allow.
+"""Raising the limits on proposals and detections for an image that holds more objects than they allow.
 
-The parts keep their fixed shapes. They are run on one chunk of boxes after another, so their memory does not grow with
-the number of objects. All of it is graph operations, so that an export does the same. Boxes are normalised.
+The parts keep their fixed shapes, and run on one chunk of boxes after another, so their memory does not grow with the
+number of objects. Everything here is a graph operation, so an export does the same. Boxes are normalised.
 """
 
 import copy
@@ -20,14 +20,15 @@ from mrcnn.network.rpn import RPN
 from mrcnn.network.structures import Features
 
 ANCHORS, PROPOSALS, SLOTS = "PRE_NMS_LIMIT", "POST_NMS_ROIS_INFERENCE", "DETECTION_MAX_INSTANCES"
-# The keys of two more outputs. They are no identifiers, so they cannot be those of a user's head.
+# These are the keys of two more outputs. They are not Python identifiers, so a user's head cannot have them.
 CROWDED, CAPPED = "is crowded", "is capped"
-# The proposals ran short if an anchor has this objectness or more, and no proposal has this IoU with its box.
+# The proposals "ran short" if they miss a likely object. That is an anchor with an objectness of _OBJECT_LIKE or more
+# whose refined box has an IoU below _COVERING_IOU with every proposal.
 _OBJECT_LIKE, _COVERING_IOU = 0.3, 0.5
-# That is checked for an even sample of such anchors, which makes this many pairs with the proposals.
+# The check takes an evenly spaced sample of such anchors, so that it compares about this many pairs of boxes at most.
 _MOST_PAIRS = 2**21
-# An RPN that sees an object at more than this share of all anchors has not learned yet. More room would only fill
-# with noise, at great cost, so the limits hold.
+# An RPN that sees an object at more than this share of all anchors has not learned yet. Higher limits would only admit
+# noise, at great cost, so they are not raised.
 _UNTRAINED_SHARE = 0.4
 # The second search takes this many times as many anchors and proposals.
 _GROWTH = 4
@@ -37,11 +38,11 @@ Outputs = dict[str, tf.Tensor]
 
 
 class Room(NamedTuple):
-    """How far a search may go.
+    """Which limits a search may exceed, and for which detections.
 
     Attributes:
-        free: the names of the limits that may be passed. The others hold.
-        min_score: the lowest score of a detection for which room is made.
+        free: the names of the settings whose limits may be exceeded. The other limits are fixed.
+        min_score: limits are raised only for detections with this score or more.
     """
 
     free: frozenset[str]
@@ -51,9 +52,9 @@ class Room(NamedTuple):
 def predict_within_limits(
     network: RCNN, room: Room, images: tf.Tensor, metas: tf.Tensor, anchors: tf.Tensor, frames: tf.Tensor
 ) -> Outputs:
-    """`RCNN.predict`, and two more outputs of bool [batch].
+    """Return the outputs of `RCNN.predict`, and two more of bool [batch].
 
-    CROWDED says that `predict_crowded` may find more in the image, and CAPPED that a limit which holds was reached.
+    CROWDED says that `predict_crowded` may find more objects in the image. CAPPED says that a fixed limit was reached.
     """
     with network.fused_layers(training=False, detecting=True):
         search = _Search(network, room, network.pyramid(images, metas, anchors, training=False, frames=frames))
@@ -65,7 +66,7 @@ def predict_within_limits(
 def predict_crowded(
     network: RCNN, room: Room, images: tf.Tensor, metas: tf.Tensor, anchors: tf.Tensor, frames: tf.Tensor
 ) -> Outputs:
-    """`RCNN.predict` for a batch of one image, with as many slots as the image needs, and with CAPPED."""
+    """Return `RCNN.predict`'s outputs and CAPPED for a batch of one image, with as many slots as it needs."""
     with network.fused_layers(training=False, detecting=True):
         search = _Search(network, room, network.pyramid(images, metas, anchors, training=False, frames=frames))
         detections, short = search.beyond_limits()
@@ -74,11 +75,11 @@ def predict_crowded(
 
 
 class _Search:
-    """The RPN and the box stage, on the features of one batch."""
+    """Runs the RPN and the box stage on the features of one batch."""
 
     def __init__(self, network: RCNN, room: Room, features: Features) -> None:
         self.network, self.room, self.features, self.config = network, room, features, network.config
-        # Nothing is known of the scores and limits of an RPN that makes its proposals in a way of its own.
+        # If a subclass overrides `RPN.predict`, its anchors' scores and its limits are unknown.
         self.scored = network.rpn.scored(features) if type(network.rpn).predict is RPN.predict else None
         self.windows = normalised_windows(features.metas, features.coordinates)
         self.untrained = tf.zeros_like(features.metas[:, 0], tf.bool)
@@ -87,24 +88,27 @@ class _Search:
             self.untrained = share > _UNTRAINED_SHARE
 
     def count(self, detections: tf.Tensor) -> tf.Tensor:
-        """How many of `detections` [..., slots, 6] room is made for."""
+        """Count the `detections` [..., slots, 6] that score at least `room.min_score`."""
         wanted = (detections[..., 4] > 0) & (detections[..., 5] >= self.room.min_score)
         return tf.reduce_sum(tf.cast(wanted, tf.int32), -1)
 
     def can_gain(self, detections: tf.Tensor, short: tf.Tensor) -> tf.Tensor:
-        """bool [batch]: whether more room may add to `detections` [batch, slots, 6], whose proposals ran `short`."""
+        """Return bool [batch]: whether higher limits may add to `detections` [batch, slots, 6].
+
+        `short`, bool [batch], says whether each image's proposals ran short.
+        """
         full = self.count(detections) >= self.config.DETECTION_MAX_INSTANCES
         more_proposals = short & bool(self.room.free & {ANCHORS, PROPOSALS})
         return ~self.untrained & (full | more_proposals if SLOTS in self.room.free else ~full & more_proposals)
 
     def is_capped(self, detections: tf.Tensor, short: tf.Tensor) -> tf.Tensor:
-        """bool [batch]: whether a limit that holds was reached."""
+        """Return bool [batch]: whether a limit that cannot be raised was reached."""
         full = detections[:, self.config.DETECTION_MAX_INSTANCES - 1, 4] > 0
         by_slots = full & (self.untrained | (SLOTS not in self.room.free))
         return by_slots | (short & ~self.untrained & bool({ANCHORS, PROPOSALS} - self.room.free))
 
     def within_limits(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """The detections [batch, DETECTION_MAX_INSTANCES, 6], and whether each image's proposals ran short."""
+        """Return detections [batch, DETECTION_MAX_INSTANCES, 6], and whether each image's proposals ran short."""
         rpn, features = self.network.rpn, self.features
         if self.scored is None:
             return self.network.box_stage.predict(features, rpn.predict(features)), self.untrained
@@ -115,11 +119,11 @@ class _Search:
         return detections, short & (self.count(detections) > 0)
 
     def beyond_limits(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """`within_limits` for a batch of one image, with as many slots as it needs.
+        """Return what `within_limits` does for a batch of one image, with as many slots as it needs.
 
-        A second search takes a few times as many proposals. If that finds more and still runs short, a third takes all
-        that look like objects. A search that is not needed gets no proposals, since ONNX cannot convert a convolution
-        in a loop within a branch or another loop.
+        A second search takes _GROWTH times as many proposals. If it finds more objects and still runs short, a third
+        search takes every anchor that looks like an object. A search that is not needed runs on zero proposals instead
+        of being skipped, since ONNX cannot convert a convolution in a loop within a branch or another loop.
         """
         (best, short), limit = self.within_limits(), self.config.DETECTION_MAX_INSTANCES
         stage, needed = _keeping_every_box(self.network.box_stage, self.config), self.can_gain(best, short)[0]
@@ -133,7 +137,7 @@ class _Search:
             rows = classify(proposals[: tf.shape(proposals)[0] * tf.cast(needed, tf.int32)])
             slots = tf.shape(rows)[0] + limit if SLOTS in self.room.free else limit
             found = suppress(tf.boolean_mask(rows, rows[:, 4] > 0), self.config, slots)
-            # Detections below `min_score` keep as many slots as they had.
+            # Detections below `min_score` get no more slots than the original limit.
             found = found[: self.count(found) + limit]
             gained = self.count(found) > self.count(best[0])
             best = _either(gained, found, best[0])[None]
@@ -143,7 +147,7 @@ class _Search:
         return best, short
 
     def _proposals(self, factor: tf.Tensor, all_likely: tf.Tensor) -> tf.Tensor:
-        """The first image's proposals [N, 4], with each free limit multiplied by `factor`.
+        """Return the first image's proposals [N, 4], with each free limit multiplied by `factor`.
 
         With `all_likely`, the free limits also admit every anchor that looks like an object.
         """
@@ -164,7 +168,7 @@ class _Search:
         return tf.where(tf.math.is_finite(boxes), boxes, 0.0)
 
     def _ran_short(self, probs: tf.Tensor, deltas: tf.Tensor, window: tf.Tensor, proposals: tf.Tensor) -> tf.Tensor:
-        """Whether the RPN sees an object in one image that none of its `proposals` [N, 4] covers."""
+        """Return whether the RPN sees an object in one image that none of its `proposals` [N, 4] covers."""
         likely, count = probs[:, 1] >= _OBJECT_LIKE, tf.maximum(tf.shape(proposals)[0], 1)
         step = tf.reduce_sum(tf.cast(likely, tf.int32)) // tf.maximum(_MOST_PAIRS // count, 1) + 1
         ids, real = pack_slots(likely & tf.equal(tf.cumsum(tf.cast(likely, tf.int32)) % step, 0))
@@ -180,7 +184,7 @@ def _either(condition: tf.Tensor, rows: tf.Tensor, others: tf.Tensor) -> tf.Tens
 
 
 def _keeping_every_box(stage: BoxStage, config: Config) -> BoxStage:
-    """`stage`, with a slot for each proposal and no suppression, which has to wait until all chunks are known."""
+    """Return a copy of `stage` that keeps every box, since suppression must wait until all chunks are done."""
     config, stage = copy.copy(config), copy.copy(stage)
     config.DETECTION_MAX_INSTANCES = max(config.POST_NMS_ROIS_INFERENCE, config.DETECTION_MAX_INSTANCES)
     config.DETECTION_NMS_THRESHOLD = 1.0
@@ -190,7 +194,7 @@ def _keeping_every_box(stage: BoxStage, config: Config) -> BoxStage:
 
 
 def _heads_in_chunks(network: RCNN, features: Features, detections: tf.Tensor) -> Outputs:
-    """`RCNN.with_heads` for one image's `detections` [slots, 6], of any number."""
+    """Run `RCNN.with_heads` on one image's `detections` [slots, 6], a chunk at a time."""
 
     def on_chunk(chunk: tf.Tensor) -> Outputs:
         outputs = network.with_heads(dataclasses.replace(features), chunk[None])

@@ -1,4 +1,4 @@
-"""The neck."""
+"""The neck: a feature pyramid network over the backbone's stages."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,13 +16,13 @@ class Upsample(keras.layers.Layer):
     """Doubles height and width by repeating. Keras 3's UpSampling2D is slow where the size is not static."""
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
-        if fusion.target() == "gpu":  # where the gradient of resizing has no deterministic kernel
+        if fusion.target() == "gpu":  # a GPU has no deterministic kernel for the gradient of resizing
             batch, height, width, depth = shape_of(features)
             spread = tf.broadcast_to(
                 tf.reshape(features, [-1, 1, width, 1, depth]), [batch * height, 2, width, 2, depth]
             )
             return tf.reshape(spread, [batch, 2 * height, 2 * width, depth])
-        # Not tf.image.resize, whose half-pixel centres change nothing here but are deprecated in ONNX.
+        # tf.image.resize would use half-pixel centres, which change nothing here but are deprecated in ONNX.
         doubled = tf.raw_ops.ResizeNearestNeighbor(
             images=tf.cast(features, tf.float32), size=2 * tf.shape(features)[1:3]
         )

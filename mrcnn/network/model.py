@@ -37,10 +37,10 @@ class NetworkModel(keras.Model):
     """Holds the layers of `network`, so that Keras's callbacks can reach their weights. It is not the forward pass.
 
     Attributes:
-        detects: whether it is for detection, where a layer that is left random gets a warning.
+        detects: whether the model is for detection. Loading then warns of layers that are left random.
         settings: the config that checkpoints store.
-        class_names: those of the training set or of the loaded checkpoint, if known.
-        provenance: that of the loaded checkpoint or of the run, which checkpoints store.
+        class_names: the class names of the training set or of the loaded checkpoint, if known.
+        provenance: where the weights come from, by the loaded checkpoint or the run. Checkpoints store it.
     """
 
     network: RCNN
@@ -58,7 +58,7 @@ class NetworkModel(keras.Model):
         self.jit_compile = False
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.layers.Layer:
-        """Also finds the layers of a user's own parts."""
+        """Return a layer by name or index. The layers of a user's own parts are found by name too."""
         found = [layer for layer in top_layers(self) if layer.name == name and index is None]
         return found[0] if found else super().get_layer(name, index)
 
@@ -70,7 +70,7 @@ class NetworkModel(keras.Model):
             group: {key: read_variable(variable) for key, variable in variables.items()}
             for group, variables in named_variables(self).items()
         }
-        # Settings may have changed since the model was built, and those of its layers then had no effect.
+        # The settings of BUILT_IN_NAMES are stored as the model was built, since later changes had no effect.
         built = config_to_json(self.network.config)
         config = config_to_json(self.settings) | {name: built[name] for name in BUILT_IN_NAMES}
         names = None if self.class_names is None else list(self.class_names)
@@ -85,7 +85,7 @@ class NetworkModel(keras.Model):
         self.write(filepath)
 
     def save(self, filepath: FilePath, overwrite: bool = True, *_: Any, **__: Any) -> None:
-        """As `save_weights`. Open the file with MaskRCNN.from_checkpoint or load_weights, not Keras's load_model."""
+        """Call `save_weights`. Open the file with MaskRCNN.from_checkpoint or load_weights, not Keras's load_model."""
         self.save_weights(filepath, overwrite)
 
     def load_weights(
@@ -104,7 +104,7 @@ class NetworkModel(keras.Model):
         return open_weights_for(self._backbone_name(), filepath)
 
     def assign(self, stored: StoredWeights, exclude: Sequence[str] | str | None) -> LoadReport:
-        """Take every weight that `stored` has by name, or on an error none, and print what was done."""
+        """Load the weights of `stored` by name, and print what was done. If there is an error, no weight changes."""
         wanted = {
             group: {key: tuple(variable.shape) for key, variable in variables.items()}
             for group, variables in named_variables(self).items()
@@ -113,7 +113,8 @@ class NetworkModel(keras.Model):
             stored, wanted, exclude, self._backbone_name(), conventions_of(self.network.config)
         )
         variables = flat_variables(self)
-        # Each takes the place that a larger one has just left. In another order, a third of the memory is gaps.
+        # The largest arrays go first, so that each reuses the memory that the previous one freed. In another order, a
+        # third of the memory is lost to gaps.
         for key, array in sorted(arrays.items(), key=lambda item: -item[1].size):
             variables[key].assign(array.astype(variables[key].dtype.as_numpy_dtype, copy=False))
         if stored.class_names and "mrcnn_class_logits" in report.loaded:
@@ -130,7 +131,7 @@ class NetworkModel(keras.Model):
         return report
 
     def is_untrained(self) -> bool:
-        """Whether the weights are still the random ones. Scripts also set weights layer by layer, without a file."""
+        """Return whether the weights are still random, by a checksum, since scripts may set them without a file."""
         if self.initial_checksum is not None:
             # Variables cannot be read inside a caller's `with graph.as_default()`, which holds for its own thread only.
             with ThreadPoolExecutor(1) as elsewhere:
@@ -144,12 +145,12 @@ class NetworkModel(keras.Model):
 
 
 def _checksum(network: RCNN) -> int:
-    """The checksum of the RPN's weights, which are few, and which any trained detector has changed."""
+    """Return the checksum of the RPN's weights, which are few, and which any trained detector has changed."""
     return zlib.crc32(b"".join(read_variable(x).tobytes() for x in flat_variables(network.rpn.model).values()))
 
 
 def _holding_layers(network: RCNN) -> NetworkModel:
-    """The pyramid's graph, and one layer that holds those of all other parts. That is quick to build."""
+    """Return a model that is quick to build: the pyramid's graph, plus one layer that holds all other layers."""
     make_weights(network)
     pyramid = network.pyramid
     inside = {id(layer) for layer in pyramid.model.layers}
@@ -166,7 +167,7 @@ def build_network(
     replicas: Replicas,
     as_model: Callable[[RCNN], Built] = _holding_layers,
 ) -> Built:
-    """A new network on `replicas`, with its initial weights. `as_model` makes the Keras model around its layers."""
+    """Build a network on `replicas`, with initial weights. `as_model` makes the Keras model around its layers."""
     with replicas.scope(), building(config):
         network = assemble(config, "cpu" if "CPU" in replicas.devices[0] else "gpu")
         model = as_model(network)

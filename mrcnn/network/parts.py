@@ -1,7 +1,4 @@
-"""What every replaceable part of the network has, and the names under which settings and checkpoints know them.
-
-Checking the options of the built-in parts, which may come from a checkpoint.
-"""
+"""The base classes of the network's replaceable parts, their registry, and the checks of their options."""
 
 import inspect
 import numbers
@@ -20,15 +17,21 @@ from mrcnn.network.ops.losses import Loss
 from mrcnn.network.structures import Features, Rois, Truth
 from mrcnn.setting import brief
 
+# These limit the options of the built-in parts, which may come from an untrusted checkpoint.
+_MOST_LAYERS = 8
+_MOST_ROIS = 1_000_000
+
 
 class Part:
-    """It holds Keras layers in its attributes, or in lists, dicts and other Parts there, and is not a Keras model.
+    """A replaceable part of the network. It is not a Keras model.
+
+    A part holds its Keras layers in attributes, either directly or inside lists, dicts and other Parts.
 
     Attributes:
-        loss_names: the keys of what its `losses` returns. They appear in the logs and in LOSS_WEIGHTS.
-        by_class: the layers whose last axis goes class by class. Fine-tuning keeps the outputs of known classes.
-        deviations, gains: the initial weights for HEAD_INIT = "fine_tuning". They map a regular expression for layer
-            names to the kernel's standard deviation, or to a gain that is divided by the root of its inputs.
+        loss_names: the keys of the dict that `losses` returns. They appear in the logs and in LOSS_WEIGHTS.
+        by_class: the layers whose outputs are ordered by class. Fine-tuning keeps the outputs of known classes.
+        deviations, gains: the initial weights for HEAD_INIT = "fine_tuning", keyed by a regular expression for layer
+            names. A kernel's standard deviation is its entry in `deviations`, or its gain / sqrt(fan-in).
     """
 
     loss_names: Sequence[str] = ()
@@ -43,11 +46,11 @@ class Part:
         return list({id(layer): layer for layer in _layers_in(list(vars(self).values()))}.values())
 
     def foldable(self, target: str) -> list[Foldable]:
-        """Its convolutions that are to do the work of the frozen batch norm after them."""
+        """Return the part's convolutions into which the frozen batch norm after them can be folded."""
         return []
 
     def start_for_fine_tuning(self, variables: Mapping[str, tf.Variable], seed: int) -> None:
-        """Draw its kernels among `variables`, which are keyed "layer/role", again.
+        """Reinitialise the part's kernels by `deviations` and `gains`. `variables` is keyed "layer/role".
 
         With Glorot's initialisation the output layers start far from zero. Their errors then fill the clipped gradient
         for hundreds of steps, which is most of a short run.
@@ -75,8 +78,8 @@ class RoiHead(Part):
     """A head that learns from the ROIs that cover objects, and adds outputs to each detection.
 
     Attributes:
-        labels: its own ground truth, as the shape and type of one object's value by name. For the name "colours", the
-            Dataset's `load_colours(image_id)` gives a row for each instance of `load_mask`, and `truth.of` looks it up.
+        labels: the head's own ground truth: each name maps to the shape and type of one object's value. For "colours",
+            `Dataset.load_colours(image_id)` gives a row for each instance of `load_mask`, and `truth.of` looks it up.
     """
 
     labels: Mapping[str, tf.TensorSpec] = {}
@@ -85,7 +88,7 @@ class RoiHead(Part):
         raise NotImplementedError(f"Write {type(self).__name__}.losses(features, rois, truth).")
 
     def predict(self, features: Features, rois: Rois) -> dict[str, tf.Tensor]:
-        """Outputs [N, ...] by name, which results have too, but for three.
+        """Return outputs [N, ...] by name. They appear in the results under those names, with three exceptions.
 
         "masks" are probabilities [N, h, w], which are stretched over the boxes. "revised_boxes" [N, 4] replace the
         boxes, and "score_factors" [N], from 0 to 1, multiply the scores.
@@ -98,7 +101,7 @@ _PARTS: dict[str, type[Part]] = {}
 
 
 def register_part(name: str) -> Callable[[type[Kind]], type[Kind]]:
-    """A class decorator that makes `name` a value for the settings that choose parts.
+    """Return a class decorator that registers a part, so that settings such as MASK_HEAD can choose it by `name`.
 
     Checkpoints store the name, so run the decorator before opening one.
     """
@@ -118,7 +121,7 @@ def register_part(name: str) -> Callable[[type[Kind]], type[Kind]]:
 
 
 def make_part(config: Config, setting: str, choice: str | Mapping[str, object], kind: type[Kind]) -> Kind:
-    """The part that `choice`, the value of `setting` or one of its entries, names and gives the options of."""
+    """Build the part that `choice` names, with its options. `choice` is the value of `setting`, or one entry of it."""
     options = {"name": choice} if isinstance(choice, str) else dict(choice)
     name = str(options.pop("name"))
     if (part := _PARTS.get(name)) is None:
@@ -137,12 +140,8 @@ def make_part(config: Config, setting: str, choice: str | Mapping[str, object], 
     return part(config, **options)
 
 
-_MOST_LAYERS = 8
-_MOST_ROIS = 1_000_000
-
-
 def layer_count(setting: str, option: str, value: object, least: int) -> int:
-    """`value`, if it is a count of layers that the part in `setting` can have."""
+    """Return `value` as a number of layers, or raise a ValueError that names `setting` and `option`."""
     return _count(setting, option, value, least, _MOST_LAYERS)
 
 

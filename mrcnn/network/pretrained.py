@@ -16,7 +16,7 @@ _FROM_RESNET_50 = ("resnet50", "resnet101", "tiny")
 
 
 def imagenet_weights_for(config: Config) -> str:
-    """The path of the backbone's ImageNet weights, downloaded if need be."""
+    """Return the path of the backbone's ImageNet weights, downloaded if need be."""
     if not callable(config.BACKBONE) and config.BACKBONE in APPLICATIONS:
         path = keras_cache() / f"mrcnn_{config.BACKBONE}_imagenet.h5"
         if not path.is_file():
@@ -29,14 +29,14 @@ def imagenet_weights_for(config: Config) -> str:
 
 
 def open_weights_for(backbone: Any, source: str | os.PathLike[str]) -> StoredWeights:
-    """`open_weights`, and for a backbone of keras.applications, Keras's own file of it too."""
+    """Open weights as `open_weights` does. For a backbone of keras.applications, Keras's own file is accepted too."""
     stored = open_weights(source)
     ours = stored.backbone or stored.config or any(re.fullmatch(HEAD_LAYERS, name) for name in stored.groups)
     return stored if ours or backbone not in APPLICATIONS else from_keras_application(backbone, os.fspath(source))
 
 
 def from_keras_application(backbone: str, weights: str) -> StoredWeights:
-    """`weights` is "imagenet", which Keras downloads and checks, or a file for its network without the top."""
+    """Convert Keras's weights for `backbone`. `weights` is "imagenet", which Keras downloads, or a "no top" file."""
     try:
         arrays = APPLICATIONS[backbone].convert(weights)
     except Exception as error:  # Keras reports a failed download as a plain Exception

@@ -22,9 +22,9 @@ from mrcnn.structures.boxes import norm_boxes
 
 
 def normalised_anchors(config: Config, image_shape: Sequence[int]) -> np.ndarray:
-    """float32 [A, 4] for a molded image of `image_shape` (height, width, ...)."""
+    """Return the normalised anchors, float32 [A, 4], of a molded image of `image_shape` (height, width, ...)."""
     height, width = image_shape[:2]
-    # P6 is only subsampled from P5, so it alone may come out uneven.
+    # The sides must divide by P5's stride. P6 only subsamples P5, so its size may be rounded up.
     if height % (SIZE_MULTIPLE // 2) or width % (SIZE_MULTIPLE // 2):
         raise ValueError(
             f"The network needs sides that are multiples of {SIZE_MULTIPLE // 2}, but the image is {height} x {width} "
@@ -35,7 +35,10 @@ def normalised_anchors(config: Config, image_shape: Sequence[int]) -> np.ndarray
 
 
 class Pyramid:
-    """`model` is a Keras model from the symbolic `image` to `levels`, P2 to P6, by way of the backbone's `stages`."""
+    """The backbone and the neck.
+
+    `model` is a Keras model from the symbolic `image`, through the backbone's `stages`, to the `levels` P2 to P6.
+    """
 
     def __init__(self, config: Config, neck: FPN) -> None:
         self.config, self.neck, conventions = config, neck, conventions_of(config)
@@ -68,7 +71,7 @@ class Pyramid:
         return [pair for layer in leaf_layers(self.model) if isinstance(layer, Conv2D) and (pair := layer.foldable())]
 
     def anchors(self, size: tuple[int, int]) -> np.ndarray:
-        """Normalised anchors [A, 4] for molded images of `size` (height, width)."""
+        """Return normalised anchors [A, 4] for molded images of `size` (height, width)."""
         if min(size) < self._smallest_side:
             raise ValueError(
                 f"The backbone needs sides of {self._smallest_side} pixels or more, and an image is {size[0]} x "

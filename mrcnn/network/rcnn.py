@@ -19,7 +19,7 @@ from mrcnn.network.pyramid import Pyramid
 from mrcnn.network.rpn import RPN
 from mrcnn.network.structures import Features, Rois, Truth
 
-# Results have keys and attributes of their own under these.
+# A head's outputs cannot have these names, since results have keys and attributes of their own under them.
 _TAKEN_NAMES = (
     *("rois", "boxes", "class_ids", "scores", "names", "class_names", "keypoint_layout"),
     *("image", "path", "page", "capped", "outputs", "plot", "save", "to_dict", "measure", "label_image"),
@@ -43,7 +43,7 @@ class RCNN:
     target: str
 
     def losses(self, batch: Mapping[str, tf.Tensor], training: bool) -> dict[str, Loss]:
-        """The losses of one replica's `batch`, which is `pipeline.batches.collate`'s with the "anchors" [A, 4]."""
+        """Return the losses of one replica's `batch`: the result of the loader's `collate`, plus "anchors" [A, 4]."""
         with self.fused_layers(training):
             images = tf.cast(batch["images"], tf.float32) - np.asarray(self.config.MEAN_PIXEL, np.float32)
             features = self.pyramid(images, batch["metas"], batch["anchors"], training, self.target == "gpu")
@@ -77,7 +77,7 @@ class RCNN:
             return self.with_heads(features, self.box_stage.predict(features, proposals))
 
     def with_heads(self, features: Features, detections: tf.Tensor) -> dict[str, tf.Tensor]:
-        """`predict`'s outputs from the box stage's `detections` [batch, slots, 6]. Call it within `fused_layers`."""
+        """Add the heads' outputs to the box stage's `detections` [batch, slots, 6]. Call this within `fused_layers`."""
         outputs = {"detections": detections}
         for head in self.heads:
             boxes, class_ids = outputs["detections"][..., :4], tf.cast(outputs["detections"][..., 4], tf.int64)
@@ -103,7 +103,10 @@ class RCNN:
         return {name: spec for head in self.heads for name, spec in head.labels.items()}
 
     def fused_layers(self, training: bool, detecting: bool = False) -> contextlib.AbstractContextManager[None]:
-        """Lets the layers take `target`'s quicker forms. It reads weights, so enter it under the gradient tape."""
+        """Return a context in which the layers take `target`'s quicker forms.
+
+        This reads the weights, so call it under the gradient tape.
+        """
         side = int(self.config.IMAGE_SHAPE[0] or 1024)
         pairs = [pair for pair in self.pyramid.foldable() if not pair.norm.uses_batch(training)]
         plain = fusion.Fusion(self.target, side, {}, detecting=detecting)

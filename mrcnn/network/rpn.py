@@ -21,7 +21,7 @@ _AtAnchors = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 
 class _RowPerAnchor(Float32Layer):
-    """[batch, H, W, anchors * columns] to [batch, H * W * anchors, columns]."""
+    """Reshapes [batch, H, W, anchors * columns] to [batch, H * W * anchors, columns]."""
 
     def __init__(self, columns: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -38,7 +38,7 @@ class _RowPerAnchor(Float32Layer):
 
 
 def rpn_graph(feature_map: Any, anchors_per_location: int, anchor_stride: int, width: int = 512) -> list[Any]:
-    """Logits [batch, anchors, (background, object)], their softmax, and deltas [batch, anchors, 4] for one level."""
+    """Return one level's logits [batch, A, (background, object)], their softmax, and deltas [batch, A, 4]."""
     shared = Conv2D(width, 3, anchor_stride, "same", activation="relu", map_stride=4, name="rpn_conv_shared")
     hidden = shared(feature_map)
     logits = _RowPerAnchor(2)(keras.layers.Conv2D(2 * anchors_per_location, 1, name="rpn_class_raw")(hidden))
@@ -47,24 +47,24 @@ def rpn_graph(feature_map: Any, anchors_per_location: int, anchor_stride: int, w
 
 
 def build_rpn_model(anchor_stride: int, anchors_per_location: int, depth: int, width: int = 512) -> Any:
-    """`rpn_graph` as a model, so that all pyramid levels share its weights."""
+    """Return `rpn_graph` as a model, so that all pyramid levels share its weights."""
     level = keras.Input((None, None, depth), name="input_rpn_feature_map")
     return keras.Model(level, rpn_graph(level, anchors_per_location, anchor_stride, width), name="rpn_model")
 
 
 def numbered(boxes: tf.Tensor, first: Size) -> tf.Tensor:
-    """Ids [batch, N] from `first` on, for boxes [batch, N, 4] that come from no anchor."""
+    """Return ids [batch, N], counting from `first`, for boxes [batch, N, 4] that come from no anchor."""
     # Cast first, or a GPU would send the stacked int32 values back to the host.
     return tf.stack([tf.cast(first + tf.range(shape_of(boxes)[1]), tf.int64)] * boxes.shape[0])
 
 
 @register_part("rpn")
 class RPN(Part):
-    """To change its layers, subclass it and override `head`.
+    """The region proposal network. To change its layers, subclass it and override `head`.
 
     Args:
-        convolutions: the 3x3 ones before the outputs. The last has RPN_HEAD_WIDTH filters, and the others the
-            pyramid's depth.
+        convolutions: the number of 3x3 convolutions before the outputs. The last has RPN_HEAD_WIDTH filters, and the
+            others have the pyramid's depth.
     """
 
     loss_names: Sequence[str] = ("rpn_class_loss", "rpn_bbox_loss")
@@ -80,7 +80,7 @@ class RPN(Part):
             ProposalLayer(count, config.RPN_NMS_THRESHOLD, config, name="ROI")
             for count in (config.POST_NMS_ROIS_TRAINING, config.POST_NMS_ROIS_INFERENCE)
         )
-        # Augmentation moves the picture out of its window.
+        # Training does not clip proposals to the window, since augmentation can move the picture into the padding.
         self.for_training.leaves_padding_out = False
 
     def held_layers(self) -> list[keras.layers.Layer]:
@@ -94,11 +94,11 @@ class RPN(Part):
         return rpn_graph(level, len(config.RPN_ANCHOR_RATIOS), config.RPN_ANCHOR_STRIDE, config.RPN_HEAD_WIDTH)
 
     def predict(self, features: Features) -> tf.Tensor:
-        """Proposals [batch, POST_NMS_ROIS_INFERENCE, 4], best first and padded with zeros."""
+        """Return proposals [batch, POST_NMS_ROIS_INFERENCE, 4], best first and padded with zeros."""
         return self.propose(features, *self.scored(features))
 
     def scored(self, features: Features) -> tuple[tf.Tensor, tf.Tensor]:
-        """For detection, all anchors' probabilities [batch, A, (background, object)] and deltas [batch, A, 4]."""
+        """Return all anchors' probabilities [batch, A, (background, object)] and deltas [batch, A, 4], to detect."""
         if type(self).head is RPN.head and fusion.cpu_detection():
             probs, deltas, _ = rpn_everywhere(self.model, features.maps[: len(self.config.RPN_ANCHOR_SCALES)])
         else:
@@ -131,13 +131,16 @@ class RPN(Part):
         return Proposals(boxes, ids, with_gradient) if selector.passes_gradient else Proposals(boxes, ids), losses
 
     def _dense(self, features: Features) -> tuple[list[tf.Tensor], list[Size]]:
-        """The head's outputs for all anchors, and how many anchors each level has."""
+        """Return the head's outputs for all anchors, and how many anchors each level has."""
         maps = features.maps[: len(self.config.RPN_ANCHOR_SCALES)]
         by_level = [self.model(level, training=features.training) for level in maps]
         return [tf.concat(x, 1) for x in zip(*by_level, strict=True)], [shape_of(x[0])[1] for x in by_level]
 
     def _for_losses(self, features: Features) -> tuple[tuple[tf.Tensor, tf.Tensor, list[Size]], _AtAnchors]:
-        """All anchors' probabilities and deltas with the levels' sizes, and a function for some anchors' outputs."""
+        """Return (all anchors' probabilities, their deltas, each level's anchor count), and a function.
+
+        The function takes anchor ids, and returns those anchors' logits and deltas with gradients.
+        """
         # Only the built-in layers have the sparse form. Any others are differentiated densely.
         sparse = type(self).head is RPN.head
         if sparse and features.fixed_shapes:

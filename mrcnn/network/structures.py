@@ -21,7 +21,7 @@ class Rois:
         boxes: [N, 4].
         images: [N], each box's image in the batch.
         class_ids: [N], the true class in training and the detected one in `predict`.
-        instance_ids: [N], in training the object of its image that each box covers.
+        instance_ids: [N], in training the index, within its image, of the object that each box covers.
         real: bool [N], False on the padding.
         fixed_shapes: whether padding is kept, which spares a GPU from waiting for the host.
     """
@@ -35,13 +35,13 @@ class Rois:
 
     @classmethod
     def from_slots(cls, boxes: tf.Tensor, class_ids: tf.Tensor, instance_ids: tf.Tensor, fixed_shapes: bool) -> "Rois":
-        """Those of boxes [batch, slots, 4] whose `class_ids` [batch, slots] are not the background."""
+        """Collect the `boxes` [batch, slots, 4] whose `class_ids` [batch, slots] are not the background."""
         class_ids, instance_ids = tf.reshape(class_ids, [-1]), tf.reshape(instance_ids, [-1])
         every = cls(tf.reshape(boxes, [-1, 4]), _image_of_each(boxes), class_ids, instance_ids, True, fixed_shapes)
         return every.where(class_ids > 0)
 
     def where(self, wanted: tf.Tensor) -> "Rois":
-        """The real ROIs for which bool `wanted` [N] is True."""
+        """Return the real ROIs for which bool `wanted` [N] is True."""
         fields, real = (self.boxes, self.images, self.class_ids, self.instance_ids), wanted & self.real
         if not self.fixed_shapes:
             rows, real = pack_slots(real)
@@ -56,7 +56,7 @@ def _image_of_each(boxes: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """A batch of images, as the backbone and the neck see it.
+    """A batch of images, with the feature maps that the backbone and the neck made of it.
 
     Attributes:
         images: [batch, height, width, channels], the network's input, from which the mean is subtracted.
@@ -67,7 +67,7 @@ class Features:
         training: whether weights are being trained, for layers such as dropout.
         fixed_shapes: as in Rois.
         frames: in `predict`, float32 [batch, 8]: each image's pixel window in the input, its original size, and the
-            (y, x) of its corner in the image that it is a tile of.
+            (y, x) of its top left corner in the whole image, if it is a tile.
     """
 
     images: tf.Tensor
@@ -87,11 +87,11 @@ class Features:
         return flatten_maps(self.maps, tf.float32 if self.fixed_shapes else self.maps[0].dtype)
 
     def crop(self, rois: Rois, side: int, finest: bool = False) -> tf.Tensor:
-        """ROI align: float32 [N, side, side, depth], from the level that suits each ROI or with `finest` from P2."""
+        """Apply ROI align, on the level that suits each ROI or with `finest` on P2: float32 [N, side, side, depth]."""
         return self._crop(rois.boxes, rois.images, side, finest)
 
     def crop_image(self, rois: Rois, side: int) -> tf.Tensor:
-        """The same from `images`: [N, side, side, channels]."""
+        """Return crops [N, side, side, channels] of the input `images`."""
         return crop_pixels(self.images, rois.boxes, rois.images, side)
 
     def clip_to_image(self, boxes: tf.Tensor, rois: Rois) -> tf.Tensor:
@@ -100,7 +100,7 @@ class Features:
         return tf.maximum(tf.minimum(boxes, tf.tile(windows[:, 2:], [1, 2])), tf.tile(windows[:, :2], [1, 2]))
 
     def crop_slots(self, boxes: tf.Tensor, side: int) -> tf.Tensor:
-        """The same for boxes [batch, slots, 4]: [batch, slots, side, side, depth]."""
+        """Apply ROI align to `boxes` [batch, slots, 4], which gives [batch, slots, side, side, depth]."""
         crops = self._crop(tf.reshape(boxes, [-1, 4]), _image_of_each(boxes), side)
         return tf.reshape(crops, [*shape_of(boxes)[:2], side, side, crops.shape[-1]])
 
@@ -109,7 +109,10 @@ class Features:
         return self.pooler.crop(boxes, images, self.metas, levels, (side, side), finest)
 
     def points_in(self, boxes: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
-        """The input's pixels [N, K, (x, y)] at `shares` [N, K, (x, y)], from 0 to 1, of normalised `boxes` [N, 4]."""
+        """Convert positions within normalised `boxes` [N, 4] to pixels of the input, [N, K, (x, y)].
+
+        `shares` [N, K, (x, y)] runs from 0 to 1 across each box.
+        """
         inset = self.coordinates.inset
         near, far = tf.unstack(tf.reshape(boxes, [-1, 1, 2, 2]) * (tf.cast(self.size, tf.float32) - inset), 2, 2)
         return near[..., ::-1] - inset / 2 + shares * ((far - near)[..., ::-1] + inset)
@@ -129,7 +132,7 @@ class Truth:
     Attributes:
         class_ids: int32 [batch, G], 0 on padding and negative on crowds.
         boxes: [batch, G, 4].
-        batch: all that `pipeline.batches.collate` gives.
+        batch: the whole batch, as the loader's `collate` returns it.
     """
 
     class_ids: tf.Tensor
@@ -137,11 +140,11 @@ class Truth:
     batch: Mapping[str, tf.Tensor]
 
     def rows(self, rois: Rois) -> tf.Tensor:
-        """[N]: each ROI's object, counted through the whole batch."""
+        """Return the index [N] of each ROI's object among the batch * G slots."""
         return rois.images * tf.cast(shape_of(self.class_ids)[1], tf.int64) + rois.instance_ids
 
     def of(self, rois: Rois, name: str) -> tf.Tensor:
-        """[N, ...]: one of a head's `labels` for each ROI's object, or with "boxes" that object's normalised box."""
+        """Return the label `name` [N, ...] of each ROI's object. `name` is one of a head's `labels`, or "boxes"."""
         known = {key[3:]: x for key, x in self.batch.items() if key.startswith("gt_") and key != "gt_masks"}
         if (values := (known | {"boxes": self.boxes}).get(name)) is None:
             raise ValueError(f"There is no label {name!r}, only {', '.join(known)}. List it in the head's `labels`.")

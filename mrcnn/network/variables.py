@@ -25,12 +25,12 @@ class LayerGroup(keras.layers.Layer):
 
 
 def top_layers(model: keras.Model) -> list[keras.layers.Layer]:
-    """`model.layers`, with a LayerGroup's members in its place."""
+    """Return `model.layers`, with a LayerGroup's members in its place."""
     return [x for layer in model.layers for x in (layer.members if isinstance(layer, LayerGroup) else [layer])]
 
 
 def leaf_layers(layer: Any) -> Iterator[Any]:
-    """`layer` itself or, for a model, the layers inside it at any depth."""
+    """Yield `layer` itself or, for a model, the layers inside it at any depth."""
     if isinstance(layer, keras.Model):
         for inner in top_layers(layer):
             yield from leaf_layers(inner)
@@ -39,7 +39,7 @@ def leaf_layers(layer: Any) -> Iterator[Any]:
 
 
 def own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
-    """Yield ("layer/role", weight). A role that a compound layer repeats gets a number."""
+    """Yield ("layer/role", weight), such as "conv1/kernel". A role that occurs again in the layer gets a number."""
     seen: dict[str, int] = {}
     for weight in layer.weights:
         role = weight_role(layer, weight)
@@ -48,7 +48,10 @@ def own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
 
 
 def named_variables(model: Any, trainable: bool | None = None) -> dict[str, dict[str, tf.Variable]]:
-    """Top-level layer name -> "layer/role" -> variable; only those trained, or only the others, if asked."""
+    """Return {top-level layer name: {"layer/role": variable}}.
+
+    With `trainable` True or False, only the trainable or only the other variables are included.
+    """
     trained = {id(weight) for weight in model.trainable_weights}
     groups = {
         group.name: {
@@ -63,7 +66,7 @@ def named_variables(model: Any, trainable: bool | None = None) -> dict[str, dict
 
 
 def flat_variables(model: Any, trainable: bool | None = None) -> dict[str, tf.Variable]:
-    """`named_variables` without the grouping."""
+    """Return {"layer/role": variable}, which is `named_variables` without the grouping."""
     flat: dict[str, tf.Variable] = {}
     for variables in named_variables(model, trainable).values():
         for key, variable in variables.items():
@@ -75,12 +78,12 @@ def flat_variables(model: Any, trainable: bool | None = None) -> dict[str, tf.Va
 
 
 def first_copy(variable: tf.Variable) -> tf.Variable:
-    """The part of a mirrored variable that is on this machine's first replica; a plain variable itself."""
+    """Return a mirrored variable's copy on this machine's first replica, or a plain variable itself."""
     return getattr(variable, "values", [variable])[0]
 
 
 def read_variable(variable: tf.Variable) -> np.ndarray:
-    """The value on this machine's first replica. Reading a distributed variable itself may wait for other machines."""
+    """Return the value on this machine's first replica. Reading a distributed variable may wait for other machines."""
     return first_copy(variable).numpy()
 
 

@@ -64,7 +64,7 @@ def backbone_of(config: Config) -> Backbone:
 def build_backbone(image: Any, config: Config) -> tuple[list[Any], list[Any]]:
     """Apply Config.BACKBONE to the symbolic, mean-subtracted `image`.
 
-    Returns its four stages, and C2 to C5 for the neck. They are the same unless it has an adapter.
+    Returns the backbone's four stages, and the maps C2 to C5 for the neck. These differ only if it has an adapter.
     """
     backbone = backbone_of(config)
     scaled = backbone.scale_input(image)

@@ -1,6 +1,7 @@
-"""From a pretrained network's stages to the maps that the neck takes.
+"""Adapters, which turn a pretrained network's stages into the maps that the neck takes.
 
-These layers are new, and are named as the neck's are, so they train with the heads and at the heads' rate.
+An adapter's layers have no pretrained weights. Their names start with "fpn_", so they train with the heads and at the
+heads' rate.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from mrcnn.network.backbones.convnext import Shape, layer_norm
 
 
 class Resize(keras.layers.Layer):
-    """Makes `outputs` cells of every `inputs` along both sides, by bilinear interpolation between their centres."""
+    """Resizes a map bilinearly by the factor `outputs` / `inputs`, with samples at the cells' centres."""
 
     def __init__(self, outputs: int, inputs: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -33,12 +34,12 @@ class Resize(keras.layers.Layer):
 
 
 def normalise_stages(image: tf.Tensor, stages: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """For stages that are raw sums of residuals, which can reach the thousands."""
+    """Apply layer norm to each stage. A raw sum of residuals can reach values in the thousands."""
     return [layer_norm(f"fpn_c{level}norm")(stage) for level, stage in enumerate(stages, 2)]
 
 
 def pyramid_from_one_stride(image: tf.Tensor, stages: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """C2 to C5 from a vision transformer's four stages, which all have the stride 16.
+    """Make C2 to C5 from a vision transformer's four stages, which all have the stride 16.
 
     The last stage gives C4 as well as C5, so that the best features reach the neck at their full resolution. No stage
     resolves anything smaller than a patch, so C2 also gets two convolutions of the `image` itself.

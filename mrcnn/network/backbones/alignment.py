@@ -1,4 +1,4 @@
-"""Making a backbone's maps the sizes that the anchors are laid out for."""
+"""Padding or trimming a backbone's maps to the sizes for which the anchors are laid out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +14,11 @@ _EXACT_STRIDES = np.array([4, 8, 16, 32])
 
 
 class Align(keras.layers.Layer):
-    """Takes [map, image], and pads or trims the map evenly to the image's size over `stride`.
+    """Takes [map, image], and pads or trims the map evenly to ceil(image size / `stride`).
 
-    "Valid" padding eats a map from both ends, so its cells lie further in than their indices say. The odd cell goes
-    first, since an anchor sits at its cell's near corner.
+    "Valid" padding shortens a map at both ends, so its cells lie further into the image than their indices say. If an
+    odd number of cells is missing, the extra one goes at the top or left, since an anchor sits at its cell's top left
+    corner.
     """
 
     def __init__(self, stride: int, **kwargs: Any) -> None:
@@ -44,7 +45,10 @@ class Align(keras.layers.Layer):
 
 
 def _measure(trunk: Any, side: int) -> np.ndarray:
-    """[4, (rows, columns)] for a square image. Tracing, unlike running, leaves batch norm's statistics alone."""
+    """Return the stages' sizes [4, (rows, columns)] for a square image of `side` pixels.
+
+    The backbone is traced where possible, since running it can change batch norm's statistics.
+    """
     shape = 1, side, side, trunk.inputs[0].shape[-1]
     traced = tf.function(lambda image: trunk(image, training=False), autograph=False)
     maps = traced.get_concrete_function(tf.TensorSpec(shape)).structured_outputs
@@ -54,7 +58,7 @@ def _measure(trunk: Any, side: int) -> np.ndarray:
 
 
 def align_stages(image: Any, stages: list[Any], config: Config, exact: bool) -> tuple[list[Any], int]:
-    """C2 to C5 at the anchors' sizes, and the smallest side of an image that the backbone takes, in pixels."""
+    """Return C2 to C5 at the anchors' sizes, and the smallest image side that the backbone takes, in pixels."""
     side = -(-int(config.IMAGE_SHAPE[0] or 512) // SIZE_MULTIPLE) * SIZE_MULTIPLE
     wanted = compute_backbone_shapes(config, (side, side, image.shape[-1]))
     if exact:
@@ -79,27 +83,27 @@ def align_stages(image: Any, stages: list[Any], config: Config, exact: bool) -> 
     strides = _EXACT_STRIDES if exact else side / np.maximum((_measure(trunk, 2 * side) - real).max(1), 1e-9)
     for index, (stride, declared) in enumerate(zip(strides, config.BACKBONE_STRIDES, strict=False)):
         if stride != declared or stride != strides[0] * 2**index:
-            raise _misfit(f"C{index + 2}", side, real[index], [side // declared] * 2, _stride_fix(strides))
+            raise _size_error(f"C{index + 2}", side, real[index], [side // declared] * 2, _stride_advice(strides))
     all_strides = np.append(strides, 2 * strides[-1])
     if list(config.BACKBONE_STRIDES[:levels]) != all_strides[:levels].tolist():
-        raise ValueError(f"Config.BACKBONE_STRIDES is {config.BACKBONE_STRIDES}. {_stride_fix(strides)}")
+        raise ValueError(f"Config.BACKBONE_STRIDES is {config.BACKBONE_STRIDES}. {_stride_advice(strides)}")
     for index, (stride, size) in enumerate(zip(all_strides[:levels], wanted, strict=False)):
         if (size != (aligned := int(np.ceil(side / stride)))).any():
             fix = "Delete COMPUTE_BACKBONE_SHAPE, which is not needed." if config.COMPUTE_BACKBONE_SHAPE else ""
-            raise _misfit(f"P{index + 2}", side, [aligned] * 2, size, fix or _stride_fix(strides))
+            raise _size_error(f"P{index + 2}", side, [aligned] * 2, size, fix or _stride_advice(strides))
     smallest = int((side - (real.min(1) - 1) * strides).max())
     pairs = enumerate(zip(strides, stages, strict=True), 2)
     return [Align(int(stride), name=f"fpn_c{n}aligned")([x, image]) for n, (stride, x) in pairs], smallest
 
 
-def _stride_fix(strides: np.ndarray) -> str:
+def _stride_advice(strides: np.ndarray) -> str:
     listed = ", ".join(f"{min(stride, 9999):.3g}" for stride in strides)
     if np.array_equal(strides[1:], 2 * strides[:-1]):
         return f"The stages have the strides {listed}: set BACKBONE_STRIDES = [{listed}, {2 * strides[-1]:g}]."
     return f"The stages have the strides {listed}, and each must be twice the one before. Return other layers' outputs."
 
 
-def _misfit(level: str, side: int, real: Any, wanted: Any, fix: str) -> ValueError:
+def _size_error(level: str, side: int, real: Any, wanted: Any, fix: str) -> ValueError:
     return ValueError(
         f"For an image of {side} x {side}, {level} is {real[0]} x {real[1]}, and its anchors are laid out for "
         f"{wanted[0]} x {wanted[1]}. {fix}"

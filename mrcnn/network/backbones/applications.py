@@ -1,7 +1,7 @@
 """Networks of keras.applications as backbones.
 
-Keras builds each, and it is then copied: with our batch norm, which honours TRAIN_BN, and with layer names that are
-the same in every build and in Keras 2 and 3, since checkpoints store weights by name.
+Keras builds the network, and we copy it. The copy has our batch norm, which honours TRAIN_BN. Its layer names are the
+same in every build and in Keras 2 and 3, since checkpoints store weights by name.
 """
 
 import re
@@ -25,19 +25,22 @@ _AUTOMATIC_NAME = re.compile(r"(conv2d|batch_normalization|activation)(?:_(\d+))
 class Application:
     name: str
     constructor: str  # in keras.applications
-    taps: tuple[str, ...]  # the layers that give C2 to C5, by their stable names
+    stage_layers: tuple[str, ...]  # the layers that give C2 to C5, by their stable names
     mean: Any
     std: Any
     options: Mapping[str, Any] = field(default_factory=dict)
     exact: bool = True
-    normalise_taps: bool = False  # where they are raw sums of residuals
+    normalise_stages: bool = False  # needed where the stages are raw sums of residuals
 
     def _original(self, channels: int, weights: str | None) -> Any:
         build = getattr(tf.keras.applications, self.constructor)
         return build(include_top=False, weights=weights, input_shape=(None, None, channels), **self.options)
 
     def _stable_names(self, model: Any) -> dict[str, str]:
-        """By Keras's name. Automatic names count on from one build to the next, so they are ranked."""
+        """Map Keras's name for each layer to a name that is the same in every build.
+
+        Keras's automatic names, such as conv2d_94, count on from one build to the next, so they are renumbered from 0.
+        """
         names, automatic = {}, []
         for layer in {*model.layers, *leaf_layers(model)}:
             if counted := _AUTOMATIC_NAME.fullmatch(layer.name):
@@ -50,22 +53,22 @@ class Application:
         return names
 
     def _trunk(self, original: Any) -> tuple[Any, dict[str, str]]:
-        """The part of `original` that gives the taps, and our name for each of its layers."""
+        """Return the part of `original` that computes C2 to C5, and our name for each of its layers."""
         names = self._stable_names(original)
         by_name = {names[layer.name]: layer for layer in original.layers}
-        trunk = keras.Model(original.input, [by_name[tap].output for tap in self.taps], name=self.name)
+        trunk = keras.Model(original.input, [by_name[name].output for name in self.stage_layers], name=self.name)
         return trunk, {theirs: f"{self.name}_{ours}" for theirs, ours in names.items()}
 
     def features(self, image: Any, train_bn: bool | None) -> list[Any]:
         trunk, names = self._trunk(self._original(image.shape[-1], None))
         copy = tf.keras.models.clone_model(trunk, clone_function=lambda layer: _copy(layer, names, train_bn))
         stages = list(keras.Model(copy.input, copy.outputs, name=self.name)(image))
-        if not self.normalise_taps:
+        if not self.normalise_stages:
             return stages
         return [keras.layers.LayerNormalization(name=f"fpn_c{n}norm")(x) for n, x in enumerate(stages, 2)]
 
     def convert(self, weights: str) -> dict[str, np.ndarray]:
-        """Key -> array for our copy, from "imagenet" or from the path of a file for Keras's network without its top."""
+        """Return the weights of our copy by key. `weights` is "imagenet", or the path of Keras's "no top" file."""
         trunk, names = self._trunk(self._original(3, weights))
         arrays = {}
         for layer in leaf_layers(trunk):
@@ -97,12 +100,12 @@ def _copy(layer: Any, names: Mapping[str, str], train_bn: bool | None) -> Any:
         first = keras.Input((None, None, layer.layers[0].input.shape[-1]))
         return keras.Sequential([first, *(_copy(inner, names, train_bn) for inner in layer.layers)], name=name)
     if isinstance(layer, keras.layers.BatchNormalization):
-        # Some have a momentum of 0.999, with which statistics would trail a fine-tuning run to its end.
+        # Some networks have a momentum of 0.999, with which the statistics would not catch up within a fine-tuning run.
         options = {"epsilon": layer.epsilon, "scale": layer.scale, "momentum": min(layer.momentum, 0.99)}
         return BatchNorm(forced_training=train_bn, name=name, **options)
     if _is_layer_scale(layer):
         return ChannelScale(name=name)
-    if _is_depthwise_conv2d(layer):  # which has no gradient on a CPU without XLA
+    if _is_depthwise_conv2d(layer):  # a grouped Conv2D has no gradient on a CPU without XLA
         return keras.layers.DepthwiseConv2D(layer.kernel_size, padding=layer.padding, name=name)
     return type(layer).from_config({**layer.get_config(), "name": name})
 
@@ -151,7 +154,7 @@ APPLICATIONS = {
             IMAGENET_MEAN,
             IMAGENET_STD,
             _RAW,
-            normalise_taps=True,
+            normalise_stages=True,
         ),
     )
 }

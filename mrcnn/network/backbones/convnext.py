@@ -1,6 +1,6 @@
-"""ConvNeXt as timm defines it.
+"""ConvNeXt as timm defines it, and the layers that it shares with the vision transformer.
 
-The layers that ConvNeXt and the vision transformer share. They act on the last axis of maps and of tokens alike.
+The shared layers act on the last axis, so they take both feature maps and tokens.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ def layer_norm(name: str) -> keras.layers.Layer:
 
 
 class Linear(keras.layers.Layer):
-    """A dense layer. Keras's own makes a GPU wait for the host at each call, where the input's size is not static."""
+    """A dense layer. Keras's Dense makes a GPU wait for the host at each call if the input's size is not static."""
 
     def __init__(self, units: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -47,7 +47,7 @@ class Linear(keras.layers.Layer):
 
 
 class ChannelScale(keras.layers.Layer):
-    """Layer scale: a learnt factor for each channel. Keras's own gives its weight another name in each build."""
+    """Layer scale: a learnt factor for each channel. Keras's version names its weight differently in each build."""
 
     def __init__(self, start: float = 1e-6, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -68,7 +68,7 @@ class ChannelScale(keras.layers.Layer):
 
 
 def mlp(features: tf.Tensor, name: str) -> tf.Tensor:
-    """To four times the width, through a GELU, and back."""
+    """Apply a dense layer of four times the width, a GELU, and a dense layer back to the input's width."""
     width = features.shape[-1]
     hidden = keras.layers.Activation("gelu")(Linear(4 * width, name=f"{name}_fc1")(features))
     return Linear(width, name=f"{name}_fc2")(hidden)
@@ -87,7 +87,7 @@ def _block(source: tf.Tensor, name: str) -> tf.Tensor:
 
 
 def convnext_graph(image: tf.Tensor, design: ConvNeXtDesign, train_bn: bool | None) -> list[tf.Tensor]:
-    """Stages C2 to C5, from a standardised image. There is no batch norm for `train_bn` to act on."""
+    """Return the stages C2 to C5 of a standardised image. `train_bn` is unused, since there is no batch norm."""
     x = layer_norm("convnext_stem_norm")(_downsample(image, design.widths[0], 4, "convnext_stem"))
     stages = []
     for stage, (depth, width) in enumerate(zip(design.depths, design.widths, strict=True), 2):

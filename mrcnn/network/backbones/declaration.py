@@ -1,7 +1,4 @@
-"""What a backbone declares about itself.
-
-Which stage of a backbone each layer belongs to.
-"""
+"""The description of a backbone, and the stage to which each of its layers belongs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,10 +18,10 @@ class Backbone:
 
     Attributes:
         features: takes the symbolic image and `train_bn=`, and returns C2 to C5, or C1 to C5. A layer belongs to the
-            first of those that depends on it, which gives "3+", "4+" and "5+" their meaning.
+            first stage that depends on it. That decides which layers "3+", "4+" and "5+" train.
         mean, std: the network is given (pixel - mean) / std, for RGB from 0 to 255. By default, pixel - MEAN_PIXEL.
         imagenet: what `load_weights` takes for its pretrained weights, or a function that returns their path.
-        exact: its maps are the image's size divided by 4, 8, 16 and 32, and need not be measured.
+        exact: whether the maps are exactly the image's size divided by 4, 8, 16 and 32, and need not be measured.
         adapter: takes the scaled image and the four stages, and returns the C2 to C5 that the neck is given. The
             stages may then have any strides. Name its layers "fpn_...", so that they train with the heads.
     """
@@ -37,7 +34,10 @@ class Backbone:
     adapter: Callable[[tf.Tensor, Sequence[tf.Tensor]], Sequence[tf.Tensor]] | None = None
 
     def scale_input(self, image: Any) -> Any:
-        """From matterport's input to this one's: exact with the default MEAN_PIXEL, and another mean still centres."""
+        """Convert `image`, which is pixel - MEAN_PIXEL, to (pixel - mean) / std.
+
+        The conversion assumes the default MEAN_PIXEL. With another MEAN_PIXEL, the input is centred on that instead.
+        """
         if self.mean is None and np.all(np.equal(self.std, 1)):
             return image
         channels, std = image.shape[-1], np.asarray(self.std, float)
@@ -49,11 +49,11 @@ class Backbone:
 
 
 def layers_from_stage(image: Any, stages: Sequence[Any], first: int) -> set[str]:
-    """The names of the layers that C`first` to C5 depend on, and the earlier of `stages` (C2 to C5) do not."""
+    """Return the names of the layers in stage C`first` and the later ones. `stages` are the tensors C2 to C5."""
     earlier, whole = (keras.Model(image, list(part)) for part in (stages[: first - 2], stages))
     names = {layer.name for layer in leaf_layers(whole)} - {layer.name for layer in leaf_layers(earlier)}
     for nested in earlier.layers:
-        # A model that gives all the stages at once is looked into.
+        # A nested model that returns all the stages is split into stages in the same way.
         if isinstance(nested, keras.Model) and len(getattr(nested, "outputs", None) or ()) >= 4:
             names |= layers_from_stage(nested.inputs, nested.outputs[-4:], first)
     return names

@@ -1,6 +1,7 @@
-"""matterport's ResNets: biased convolutions, with the stride in each block's first 1x1.
+"""matterport's ResNets, and the "tiny" backbone.
 
-A ten-layer backbone that learns simple data from scratch in minutes on a CPU.
+The ResNets' convolutions have biases, and a block's stride is in its first 1x1 convolution. The tiny backbone has ten
+layers, and learns simple data from scratch in minutes on a CPU.
 """
 
 import string
@@ -18,7 +19,11 @@ RESNET_BLOCKS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
 def _conv_bn(
     x: Any, shape: Sequence[Any], names: Sequence[str], use_bias: bool, train_bn: bool | None, map_stride: int | None
 ) -> Any:
-    """Without `map_stride`, from plain layers: users rewire, clone and serialise what the public functions build."""
+    """Apply a convolution and a batch norm.
+
+    If `map_stride` is None, the convolution is Keras's own and is never fused, because users rewire, clone and
+    serialise what the public functions build.
+    """
     norm = BatchNorm(name=names[1])
     if map_stride is None:
         return norm(keras.layers.Conv2D(*shape, use_bias=use_bias, name=names[0])(x), training=train_bn)
@@ -36,7 +41,7 @@ def _bottleneck(
     train_bn: bool | None,
     map_stride: int | None = None,
 ) -> Any:
-    """One residual block; without `shortcut_strides` its input is added as it is."""
+    """Apply one residual block. Without `shortcut_strides`, the shortcut is the identity."""
 
     def branch(x: Any, name: str, width: int, size: int, strides: Any = 1) -> Any:
         names, shape = (f"res{label}_branch{name}", f"bn{label}_branch{name}"), (width, size, strides, "same")
@@ -59,7 +64,7 @@ def identity_block(
     use_bias: bool = True,
     train_bn: bool | None = True,
 ) -> Any:
-    """A bottleneck that keeps its input's shape. `stage` and `block` name its layers, as in res4b_branch2a."""
+    """Apply a bottleneck that keeps the shape. `stage` and `block` name its layers, as in res4b_branch2a."""
     return _bottleneck(input_tensor, kernel_size, filters, f"{stage}{block}", None, use_bias, train_bn)
 
 
@@ -73,12 +78,12 @@ def conv_block(
     use_bias: bool = True,
     train_bn: bool | None = True,
 ) -> Any:
-    """A bottleneck with a convolution on its shortcut, which opens a stage."""
+    """Apply a bottleneck with a convolution on its shortcut. Each stage starts with such a block."""
     return _bottleneck(input_tensor, kernel_size, filters, f"{stage}{block}", strides, use_bias, train_bn)
 
 
 def resnet_graph(input_image: Any, architecture: str, stage5: bool = False, train_bn: bool | None = True) -> list[Any]:
-    """Stages C1 to C5 of "resnet50" or "resnet101". C1 is taken after pooling; C5 is None without `stage5`."""
+    """Return C1 to C5 of "resnet50" or "resnet101". C1 is taken after pooling; C5 is None without `stage5`."""
     return resnet_stages(input_image, architecture, stage5, train_bn, fusable=False)
 
 
@@ -98,7 +103,7 @@ def resnet_stages(image: Any, architecture: str, stage5: bool, train_bn: bool | 
 
 
 def tiny_graph(image: Any, train_bn: bool | None) -> list[Any]:
-    """Stages C1 to C5, each a strided convolution and a plain one."""
+    """Return the stages C1 to C5. Each is a convolution of stride 2 followed by one of stride 1."""
     stages = []
     x = keras.layers.Rescaling(1 / 64, name="input_scaling")(image)
     for stage, width in enumerate((16, 32, 48, 64, 64), 1):

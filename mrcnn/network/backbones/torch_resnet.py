@@ -1,6 +1,6 @@
-"""ResNets as PyTorch and Detectron define them: no biases, and even padding.
+"""ResNets as PyTorch and Detectron define them, with no biases and with symmetric padding.
 
-Their layers are named unlike matterport's, so that one kind's weights never load into the other.
+Their layer names differ from matterport's, so that the weights of one kind never load into the other.
 """
 
 from typing import Any
@@ -16,10 +16,10 @@ _PIECES = 4
 
 
 class GroupedConv(keras.layers.Layer):
-    """A convolution with "valid" padding whose channels fall into `groups`, with Conv2D's kernel.
+    """A grouped convolution with "valid" padding. Its kernel has the same shape as that of a grouped Conv2D.
 
-    TensorFlow has no gradient for one on a CPU. This does four plain ones with block-diagonal kernels, which costs a
-    ResNeXt-50 block what a ResNet-50 block costs.
+    TensorFlow has no gradient for a grouped convolution on a CPU. This layer runs four plain convolutions with block-
+    diagonal kernels instead, so a ResNeXt-50 block costs as much as a ResNet-50 block.
     """
 
     def __init__(self, size: int, stride: int, groups: int, **kwargs: Any) -> None:
@@ -61,9 +61,9 @@ def _conv_bn(x: Any, step: Convolution, train_bn: bool | None) -> Any:
 
 
 def designed_resnet_graph(image: Any, design: ResNetDesign, train_bn: bool | None) -> list[Any]:
-    """Stages C2 to C5, from a standardised image."""
+    """Return the stages C2 to C5 of a standardised image."""
     x = keras.layers.Activation("relu")(_conv_bn(image, STEM, train_bn))
-    # After a ReLU, zeros pool as PyTorch's padding of minus infinity does.
+    # PyTorch pads with minus infinity before pooling. After a ReLU, padding with zeros gives the same result.
     x, stages = keras.layers.MaxPooling2D(3, 2)(keras.layers.ZeroPadding2D(1)(x)), {}
     for block in design.blocks():
         source = x

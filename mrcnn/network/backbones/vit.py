@@ -20,11 +20,11 @@ _CUBIC_SLOPE = -0.75
 
 
 def bicubic_matrix(outputs: Size, inputs: int) -> tf.Tensor:
-    """float32 [outputs, inputs], which resizes one axis as PyTorch's "bicubic" does without `align_corners`."""
+    """Return the float32 matrix [outputs, inputs] of PyTorch's "bicubic" resizing, without `align_corners`."""
     centres = (tf.cast(tf.range(outputs), tf.float32) + 0.5) * (inputs / tf.cast(outputs, tf.float32)) - 0.5
     cells = np.arange(-2, inputs + 2)
     distance = tf.abs(centres[:, None] - cells.astype(np.float32))
-    # The kernel's two pieces. Each is zero at the end to which the other's distances are clipped.
+    # The kernel has one piece for distances from 0 to 1 and one for 1 to 2. Clipping makes each zero outside its range.
     near, far = tf.minimum(distance, 1.0), tf.clip_by_value(distance, 1.0, 2.0)
     weights = (near - 1) * ((_CUBIC_SLOPE + 2) * near * near - near - 1)
     weights += _CUBIC_SLOPE * (far - 1) * tf.square(far - 2)
@@ -33,9 +33,9 @@ def bicubic_matrix(outputs: Size, inputs: int) -> tf.Tensor:
 
 
 class Tokens(keras.layers.Layer):
-    """From patches [batch, h, w, C] to [batch, 1 + h * w, C]: the class token first, and each with its position added.
+    """Turns patches [batch, h, w, C] into tokens [batch, 1 + h * w, C], with the class token first.
 
-    The positions are stored for `grid` x `grid` patches, and resized to h x w.
+    Each token gets a position embedding. The embeddings are stored for `grid` x `grid` patches, and resized to h x w.
     """
 
     def __init__(self, grid: int, **kwargs: Any) -> None:
@@ -65,7 +65,7 @@ class Tokens(keras.layers.Layer):
 
 
 class PatchGrid(keras.layers.Layer):
-    """Takes [tokens, patches], and lays the tokens out as the patches are, without the class token."""
+    """Takes [tokens, patches], drops the class token, and reshapes the other tokens to the patches' grid."""
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         tokens, patches = inputs
@@ -108,9 +108,9 @@ def _block(tokens: tf.Tensor, design: ViTDesign, name: str) -> tf.Tensor:
 
 
 def vit_graph(image: tf.Tensor, design: ViTDesign, train_bn: bool | None) -> list[tf.Tensor]:
-    """The patches' features after each quarter of the blocks, through the final norm: [batch, H / 16, W / 16, C].
+    """Return the features [batch, H / 16, W / 16, C] after each quarter of the blocks, each with the final norm.
 
-    `image` is standardised. There is no batch norm for `train_bn` to act on.
+    `image` is standardised. `train_bn` is unused, since there is no batch norm.
     """
     embed = keras.layers.Conv2D(
         design.width, design.patch, design.patch, kernel_initializer=small_normal(), name="vit_patches"

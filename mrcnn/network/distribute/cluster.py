@@ -1,4 +1,4 @@
-"""Several machines, found through TF_CONFIG or Slurm."""
+"""Training on several machines, which are found through TF_CONFIG or Slurm."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from mrcnn.network.distribute.watchdog import RESTART_ADVICE, ClusterError
 
 _resolvers = tf.distribute.cluster_resolver
 _TF_CONFIG_EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
-# It ends quietly when its input is closed.
+# This script kills a process after a timeout, unless the script's input is closed first.
 _KILLER = """
 import os, sys, threading
 reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
@@ -51,7 +51,7 @@ def _from_slurm() -> tuple[dict[str, list[str]], str, int]:
 
 
 def find_cluster() -> tuple[dict[str, list[str]], str, int] | None:
-    """(addresses by job, this process's job, its index in it), or None on a single machine."""
+    """Return (the addresses by job, this process's job, its index in the job), or None if there is no cluster."""
     if os.environ.get("MRCNN_CLUSTER") == "off":
         return None
     if os.environ.get("TF_CONFIG", "").strip() not in ("", "{}"):
@@ -65,9 +65,10 @@ def find_cluster() -> tuple[dict[str, list[str]], str, int] | None:
 
 @contextlib.contextmanager
 def _exit_after(seconds: float, message: str) -> Iterator[None]:
-    """Kill this process if the block takes too long.
+    """Kill this process if the block takes more than `seconds`.
 
-    Only another process can: TensorFlow's wait for the others cannot be interrupted, and stops Python's threads too.
+    A second process does the killing, because TensorFlow's wait for the other machines cannot be interrupted, and stops
+    Python's threads too.
     """
     arguments = [str(seconds), str(os.getpid()), f"ClusterError: {message}"]
     with subprocess.Popen([sys.executable, "-I", "-S", "-c", _KILLER, *arguments], stdin=subprocess.PIPE):
@@ -75,7 +76,7 @@ def _exit_after(seconds: float, message: str) -> Iterator[None]:
 
 
 def training_replicas(config: Config) -> Replicas:
-    """GPU_COUNT replicas on this machine, joined with those of the cluster's other machines if there are any."""
+    """Return GPU_COUNT replicas on this machine, joined with those of any other machines in the cluster."""
     cluster = find_cluster()
     if cluster is None:
         return local_replicas(config.GPU_COUNT, config.DEVICE)

@@ -19,7 +19,7 @@ class DeviceError(RuntimeError):
 def claim_cpus(count: int) -> None:
     """Split the CPU into logical devices, if TensorFlow has not started.
 
-    If it has, it places the replicas on the CPU devices that it does have: the same cores either way.
+    If TensorFlow has started, it puts the replicas on the CPU devices that exist. They use the same cores either way.
     """
     cpu = tf.config.list_physical_devices("CPU")[0]
     if len(tf.config.get_logical_device_configuration(cpu) or ()) < count:
@@ -40,20 +40,20 @@ def count_gpus() -> int:
 
 
 def has_nccl(gpus: int) -> bool:
-    """NCCL exists on Linux only, and needs a physical GPU for each replica."""
+    """Return whether NCCL can be used. It exists only on Linux, and needs a physical GPU for each replica."""
     return sys.platform == "linux" and 0 < gpus <= count_gpus() and os.environ.get("MRCNN_NCCL") != "off"
 
 
 def claim_gpus(count: int) -> int:
     """Keep TensorFlow to the first `count` GPUs, with memory that grows on demand. Returns how many are usable.
 
-    Whatever the user has set up already, or TensorFlow has fixed by starting, stays.
+    This changes nothing that the user has set up already, and nothing at all once TensorFlow has started.
     """
     gpus = tf.config.get_visible_devices("GPU")
     splits = [tf.config.get_logical_device_configuration(gpu) for gpu in gpus]
     if any(splits):
         return sum(len(split or [None]) for split in splits)
-    # Slurm tasks that share a node without being bound to GPUs all see all of them.
+    # Slurm tasks that share a node see all its GPUs unless they are bound to some, so each task takes its share.
     first = int(os.environ.get("SLURM_LOCALID") or 0) * count
     own = gpus[first : first + count] if len(gpus) >= first + count else gpus[:count]
     if len(own) == count:
@@ -70,7 +70,10 @@ def _grow_on_demand(gpus: Sequence[Any]) -> None:
 
 
 def device_kind(count: int, device: str) -> str:
-    """ "GPU" or "CPU" for GPU_COUNT = `count` and DEVICE = `device`. Starts nothing, so a cluster can still form."""
+    """Return "GPU" or "CPU" for the settings GPU_COUNT = `count` and DEVICE = `device`.
+
+    This does not start TensorFlow's devices, so the process can still join a cluster.
+    """
     if device not in ("auto", "cpu"):
         raise ValueError(f"Expected the device 'auto' or 'cpu', received {device!r}.")
     if device == "cpu" or count == 0:

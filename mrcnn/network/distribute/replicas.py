@@ -1,7 +1,4 @@
-"""Running one function on every replica, whether there is one, several on this machine, or several machines.
-
-Sums over a group of devices, by TensorFlow's collective op.
-"""
+"""Running one function on every replica, on one machine or several, and summing values over the replicas."""
 
 import contextlib
 import functools
@@ -17,15 +14,15 @@ import tensorflow as tf
 from mrcnn.network.distribute.devices import claim_cpus, device_kind, has_nccl
 from mrcnn.network.distribute.watchdog import Result, Watchdog
 
-# Far from the keys that tf.distribute hands out, which count up from 1.
+# These start far above the keys that tf.distribute hands out, which count up from 1.
 _group_keys = itertools.count(2**20)
 _instance_keys = itertools.count(2**30)
 
 
 class Group:
-    """`size` devices, on any number of machines, each of which makes its groups in the same order.
+    """A group of `size` devices, on any number of machines, that sum values by TensorFlow's collective op.
 
-    `implementation` is "nccl" or "ring".
+    Every machine must make its groups in the same order. `implementation` is "nccl" or "ring".
     """
 
     def __init__(self, size: int, implementation: str) -> None:
@@ -34,11 +31,12 @@ class Group:
         self._instances: dict[Hashable, int] = {}
 
     def sum(self, value: tf.Tensor, label: Hashable) -> tf.Tensor:
-        """The sum of the values that the group's devices give under `label`. A label keeps its shape and type."""
+        """Return the sum of the devices' values. All calls with one `label` must have the same shape and type."""
         # TensorFlow keeps a record of each instance key for good, so a new key at each step would leak.
         if label not in self._instances:
             self._instances[label] = next(_instance_keys)
-        # No timeout: it would leave two sleeping threads behind for each sum. The Watchdog keeps the time instead.
+        # The op gets no timeout, which would leave two sleeping threads behind for each sum. The Watchdog keeps the
+        # time instead.
         return tf.raw_ops.CollectiveReduceV2(
             input=value,
             group_size=self.size,
@@ -52,7 +50,10 @@ class Group:
 
 
 class Replicas:
-    """A strategy, and this machine's `devices` in it. `group` holds all replicas, if each has a device of its own."""
+    """A distribution strategy, and this machine's `devices` in it.
+
+    `group` sums over all replicas. It is None if there is one replica, or if replicas share a device.
+    """
 
     machine, machines = 0, 1
 
@@ -98,11 +99,11 @@ class Replicas:
         return [place_on(device, arrays) for device, arrays in zip(self.devices, per_replica, strict=True)]
 
     def sum_over_machines(self, values: npt.ArrayLike) -> np.ndarray:
-        """Add up a vector of numbers from every machine. All must call this together."""
+        """Add up a vector of numbers from every machine. All machines must call this together."""
         return np.asarray(values, np.float64)
 
     def from_chief(self, values: Sequence[float]) -> np.ndarray:
-        """The first machine's vector of numbers. All must call this together."""
+        """Return the first machine's `values` on every machine. All machines must call this together."""
         return self.sum_over_machines(values if self.is_chief else np.zeros(len(values)))
 
     def watching(self, seconds: float) -> contextlib.AbstractContextManager[None]:
@@ -110,7 +111,7 @@ class Replicas:
         return contextlib.nullcontext()
 
     def note(self, activity: str, extra_seconds: float = 0) -> None:
-        """Say what this machine starts on now, for the message about a stall."""
+        """Record the activity that this machine starts now, which the error names if the job stalls."""
 
     def result(self, future: "Future[Result]") -> Result:
         """Wait for work that needs the other machines."""
@@ -126,7 +127,7 @@ class ClusterReplicas(Replicas):
         devices = strategy.extended.worker_devices
         super().__init__(strategy, devices, Group(len(devices) * machines, "nccl" if nccl else "ring"))
         self.machine, self.machines = machine, machines
-        # Among the hosts, so that these sums cannot get between those of a step that is still running on the GPUs.
+        # These sums run on the CPUs, so that they cannot get between those of a step that is still running on the GPUs.
         self._hosts = Group(machines, "ring")
         self._host = tf.DeviceSpec.from_string(devices[0]).replace(device_type="CPU", device_index=0).to_string()
         self._summing = ThreadPoolExecutor(1, "mrcnn-cluster")
@@ -160,7 +161,7 @@ def place_on(device: str, arrays: Any) -> Any:
 @functools.cache
 def _mirrored(kind: str, count: int) -> Replicas:
     nccl = kind == "GPU" and has_nccl(count)
-    # Not the default collectives: two strategies of different sizes in one process make them abort.
+    # The default collectives abort if one process has two strategies of different sizes.
     reduction = tf.distribute.NcclAllReduce() if nccl else tf.distribute.ReductionToOneDevice()
     devices = [f"/device:{kind}:{index}" for index in range(count)]
     strategy = tf.distribute.MirroredStrategy(devices, reduction)
@@ -169,7 +170,7 @@ def _mirrored(kind: str, count: int) -> Replicas:
 
 
 def local_replicas(count: int, device: str) -> Replicas:
-    """`count` replicas on this machine, as GPU_COUNT and DEVICE describe them."""
+    """Return `count` replicas on this machine, as GPU_COUNT and DEVICE describe them."""
     kind = device_kind(count, device)
     if device == "cpu":
         claim_cpus(count)

@@ -10,7 +10,7 @@ from concurrent import futures
 from typing import TypeVar
 
 Result = TypeVar("Result")
-# How long the program has to handle the error. TensorFlow's wait cannot be cancelled, so the process cannot go on.
+# The program has this long to handle the error. The process then ends, since TensorFlow's wait cannot be cancelled.
 GRACE_SECONDS = 10
 RESTART_ADVICE = "Restart all machines: load_weights(find_last()) and train() resume the run."
 
@@ -61,6 +61,6 @@ class Watchdog:
         )
         self._alarm.set_exception(error)
         time.sleep(GRACE_SECONDS)
-        # Not print, whose lock the stalled thread may hold.
+        # The stalled thread may hold the lock that print needs.
         os.write(2, f"ClusterError: {error}\n".encode())
         os._exit(1)

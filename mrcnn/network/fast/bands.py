@@ -1,7 +1,7 @@
-"""Winograd's convolution for detection: a band of rows, or a few ROIs, at a time.
+"""Winograd's convolution for detection, computed on a band of rows, or a few ROIs, at a time.
 
-A whole map's tiles take several times the map's memory. Each function here is traced once for all layers and sizes,
-which also shortens the wait for the first result.
+The tiles of a whole map would take several times the map's memory. Each function here is traced once for all layers and
+sizes, which also shortens the wait for the first result.
 """
 
 from collections.abc import Callable
@@ -12,23 +12,29 @@ from mrcnn.network.fast import fusion
 from mrcnn.network.fast.winograd import TILE_SIDE, convolve_padded, kernel_factors
 from mrcnn.network.ops.tensors import KEPT_APART, shape_of
 
-# More take more memory, and fewer make the matrix products too small to be quick.
+# Larger bands take more memory, and smaller ones make the matrix products too small to be quick.
 _TILES_IN_A_BAND = 512
 _VECTOR, _MATRIX, _MAPS = (tf.TensorSpec([None] * rank) for rank in (1, 2, 4))
 
 
 def convolve_in_bands(maps: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """`tf.nn.conv2d(maps, kernel, 1, "SAME")` for float32 [batch, H, W, in] and [3, 3, in, out]."""
+    """Compute `tf.nn.conv2d(maps, kernel, 1, "SAME")` for float32 [batch, H, W, in] and [3, 3, in, out]."""
     return _in_turn(_convolved, maps, kernel)
 
 
 def project_in_bands(maps: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, projection: tf.Tensor) -> tf.Tensor:
-    """The same, then `bias`, a ReLU and a product with `projection` [out, depth]. No whole map of `out` is made."""
+    """Compute relu(convolve_in_bands(maps, kernel) + bias) @ projection, where `projection` is [out, depth].
+
+    The intermediate map of `out` channels exists only one band at a time.
+    """
     return _in_turn(_projected, maps, kernel, bias, projection)
 
 
 def _in_turn(function: Callable[..., tf.Tensor], maps: tf.Tensor, *weights: tf.Tensor) -> tf.Tensor:
-    """Call `function` once the call before it has ended, so that they share their working memory. Join its bands."""
+    """Call `function` after the previous banded convolution has ended, and join the bands that it returns.
+
+    Running one at a time lets the convolutions reuse the same working memory.
+    """
     detection = fusion.cpu_detection()
     turns = detection.turns if detection and not tf.executing_eagerly() else []
     # A user's part may convolve inside a branch or a loop, whose tensors mean nothing outside it.
@@ -36,7 +42,7 @@ def _in_turn(function: Callable[..., tf.Tensor], maps: tf.Tensor, *weights: tf.T
     shape = [*shape_of(maps)[:3], weights[-1].shape[-1]]
     with tf.control_dependencies(earlier[-1:]):
         bands = function(maps, *weights)
-    # Joined out here, where `maps` has been freed.
+    # The bands are joined outside `function`, where `maps` has already been freed.
     turns.append(tf.reshape(tf.raw_ops.TensorListConcat(input_handle=bands, element_dtype=tf.float32).tensor, shape))
     return turns[-1]
 
@@ -52,7 +58,7 @@ def _projected(maps: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, projection: 
 
 
 def _bands(maps: tf.Tensor, kernel: tf.Tensor, finish: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
-    """A tensor list of all pixels in order. `finish` takes a band of the convolution [N, out] to [N, depth]."""
+    """Return a TensorList of the bands, in order. `finish` maps a band's convolution [N, out] to [N, depth]."""
     batch, height, width, _ = shape_of(maps)
     rows, columns = -(-height // TILE_SIDE), -(-width // TILE_SIDE)
     # A band is a part of one large map, or several small ones.

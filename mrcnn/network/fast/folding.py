@@ -1,4 +1,4 @@
-"""Frozen batch norm folded into the kernel and the bias of the convolution before it, many layers at a time."""
+"""Folding frozen batch norm into the kernel and bias of the convolution before it, many layers at a time."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from mrcnn.network.layers.batch_norm import BatchNorm
 
 
 class Foldable(NamedTuple):
-    """A convolution, the batch norm that alone reads it, and a label for the part of the network that they are in.
+    """A convolution, the batch norm that is its only reader, and the name of the stage that they are in.
 
     Layers of one `stage` are folded together, so their gradients arrive together. Stages do not wait for each other,
     and the sum of a late stage's gradients over replicas can start while the backward pass still runs.
@@ -23,13 +23,13 @@ class Foldable(NamedTuple):
 
 
 def fold_batch_norms(pairs: Iterable[Foldable], target: str) -> dict[int, FoldedWeights]:
-    """The folded weights of each pair, under the `id` of each of its two layers."""
+    """Return the folded weights of each pair, keyed by the `id` of both its layers."""
     groups: dict[object, list[Foldable]] = {}
     for pair in pairs:
         layer, norm, stage = pair
         # A frozen layer is kept apart from trained ones, or the backward pass would run through it for nothing.
         kind = stage, layer.trainable, norm.trainable, layer.bias is None, layer.compute_dtype, norm.epsilon
-        # An export folds each layer alone, which converters turn into constants.
+        # An export folds each layer separately, so that converters can turn the results into constants.
         groups.setdefault(id(layer) if target == "portable" else kind, []).append(pair)
     folded = {}
     for group in groups.values():
@@ -43,7 +43,7 @@ def fold_batch_norms(pairs: Iterable[Foldable], target: str) -> dict[int, Folded
 
 
 def _fold(stacks: Sequence[Sequence[Foldable]]) -> Iterable[tuple[Foldable, FoldedWeights]]:
-    """The kernels within each of `stacks` have one shape."""
+    """Fold every pair in `stacks`. The kernels within one stack must have the same shape."""
     pairs = [pair for stack in stacks for pair in stack]
     first, dtype = pairs[0], pairs[0].convolution.compute_dtype
     gamma, beta, mean, variance = (
@@ -77,7 +77,7 @@ def _parts(vector: tf.Tensor, sizes: list[int]) -> list[tf.Tensor]:
 
 
 def _joined(weights: Sequence[tf.Variable]) -> tf.Tensor:
-    """The vectors end to end. The gradient is one split, where tf.concat's is a slice for each vector."""
+    """Concatenate the vectors. The gradient is a single split, where tf.concat's would be a slice for each vector."""
     vectors = [_read(weight) for weight in weights]
     if len(vectors) == 1:
         return vectors[0]

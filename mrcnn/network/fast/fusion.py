@@ -1,7 +1,7 @@
-"""What the layers inside a Keras model need to know in order to take their fused forms.
+"""The context that tells the layers inside a Keras model to take their fused forms.
 
-Keras passes no argument of ours through a functional model, so `RCNN.fused_layers` sets this for its own thread. In
-matterport's Keras graph each layer's own output has to be right, so there nothing is fused.
+Keras passes no argument of ours through a functional model, so `RCNN.fused_layers` sets a context variable for its own
+thread. Nothing is fused in matterport's Keras graph, since users read the outputs of single layers there.
 """
 
 import contextlib
@@ -18,18 +18,18 @@ class FoldedWeights(NamedTuple):
 
 
 class CpuDetection(NamedTuple):
-    """Set while a CPU detects, where no gradient is needed and memory is what counts."""
+    """The state of detection on a CPU, where no gradient is needed and the aim is to save memory."""
 
-    # Ids of the batch norms that their convolutions apply to their own outputs. Folding would copy every kernel.
+    # The ids of the batch norms that the preceding convolution applies itself. Folding them would copy every kernel.
     norms: frozenset[int]
-    # The results of the convolutions in bands so far. Each waits for the last.
+    # The results of the banded convolutions so far. Each new one waits for the previous one.
     turns: list[tf.Tensor]
 
 
 class Fusion(NamedTuple):
     target: str  # "cpu", "gpu", or "portable" for an export, which keeps to operations that ONNX has too
-    image_side: int  # the usual one, in pixels
-    folded: Mapping[int, FoldedWeights]  # by the id of a convolution, and of the batch norm that it does the work of
+    image_side: int  # the side of a typical image, in pixels
+    folded: Mapping[int, FoldedWeights]  # keyed by the id of the convolution, and by that of its batch norm
     cpu_detection: CpuDetection | None = None
     detecting: bool = False  # no gradient will be taken
 
@@ -52,9 +52,10 @@ def cpu_detection() -> CpuDetection | None:
 
 
 def detecting() -> bool:
-    """Whether no gradient will be taken. Operations then have to do without `tf.custom_gradient`.
+    """Return whether no gradient will be taken. Operations must then avoid `tf.custom_gradient`.
 
-    TensorFlow registers each use of it for the life of the process, and with it the traced graph and its weights.
+    TensorFlow keeps each use of `tf.custom_gradient` for the life of the process, along with the traced graph and its
+    weights.
     """
     fusion = current()
     return bool(fusion and fusion.detecting)

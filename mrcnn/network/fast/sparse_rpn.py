@@ -1,4 +1,8 @@
-"""Quicker forms of the built-in RPN: all anchors without a gradient, and the few that the losses read with one."""
+"""Quicker forms of the built-in RPN.
+
+`rpn_everywhere` scores all anchors and needs no gradient. `rpn_at_anchors` recomputes the few anchors that the losses
+read, and only that is differentiated.
+"""
 
 import re
 from collections.abc import Sequence
@@ -19,17 +23,17 @@ def _convolutions(rpn: keras.Model) -> list[keras.layers.Conv2D]:
 
 
 def _leading_convolutions(rpn: keras.Model) -> list[keras.layers.Conv2D]:
-    """Those that a deeper RPN has before the shared one, in order."""
+    """Return the convolutions that a deeper RPN has before "rpn_conv_shared", in order."""
     return [layer for layer in rpn.layers if re.fullmatch(r"rpn_conv\d", layer.name)]
 
 
 def _weights(layer: keras.layers.Conv2D) -> list[tf.Tensor]:
-    """The kernel and the bias, in the type that the layer computes in."""
+    """Return the kernel and the bias, in the type that the layer computes in."""
     return [tf.cast(tf.convert_to_tensor(weight), layer.compute_dtype) for weight in (layer.kernel, layer.bias)]
 
 
 def rpn_everywhere(rpn: keras.Model, levels: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, list[Size]]:
-    """Probabilities [batch, A, 2] and deltas [batch, A, 4] of all anchors, and how many anchors each level has."""
+    """Return all anchors' probabilities [batch, A, 2] and deltas [batch, A, 4], and each level's anchor count."""
     # Both outputs come from one convolution, and what follows is done once for all levels.
     shared, scorer, refiner = _convolutions(rpn)
     shared_kernel, shared_bias = _weights(shared)
@@ -50,7 +54,7 @@ def rpn_everywhere(rpn: keras.Model, levels: Sequence[tf.Tensor]) -> tuple[tf.Te
 
 
 def rpn_at_anchors(rpn: keras.Model, levels: FlatMaps, anchor_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """What `rpn` gives at int64 `anchor_ids` [batch, K] alone: logits [batch, K, 2] and deltas [batch, K, 4].
+    """Return the RPN's logits [batch, K, 2] and deltas [batch, K, 4] at the int64 `anchor_ids` [batch, K] only.
 
     The losses read a few hundred anchors of some 260,000. Differentiating this in place of the dense head gives
     the same gradients for a small fraction of the work.
@@ -60,7 +64,7 @@ def rpn_at_anchors(rpn: keras.Model, levels: FlatMaps, anchor_ids: tf.Tensor) ->
     patches, inside = _patches(levels, anchor_ids // per_cell, shared.strides[0], margin=len(leading))
     patches = tf.cast(patches, shared.compute_dtype)
     if leading:
-        patches = _through(leading, patches, tf.cast(inside, patches.dtype))
+        patches = _convolve_patches(leading, patches, tf.cast(inside, patches.dtype))
 
     def apply(layer: keras.layers.Conv2D, rows: tf.Tensor) -> tf.Tensor:
         kernel, bias = _weights(layer)
@@ -76,22 +80,23 @@ def rpn_at_anchors(rpn: keras.Model, levels: FlatMaps, anchor_ids: tf.Tensor) ->
     return own_rows(scorer, 2), own_rows(refiner, 4)
 
 
-def _through(layers: Sequence[keras.layers.Conv2D], patches: tf.Tensor, inside: tf.Tensor) -> tf.Tensor:
-    """Apply 3x3 `layers` to what `_patches` gives. Each uses up a pixel of the margin, leaving [N, 3, 3, depth]."""
+def _convolve_patches(layers: Sequence[keras.layers.Conv2D], patches: tf.Tensor, inside: tf.Tensor) -> tf.Tensor:
+    """Apply 3x3 `layers` to the result of `_patches`. Each uses up a pixel of margin, leaving [N, 3, 3, depth]."""
     side = 3 + 2 * len(layers)
     patches, inside = tf.reshape(patches, [-1, side, side, patches.shape[-1]]), tf.reshape(inside, [-1, side, side, 1])
     for layer in layers:
         kernel, bias = _weights(layer)
-        # Beyond the map the next layer reads its padding of zeros, and not this layer's response to padding.
+        # Outside the map, the next layer must read its padding of zeros, and not this layer's response to padding.
         inside = inside[:, 1:-1, 1:-1]
         patches = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(patches, kernel, 1, "VALID"), bias)) * inside
     return patches
 
 
 def _patches(levels: FlatMaps, cells: tf.Tensor, stride: int, margin: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """The 3x3 inputs of a "same" convolution at `cells`, which count through all levels, and `margin` pixels around.
+    """Gather the 3x3 inputs of a "same" convolution at `cells`, with `margin` more pixels on each side.
 
-    Returns them as [batch, K, side * side, depth], and whether each lies inside its map as [batch, K, side * side].
+    `cells` are numbered through all levels. Returns the pixels [batch, K, side * side, depth], and whether each lies
+    inside its map, bool [batch, K, side * side].
     """
     table, cells_before = [], 0
     for pixels_before, height, width in map_layout(levels.maps):

@@ -13,12 +13,13 @@ from mrcnn.network.fast import fusion
 from mrcnn.network.ops.tensors import Size, shape_of
 
 TILE_SIDE, _IN = 4, 6
-# With these, errors are a few millionths of the result. The usual 0, 1, -1, 2, -2 give several times that.
+# With these interpolation points, errors are a few millionths of the result. The usual 0, 1, -1, 2, -2 give several
+# times that.
 _POINTS = np.array([0, 1, -1, 0.5, -2])
 
 
 def _powers(count: int) -> np.ndarray:
-    """[6, count]: evaluates a polynomial at the points, and at infinity."""
+    """Return the matrix [6, count] that evaluates a polynomial at _POINTS and at infinity."""
     return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
 
 
@@ -29,13 +30,13 @@ _KERNEL, _INPUT, _OUTPUT = (
 
 
 def _mix(matrix: np.ndarray, planes: tf.Tensor) -> tf.Tensor:
-    """[rows, A, B] from `matrix` [rows, columns] and `planes` [columns, A, B]."""
+    """Multiply `matrix` [rows, columns] with `planes` [columns, A, B], which gives [rows, A, B]."""
     mixed = tf.matmul(matrix, tf.reshape(planes, [matrix.shape[1], -1]))
     return tf.reshape(mixed, [len(matrix), -1, shape_of(planes)[2]])
 
 
-def _count(stop: Size, trailing_axes: int = 0) -> np.ndarray | tf.Tensor:
-    """0 to `stop` - 1 along the first axis; in NumPy if the size is known, which keeps the graph small."""
+def _indices(stop: Size, trailing_axes: int = 0) -> np.ndarray | tf.Tensor:
+    """Return 0 to `stop` - 1 along the first axis. A known size uses NumPy, which keeps the graph small."""
     shape = [-1] + [1] * trailing_axes
     return (
         np.arange(stop, dtype=np.int32).reshape(shape) if isinstance(stop, int) else tf.reshape(tf.range(stop), shape)
@@ -43,42 +44,42 @@ def _count(stop: Size, trailing_axes: int = 0) -> np.ndarray | tf.Tensor:
 
 
 def _tile_pixels(batch: Size, rows: Size, columns: Size, side: int) -> tf.Tensor:
-    """[side * side, tiles]: the tiles' pixels in a flattened map that `rows` by `columns` tiles just cover."""
+    """Return the index [side * side, tiles] of each tile's pixels in a flattened map of `rows` x `columns` tiles."""
     height, width = rows * TILE_SIDE + (side - TILE_SIDE), columns * TILE_SIDE + (side - TILE_SIDE)
-    corners = _count(batch, 2) * (height * width) + (
-        _count(rows, 1) * (TILE_SIDE * width) + _count(columns) * TILE_SIDE
+    corners = _indices(batch, 2) * (height * width) + (
+        _indices(rows, 1) * (TILE_SIDE * width) + _indices(columns) * TILE_SIDE
     )
-    return _count(side**2, 1) // side * width + _count(side**2, 1) % side + tf.reshape(corners, [-1])
+    return _indices(side**2, 1) // side * width + _indices(side**2, 1) % side + tf.reshape(corners, [-1])
 
 
 def _output_pixels(batch: Size, rows: Size, columns: Size, height: Size, width: Size) -> tf.Tensor:
-    """[batch, height, width]: each output's place among the tiles' pixels [16, tiles], flattened."""
-    tile_count, ys, xs = batch * rows * columns, _count(height, 1), _count(width)
+    """Return the index [batch, height, width] of each output pixel in the flattened tiles [16, tiles]."""
+    tile_count, ys, xs = batch * rows * columns, _indices(height, 1), _indices(width)
     return tf.add(
-        _count(batch, 2) * (rows * columns) + (ys // TILE_SIDE * columns + ys % TILE_SIDE * (TILE_SIDE * tile_count)),
+        _indices(batch, 2) * (rows * columns) + (ys // TILE_SIDE * columns + ys % TILE_SIDE * (TILE_SIDE * tile_count)),
         xs // TILE_SIDE + xs % TILE_SIDE * tile_count,
     )
 
 
 def kernel_factors(kernel: tf.Tensor) -> tf.Tensor:
-    """[36, in, out] from [3, 3, in, out]."""
+    """Apply Winograd's transform to a kernel [3, 3, in, out], which gives [36, in, out]."""
     return _mix(_KERNEL, tf.reshape(kernel, [9, *shape_of(kernel)[2:]]))
 
 
 def convolve_padded(padded: tf.Tensor, factors: tf.Tensor, height: Size, width: Size) -> tf.Tensor:
-    """[batch * height * width, out], from maps that whole tiles just cover, with a pixel more on each side."""
+    """Convolve maps that are padded to whole tiles plus a pixel on each side. Returns [batch * height * width, out]."""
     batch, *sides, inputs = shape_of(padded)
     rows, columns = (side // TILE_SIDE for side in sides)
     sources, places = _tile_pixels(batch, rows, columns, _IN), _output_pixels(batch, rows, columns, height, width)
     tiles = tf.gather(tf.reshape(padded, [-1, inputs]), sources)
-    # The products are small, and in two halves one goes on while the other waits for its threads.
+    # The products are small. Split in two, one half can run while the other waits for its threads.
     halves = zip(np.split(_INPUT, 2), tf.split(factors, 2), np.split(_OUTPUT, 2, 1), strict=True)
     outputs = tf.add_n([_mix(after, tf.matmul(_mix(before, tiles), own)) for before, own, after in halves])
     return tf.gather(tf.reshape(outputs, [-1, shape_of(factors)[2]]), tf.reshape(places, [-1]))
 
 
 def winograd_convolution(features: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """`tf.nn.conv2d(features, kernel, 1, "SAME")` for float32 [batch, H, W, in] and [3, 3, in, out]."""
+    """Compute `tf.nn.conv2d(features, kernel, 1, "SAME")` for float32 [batch, H, W, in] and [3, 3, in, out]."""
     inputs, outputs = kernel.shape[2:]
     batch, height, width, _ = shape_of(features)
     spare = -height % TILE_SIDE, -width % TILE_SIDE

@@ -18,7 +18,10 @@ from mrcnn.network.structures import Features, Proposals, Rois, Truth
 
 
 class BoxHead(Part):
-    """Any 3x3 convolutions, fully connected layers, then a classifier and a box regressor, named from `prefix`."""
+    """Optional 3x3 convolutions, fully connected layers, and then a classifier and a box regressor.
+
+    The layers' names start with `prefix`.
+    """
 
     def __init__(self, config: Config, prefix: str = "mrcnn", convolutions: int = 0, dense_layers: int = 2) -> None:
         super().__init__(config)
@@ -35,7 +38,10 @@ class BoxHead(Part):
         self.split = keras.layers.Reshape((-1, classes, 4), dtype="float32", name=f"{prefix}_bbox")
 
     def __call__(self, crops: tf.Tensor, training: bool | None = None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """From [batch, N, side, side, depth]: logits and probabilities [batch, N, classes], and deltas [..., 4]."""
+        """Classify and refine `crops` [batch, N, side, side, depth].
+
+        Returns logits [batch, N, classes], their softmax, and deltas [batch, N, classes, 4].
+        """
         for block in self.blocks:
             crops = block(crops, training=training)
         hidden = self.squeeze(crops)
@@ -45,11 +51,11 @@ class BoxHead(Part):
 
 @register_part("box")
 class BoxStage(Part):
-    """Fast R-CNN's. To replace it, subclass it and override `losses` and `predict`.
+    """Fast R-CNN's box stage. To replace it, subclass it and override `losses` and `predict`.
 
     Args:
-        convolutions: the 3x3 ones, of the pyramid's depth, that each crop goes through first.
-        dense_layers: the fully connected ones after those, each of FPN_CLASSIF_FC_LAYERS_SIZE.
+        convolutions: the number of 3x3 convolutions, of the pyramid's depth, that each crop goes through first.
+        dense_layers: the number of fully connected layers that follow, each of FPN_CLASSIF_FC_LAYERS_SIZE units.
     """
 
     loss_names: Sequence[str] = ("mrcnn_class_loss", "mrcnn_bbox_loss")
@@ -67,7 +73,7 @@ class BoxStage(Part):
         self.select = DetectionLayer(config, name="mrcnn_detection")
 
     def losses(self, features: Features, proposals: Proposals, truth: Truth) -> tuple[Rois, dict[str, Loss]]:
-        """The ROIs that the other heads learn from, and this stage's losses."""
+        """Return the ROIs that the other heads learn from, and this stage's losses."""
         config, slots = self.config, positive_slots(self.config)
         sample = self.sample(features, proposals, truth)
         logits, _, deltas = self.head(features.crop_slots(sample.rois, config.POOL_SIZE), features.training)
@@ -80,22 +86,23 @@ class BoxStage(Part):
         }
 
     def predict(self, features: Features, proposals: tf.Tensor) -> tf.Tensor:
-        """From proposals [batch, N, 4] to [batch, DETECTION_MAX_INSTANCES, (y1, x1, y2, x2, class id, score)]."""
+        """Turn proposals [batch, N, 4] into [batch, DETECTION_MAX_INSTANCES, (y1, x1, y2, x2, class id, score)]."""
         _, probs, deltas = self.head(features.crop_slots(proposals, self.config.POOL_SIZE), False)
         return self.select([proposals, probs, deltas, features.metas])
 
     def sample(self, features: Features, proposals: Proposals, truth: Truth) -> Sample:
-        """TRAIN_ROIS_PER_IMAGE of each image's proposals. Its `proposal_ids` are among `proposals.ids`."""
+        """Sample TRAIN_ROIS_PER_IMAGE proposals of each image. `proposal_ids` holds values of `proposals.ids`."""
         boxes, ids = proposals.boxes, proposals.ids
         if self.config.USE_GT_ROIS:
             ids = tf.concat([ids, numbered(truth.boxes, shape_of(features.anchors)[0] + boxes.shape[1])], 1)
             boxes = tf.concat([boxes, object_boxes(truth.class_ids, truth.boxes)], 1)
-        # A priority for each anchor, not each rank: rounding can swap two ranks from one device count to another.
+        # Priorities are drawn by anchor and not by rank, since rounding can swap two ranks when the number of devices
+        # changes.
         count = shape_of(features.anchors)[0] + shape_of(boxes)[1]
         priorities = tf.stack([tf.random.stateless_uniform([count], seed) for seed in tf.unstack(truth.batch["seeds"])])
         sample = sample_rois(boxes, tf.gather(priorities, ids, batch_dims=1), truth.class_ids, truth.boxes, self.config)
         return sample._replace(proposal_ids=tf.gather(ids, sample.proposal_ids, batch_dims=1))
 
     def class_loss(self, features: Features, class_ids: tf.Tensor, logits: tf.Tensor) -> Loss:
-        """Cross-entropy over all slots [batch, N], but those taken for a class that the image's source lacks."""
+        """Return the cross-entropy of slots [batch, N], except those predicted as a class that the source lacks."""
         return class_loss(class_ids, logits, parse_image_meta_graph(features.metas)["active_class_ids"])

@@ -16,12 +16,13 @@ from mrcnn.network.ops.losses import Loss
 from mrcnn.network.parts import RoiHead, register_part
 from mrcnn.network.structures import Features, Rois, Truth
 
-# A crop's side over its box's, so that a box that is too small does not cut the mask.
+# A crop is this many times as large as its box, so that a box that is too small does not cut the mask.
 _CONTEXT = 1.25
 _FINE_FILTERS = 32
-# About the standard deviation of a photo's values.
+# Pixels are divided by this, which is about the standard deviation of a photo's values.
 _PIXEL_SCALE = 48.0
-# Output weights grow by a small step at a time, which would keep the masks unsure for much of a short run.
+# Logits are multiplied by this. The output weights grow slowly, which would otherwise keep the masks uncertain for much
+# of a short run.
 _LOGIT_GAIN = 4.0
 
 
@@ -41,16 +42,16 @@ class FineMaskHead(RoiHead):
         self.fine = [RoiConv(_FINE_FILTERS, 3, "relu", name=f"mrcnn_mask_fine{number}") for number in (1, 2)]
         self.from_coarse = Upsample(name="mrcnn_mask_upsample")
         self.to_fine = RoiDeconv(_FINE_FILTERS, "relu", name="mrcnn_mask_to_fine")
-        # Each cell of the finest level reads and predicts a square of this many of the mask's cells a side.
+        # Each cell of the finest level reads and predicts `block` x `block` cells of the mask.
         self.block = int(config.MASK_SHAPE[0] // (2 * config.MASK_POOL_SIZE))
         self.output = RoiConv(self.block**2, 1, dtype="float32", name="mrcnn_mask_logits")
 
     def logits(self, features: Features, frames: Rois) -> tf.Tensor:
-        """[N, *MASK_SHAPE] inside `frames`, which are the enlarged boxes."""
+        """Return the mask logits [N, *MASK_SHAPE] inside `frames`, which are the enlarged boxes."""
         side = self.config.MASK_POOL_SIZE
         # A large object's own level is too coarse for its outline.
         crops = features.crop(frames, side) + features.crop(frames, side, finest=True)
-        hidden = self.middle[0](crops + _box_marks(side, crops.shape[-1]))
+        hidden = self.middle[0](crops + _position_encoding(side, crops.shape[-1]))
         coarse = self.coarse[1](self.coarse[0](tf.nn.avg_pool2d(hidden, 2, 2, "SAME")))
         hidden += self.from_coarse(coarse)[:, :side, :side]
         hidden = self.to_fine(self.middle[2](self.middle[1](hidden)))
@@ -66,7 +67,7 @@ class FineMaskHead(RoiHead):
         return {"mrcnn_mask_loss": self.loss(targets, self.logits(features, frames), rois.real)}
 
     def loss(self, targets: tf.Tensor, logits: tf.Tensor, real: tf.Tensor) -> Loss:
-        """Cross-entropy and Dice loss over the cells [N, height, width] of the ROIs that are `real` [N]."""
+        """Return cross-entropy plus Dice loss over the cells [N, height, width] of the ROIs that are `real` [N]."""
         probabilities = tf.sigmoid(logits)
         dice = (2 * _total(probabilities * targets) + 1) / (_total(tf.square(probabilities) + targets) + 1)
         entropy = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), [1, 2])
@@ -76,7 +77,7 @@ class FineMaskHead(RoiHead):
         frames = enlarged(rois.boxes, _CONTEXT)
         probabilities = tf.sigmoid(self.logits(features, dataclasses.replace(rois, boxes=frames)))
         inside = tf.cast(probabilities >= 0.5, tf.float32)
-        # The IoU that the mask has with the truth, if the probabilities are right.
+        # This estimates the mask's IoU with the true one, assuming that the probabilities are calibrated.
         quality = _total(probabilities * inside) / (_total(tf.maximum(probabilities, inside)) + 1e-6)
 
         corner, size = tf.tile(frames[:, :2], [1, 2]), tf.tile(frames[:, 2:] - frames[:, :2], [1, 2])
@@ -96,15 +97,15 @@ def _total(cells: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(cells, [1, 2])
 
 
-def _box_marks(side: int, depth: int) -> np.ndarray:
-    """[side, side, depth]: four channels that tell each cell of a crop where it lies in the box, and zeros."""
+def _position_encoding(side: int, depth: int) -> np.ndarray:
+    """Return a position encoding [side, side, depth]: four channels locate each cell in the box, and the rest are 0."""
     ys, xs = np.meshgrid(*[((np.arange(side) + 0.5) * 2 / side - 1) * _CONTEXT] * 2, indexing="ij")
     marks = 2 * np.dstack([ys, xs, 1 - ys**2, 1 - xs**2, np.zeros((side, side, depth))])
     return marks[..., :depth].astype(np.float32)
 
 
 def _extents(inside: tf.Tensor) -> tf.Tensor:
-    """[N, (y1, x1, y2, x2)] from 0 to 1 around the ones of `inside` [N, cells, cells]. Without any, y2 is below y1."""
+    """Return the tight box [N, 4], from 0 to 1, of each mask `inside` [N, cells, cells]. An empty one has y2 < y1."""
     edges = np.linspace(0, 1, inside.shape[1] + 1, dtype=np.float32)
     lines = tf.stack([tf.reduce_max(inside, 2), tf.reduce_max(inside, 1)], 1)
     return tf.concat([1 - tf.reduce_max(lines * (1 - edges[:-1]), 2), tf.reduce_max(lines * edges[1:], 2)], 1)

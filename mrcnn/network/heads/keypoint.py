@@ -18,13 +18,13 @@ from mrcnn.network.structures import Features, Rois, Truth
 
 # A point's score is the probability within this many cells of it.
 _SCORE_REACH = 2.5
-# A point counts as there up to this share of a side outside its object's box, since many lie on the outline.
+# A point counts as present up to this share of a side outside its object's box, since many lie on the outline.
 _VISIBILITY_MARGIN = 0.1
 
 
 @register_part("keypoint")
 class KeypointHead(RoiHead):
-    """Gives logits for each keypoint on a grid of four times KEYPOINT_POOL_SIZE, and may learn its visibility."""
+    """Predicts a heatmap of side 4 * KEYPOINT_POOL_SIZE for each keypoint, and optionally its visibility."""
 
     loss_names: Sequence[str] = (KEYPOINT_LOSS,)
 
@@ -39,7 +39,8 @@ class KeypointHead(RoiHead):
         self.evidence: RoiConv | None = None
         if config.KEYPOINT_VISIBILITY:
             self.loss_names = (*self.loss_names, VISIBILITY_LOSS)
-            # From zero, so that adding it to a trained head does not jolt the layers before it.
+            # The weights start at zero, so that adding this layer to a trained head does not disturb the layers before
+            # it.
             self.evidence = RoiConv(
                 config.NUM_KEYPOINTS, 3, initializer="zeros", dtype="float32", name="mrcnn_keypoint_visibility"
             )
@@ -56,17 +57,21 @@ class KeypointHead(RoiHead):
     def losses_of(
         self, maps: Sequence[tf.Tensor], rois: tf.Tensor, real: tf.Tensor, objects: Sequence[tf.Tensor], size: tf.Tensor
     ) -> dict[str, Loss]:
-        """For the `maps` of the normalised rois [..., 4] that are `real` [...], and their objects' boxes and points."""
+        """Return the losses of the heatmaps `maps` of normalised `rois` [..., 4].
+
+        Only ROIs that are `real` [...] count. `objects` holds the box and the keypoints of each ROI's object.
+        """
         boxes, points = objects
         cells, counted = self.targets(rois, points, size)
         losses = {KEYPOINT_LOSS: keypoint_loss(cells, counted & tf.expand_dims(real, -1), maps[0])}
         if self.evidence is not None:
             labelled = points[..., 2] > 0
-            # Not the ROI's box: those are looser than detections, and would teach doubt of points near the edge.
+            # This uses the object's box. ROIs fit less well than detections, and would teach the head to doubt points
+            # near the edge.
             near = tf.reduce_all(tf.abs(self._places(boxes, points, size) - 0.5) <= 0.5 + _VISIBILITY_MARGIN, -1)
             there = tf.reshape(tf.cast(labelled & near, tf.float32), [-1, points.shape[-2]])
             errors = tf.nn.sigmoid_cross_entropy_with_logits(there, visibility_logits(*maps))
-            # An object without any point was passed over in labelling, which says nothing about its points.
+            # An object without any point was skipped in labelling, which says nothing about its points' visibility.
             losses[VISIBILITY_LOSS] = Loss.over(errors, tf.reshape(real & tf.reduce_any(labelled, -1), [-1]))
         return losses
 
@@ -85,11 +90,11 @@ class KeypointHead(RoiHead):
         return {"keypoints": tf.concat([features.to_image(places, rois), present[..., None]], -1), **outputs}
 
     def logits(self, crops: tf.Tensor) -> tf.Tensor:
-        """[..., side, side, K]."""
+        """Return the heatmaps' logits [..., side, side, K]."""
         return self.layers[-1](self._hidden(crops))
 
     def maps(self, crops: tf.Tensor) -> list[tf.Tensor]:
-        """`logits` and, with KEYPOINT_VISIBILITY, the evidence for each point in each of the crops' cells."""
+        """Return a list of `logits` and, with KEYPOINT_VISIBILITY, each point's visibility logit in each crop cell."""
         if self.evidence is None:
             return [self.logits(crops)]
         if type(self).logits is not KeypointHead.logits:  # a subclass's hidden layers are out of reach
@@ -103,24 +108,24 @@ class KeypointHead(RoiHead):
         return crops
 
     def _extent(self, rois: tf.Tensor, size: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The near corner (y, x) and the sides of normalised `rois`, in the units of the points."""
+        """Return the top left corner (y, x) and the size of normalised `rois`, in pixels of the molded image."""
         span = tf.cast(size, tf.float32) - self.inset
         return rois[..., :2] * span - self.inset / 2, (rois[..., 2:] - rois[..., :2]) * span + self.inset
 
     def _places(self, rois: tf.Tensor, points: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-        """[..., K, (y, x)], from 0 to 1 inside the ROI."""
+        """Return each point's position [..., K, (y, x)] relative to its ROI, which runs from 0 to 1."""
         corner, sides = self._extent(tf.stop_gradient(rois), size)
         return tf.math.divide_no_nan(points[..., 1::-1] - corner[..., None, :], sides[..., None, :])
 
     def targets(self, rois: tf.Tensor, points: tf.Tensor, size: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """For rois [..., 4] and their objects' points: each point's cell [..., K], and whether it counts."""
+        """Return each point's heatmap cell [..., K] in `rois` [..., 4], and whether it is labelled and inside."""
         places = self._places(rois, points, size)
         counted = (points[..., 2] > 0) & tf.reduce_all((places >= 0) & (places <= 1), -1)
         cells = tf.minimum(tf.cast(tf.where(counted[..., None], places, 0.0) * self.side, tf.int64), self.side - 1)
         return cells[..., 0] * self.side + cells[..., 1], counted
 
     def locate(self, logits: tf.Tensor, rois: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-        """[N, K, (x, y, score)]: the peak of each heatmap, enlarged bicubically to its ROI's pixels."""
+        """Return [N, K, (x, y, score)]: the peak of each heatmap, after bicubic enlargement to its ROI's pixels."""
         corners, sides = self._extent(rois, size)
         sides = tf.maximum(sides, 1)
         grids = tf.cast(tf.maximum(tf.math.ceil(sides), self.side if self.inset else 1), tf.int32)
@@ -136,7 +141,7 @@ class KeypointHead(RoiHead):
 
 
 def _cubic_weights(count: tf.Tensor, side: int) -> tf.Tensor:
-    """[count, side]: enlarges `side` values to `count`, as PyTorch and OpenCV do, repeating the ends."""
+    """Return the matrix [count, side] that enlarges `side` values to `count` bicubically, like PyTorch and OpenCV."""
     places = (tf.cast(tf.range(count), tf.float32) + 0.5) * (side / tf.cast(count, tf.float32)) - 0.5
     taps = tf.range(-2, side + 2)
     gap = tf.abs(places[:, None] - tf.cast(taps, tf.float32))
@@ -147,7 +152,7 @@ def _cubic_weights(count: tf.Tensor, side: int) -> tf.Tensor:
 
 
 def _peaks(maps: tf.Tensor, grid: tf.Tensor) -> tf.Tensor:
-    """[K, (y, x)] from 0 to 1, for maps [K, side, side] that are sampled on `grid` (rows, columns)."""
+    """Return the peaks [K, (y, x)], from 0 to 1, of maps [K, side, side] resampled to `grid` (rows, columns)."""
     down, across = (_cubic_weights(grid[axis], maps.shape[-1]) for axis in (0, 1))
     enlarged = tf.matmul(tf.matmul(down, maps), across, transpose_b=True)
     best = tf.argmax(tf.reshape(enlarged, [maps.shape[0], -1]), 1, tf.int32)
@@ -155,16 +160,16 @@ def _peaks(maps: tf.Tensor, grid: tf.Tensor) -> tf.Tensor:
 
 
 def visibility_logits(heatmaps: tf.Tensor, evidence: tf.Tensor) -> tf.Tensor:
-    """[ROIs, K]: each point's `evidence` [..., side / 4, side / 4, K], read where its heatmap's logits put it."""
+    """Return logits [ROIs, K]: each point's `evidence` [..., side / 4, side / 4, K], weighted by its heatmap."""
     side, count = heatmaps.shape[-2:]
-    # The heatmaps are to learn places only, and not to move to where the evidence suits them.
+    # No gradient reaches the heatmaps, which would otherwise move their peaks to where the evidence suits them.
     shares = tf.nn.softmax(tf.reshape(tf.stop_gradient(heatmaps), [-1, side * side, count]), 1)
     shares = 16 * tf.nn.avg_pool2d(tf.reshape(shares, [-1, side, side, count]), 4, 4, "VALID")
     return tf.reduce_sum(shares * tf.reshape(evidence, [-1, side // 4, side // 4, count]), [1, 2])
 
 
 def keypoint_loss(cells: tf.Tensor, counted: tf.Tensor, logits: tf.Tensor) -> Loss:
-    """Softmax cross-entropy over the cells of logits [..., side, side, K], for the points [..., K] that count."""
+    """Return softmax cross-entropy over the cells of `logits` [..., side, side, K], for `counted` points [..., K]."""
     count, cell_count = logits.shape[-1], logits.shape[-2] * logits.shape[-3]
     rows = tf.reshape(tf.transpose(tf.reshape(logits, [-1, cell_count, count]), [0, 2, 1]), [-1, cell_count])
     errors = -tf.gather(tf.nn.log_softmax(rows), tf.reshape(cells, [-1]), batch_dims=1)

@@ -43,14 +43,14 @@ class MaskHead(RoiHead):
         return {"mrcnn_mask_loss": self.loss(targets, self.logits(features, rois), rois.real)}
 
     def loss(self, targets: tf.Tensor, logits: tf.Tensor, real: tf.Tensor) -> Loss:
-        """Binary cross-entropy over the pixels [N, height, width] of the ROIs that are `real` [N]."""
+        """Return binary cross-entropy over the pixels [N, height, width] of the ROIs that are `real` [N]."""
         return Loss.over(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), real)
 
     def predict(self, features: Features, rois: Rois) -> dict[str, tf.Tensor]:
         return {"masks": tf.sigmoid(self.logits(features, rois))}
 
     def hidden(self, crops: tf.Tensor, **norm_arguments: object) -> tf.Tensor:
-        """What the output layer reads: [..., *MASK_SHAPE, MASK_HEAD_WIDTH]."""
+        """Return the input of the output layer, [..., *MASK_SHAPE, MASK_HEAD_WIDTH]."""
         for block in self.blocks:
             crops = block(crops, **norm_arguments)
         for deconv in self.deconvs:
@@ -58,7 +58,7 @@ class MaskHead(RoiHead):
         return crops
 
     def logits(self, features: Features, rois: Rois) -> tf.Tensor:
-        """[N, *MASK_SHAPE]. Only each ROI's own class is worked out, and batch norm ignores the padding."""
+        """Return logits [N, *MASK_SHAPE] for each ROI's own class only. Batch norm ignores the padding ROIs."""
         crops = features.crop(rois, self.config.MASK_POOL_SIZE)
         hidden = self.hidden(crops, training=features.training, counted=tf.expand_dims(rois.real, 0))
         if not self.output.built:
@@ -77,7 +77,7 @@ class MaskHead(RoiHead):
 
 
 def targets_for(features: Features, rois: Rois, truth: Truth, config: Config) -> tf.Tensor:
-    """Zeros and ones [N, *MASK_SHAPE]: each ROI's object inside its box."""
+    """Return binary targets [N, *MASK_SHAPE]: the mask of each ROI's object, cropped to the ROI."""
     masks = tf.reshape(truth.batch["gt_masks"], [-1, *shape_of(truth.batch["gt_masks"])[2:]])
     return mask_targets(
         rois.boxes, truth.rows(rois), tf.reshape(truth.boxes, [-1, 4]), masks, config, features.coordinates
@@ -87,9 +87,9 @@ def targets_for(features: Features, rois: Rois, truth: Truth, config: Config) ->
 def mask_targets(
     rois: tf.Tensor, rows: tf.Tensor, gt_boxes: tf.Tensor, gt_masks: tf.Tensor, config: Config, coordinates: Coordinates
 ) -> tf.Tensor:
-    """Zeros and ones [N, *MASK_SHAPE]: the mask of object `rows[i]` inside `rois[i]`.
+    """Return binary targets [N, *MASK_SHAPE]: the mask of object `rows[i]`, cropped to `rois[i]`.
 
-    `gt_boxes` is [G, 4] and `gt_masks` [G, height, width], which span the image, or the box if they are mini masks.
+    `gt_boxes` is [G, 4] and `gt_masks` is [G, height, width]. A mask spans the image, or its box if it is a mini mask.
     """
     if config.USE_MINI_MASK:
         near, far = tf.split(tf.gather(gt_boxes, rows), 2, 1)

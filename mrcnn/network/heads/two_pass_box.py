@@ -17,10 +17,11 @@ from mrcnn.network.parts import Part, register_part, roi_count
 from mrcnn.network.rpn import numbered
 from mrcnn.network.structures import Features, Proposals, Rois, Truth
 
-# A crop's side over its box's, so that the head sees an edge that lies outside the box.
+# A crop is this many times as large as its box, so that the head sees an edge that lies outside the box.
 _CONTEXT = 1.3
 _FILTERS = 64
-# A box's class gets the label 0 at the first IoU and 1 at the second, and the background gets the rest.
+# The target probability of a box's class rises from 0 at the first IoU to 1 at the second. The background gets the
+# rest.
 _SCORED_IOUS = (0.3, 0.9)
 # This brings 1 - GIoU to the size of the usual loss on deltas, so that LOSS_WEIGHTS suit both.
 _BOX_LOSS_SCALE = 2.0
@@ -32,7 +33,7 @@ class TwoPassBoxStage(BoxStage):
     """Two convolutions and a dense layer. All classes share the regressor, and a score tells how well a box fits.
 
     Args:
-        head_rois: the most positives of an image that the heads after it learn from.
+        head_rois: the largest number of an image's positive ROIs that the later heads learn from.
     """
 
     by_class: Sequence[str] = ("mrcnn_class_logits",)
@@ -50,7 +51,7 @@ class TwoPassBoxStage(BoxStage):
         self.select = DetectionLayer(config, name="mrcnn_detection")
 
     def outputs(self, features: Features, boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Logits [batch, N, classes] and deltas [batch, N, 4] for `boxes` [batch, N, 4]."""
+        """Return logits [batch, N, classes] and deltas [batch, N, 4] for `boxes` [batch, N, 4]."""
         crops = features.crop_slots(enlarged(boxes, _CONTEXT), self.config.POOL_SIZE)
         crops = tf.reshape(crops, [-1, *crops.shape[2:]])
         for layer in self.hidden:
@@ -82,7 +83,7 @@ class TwoPassBoxStage(BoxStage):
     def _scoring_loss(
         self, features: Features, class_ids: tf.Tensor, logits: tf.Tensor, iou: tf.Tensor, filled: tf.Tensor
     ) -> Loss:
-        """`iou` is that of the first slots, which hold the positives."""
+        """Return cross-entropy with soft labels that follow `iou`, which covers the first slots: the positives."""
         (lowest, highest), log_probs = _SCORED_IOUS, tf.nn.log_softmax(logits)
         labels = tf.clip_by_value((tf.stop_gradient(iou) - lowest) / (highest - lowest), 0, 1)
         labels = tf.pad(labels, [(0, 0), (0, logits.shape[1] - iou.shape[1])])

@@ -23,21 +23,22 @@ class BatchNorm(keras.layers.BatchNormalization):
         self.forced_training = forced_training
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        # Kept out of the graph, where some versions of Keras override it and others let it leak to later layers.
+        # `training` is stored on the layer and kept out of the graph, where some versions of Keras override it and
+        # others let it leak to later layers.
         if is_symbolic(inputs) and (training := kwargs.pop("training", None)) is not None:
             self.forced_training = bool(training)
         return super().__call__(inputs, *args, **kwargs)
 
     def uses_batch(self, training: bool | None) -> bool:
-        """Whether it takes the batch's statistics, and not the stored ones."""
+        """Return whether the layer normalises by the batch's statistics, and not by the stored ones."""
         return bool(self.trainable and (training if self.forced_training is None else self.forced_training))
 
     def is_folded(self) -> bool:
-        """Whether the convolution before it does its work just now."""
+        """Return whether the preceding convolution currently does this layer's work."""
         return fusion.folded_weights(self) is not None or self.is_applied_by_convolution()
 
     def is_applied_by_convolution(self) -> bool:
-        """Whether that convolution does so through `after_convolution`, with its own weights as they are."""
+        """Return whether the preceding convolution calls `after_convolution`, instead of folding the weights."""
         detection = fusion.cpu_detection()
         return detection is not None and id(self) in detection.norms
 
@@ -67,7 +68,8 @@ class BatchNorm(keras.layers.BatchNormalization):
             raise ValueError(f"BatchNorm {self.name} has axis={self.axis}. Only the last axis is supported: use -1.")
         if self.is_folded():
             return inputs
-        # Read before the replicas meet, so that those sharing one variable all write the same update.
+        # These are read before the sum over replicas, so that replicas which share a variable all write the same
+        # update.
         mean, variance = stored = tf.convert_to_tensor(self.moving_mean), tf.convert_to_tensor(self.moving_variance)
         if self.uses_batch(training):
             mean, variance, count = _moments_over_replicas(tf.cast(inputs, tf.float32), counted)
@@ -78,7 +80,7 @@ class BatchNorm(keras.layers.BatchNormalization):
                 self.moving_variance.assign(stored[1] + rate * (unbiased - stored[1]))
         scale, shift = self.scale_and_shift(mean, variance)
         if inputs.shape.rank == 5 and fusion.target() == "gpu":
-            # Around a bias_add, the optimiser would move the channels to the front and back again.
+            # Around a bias_add, Grappler would move the channels to the front and back again.
             return tf.cast(tf.cast(inputs, tf.float32) * scale + shift, self.compute_dtype)
         return tf.cast(tf.nn.bias_add(tf.cast(inputs, tf.float32) * scale, shift), self.compute_dtype)
 
@@ -87,7 +89,7 @@ class BatchNorm(keras.layers.BatchNormalization):
 
 
 def _moments_over_replicas(values: tf.Tensor, counted: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Mean [channels], variance [channels] and the number of values behind them, over the whole batch."""
+    """Return the mean [channels], the variance [channels] and the number of values, over all replicas' batches."""
     rows = tf.reshape(values, [-1, values.shape[-1]])
     if counted is None:
         weights = tf.ones_like(rows[:, :1])
@@ -101,7 +103,7 @@ def _moments_over_replicas(values: tf.Tensor, counted: tf.Tensor | None) -> tupl
     replica = tf.distribute.get_replica_context()
     if replica is None or replica.num_replicas_in_sync == 1:
         return mean, tf.math.divide_no_nan(spread, count), count
-    # In float64, since the mean of squares less the squared mean cancels most of its digits.
+    # The sums are in float64, since most digits cancel in mean(x ** 2) - mean(x) ** 2.
     count, mean, spread = (tf.cast(x, tf.float64) for x in (count, mean, spread))
     sums = tf.stack([tf.ones_like(mean) * count, mean * count, spread + count * mean**2])
     counts, total, squares = tf.unstack(differentiable_sum_over_replicas(sums), 3)

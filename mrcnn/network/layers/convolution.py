@@ -1,4 +1,4 @@
-"""Keras's convolution and sum, with fused forms: frozen batch norm folded in, and on a CPU, quicker forms."""
+"""Keras's Conv2D and Add, with quicker forms: frozen batch norm is folded in, and a CPU uses Winograd's method."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from mrcnn.network.fast.folding import Foldable
 from mrcnn.network.fast.winograd import winograd_convolution
 from mrcnn.network.layers.batch_norm import BatchNorm
 
-# Below these, Winograd's transforms of the maps or of the kernel cost what it saves.
+# With fewer channels or a smaller map, Winograd's transforms cost as much as they save.
 _FEWEST_CHANNELS, _SMALLEST_SIDE = 128, 48
 
 
@@ -23,7 +23,7 @@ def suits_winograd(kernel: tf.Tensor, stride: int, padding: str) -> bool:
 
 
 def convolve(features: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str, large: bool) -> tf.Tensor:
-    """`tf.nn.conv2d`. `large` says that `features` has thousands of pixels in all."""
+    """Compute `tf.nn.conv2d` in its quickest form. `large` says that `features` has thousands of pixels in all."""
     if fusion.target() == "cpu" and features.dtype == tf.float32:
         if kernel.shape[0] == 1 and stride > 1:
             features, stride = tf.nn.max_pool2d(features, 1, stride, "VALID"), 1
@@ -33,21 +33,24 @@ def convolve(features: tf.Tensor, kernel: tf.Tensor, stride: int, padding: str, 
 
 
 class Conv2D(keras.layers.Conv2D):
-    """Named as Keras's is, since scripts look for it by that name. `map_stride` is image pixels for each output."""
+    """Keras's Conv2D with fused forms. It keeps that name, since scripts look for layers by class name.
+
+    `map_stride` is the stride of the layer's output, in pixels of the image.
+    """
 
     def __init__(self, *args: Any, map_stride: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.map_stride = map_stride
-        # A function, or Keras would count the batch norm's weights as this layer's.
+        # The batch norm is held in a function, or Keras would count its weights as this layer's.
         self._norm: Callable[[], BatchNorm | None] = lambda: None
 
     def feeding(self, norm: BatchNorm) -> BatchNorm:
-        """Declare that `norm` alone reads this layer, and return it."""
+        """Declare that `norm` is the only reader of this layer's output, and return `norm`."""
         self._norm = lambda: norm
         return norm
 
     def foldable(self) -> Foldable | None:
-        """This layer and the batch norm that it feeds. The stem counts with the first stage."""
+        """Return this layer and the batch norm that it feeds, if any. The stem is folded with the first stage."""
         norm = self._norm()
         return None if norm is None else Foldable(self, norm, f"stride {max(self.map_stride or 0, 4)}")
 
@@ -72,7 +75,11 @@ class Conv2D(keras.layers.Conv2D):
 
 
 class Add(keras.layers.Add):
-    """For maps of one shape. Where that is not known while tracing, a plain sum's gradient allows for broadcasting."""
+    """Adds maps of the same shape.
+
+    If the shape is unknown while tracing, the gradient of `+` does extra work to allow for broadcasting, and that of
+    add_n does not.
+    """
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.add_n(inputs) if fusion.target() == "gpu" else super().call(inputs)

@@ -1,9 +1,7 @@
-"""Convolutions over ROI crops [batch, N, height, width, channels], or [N, height, width, channels].
+"""The layers of the heads, which take ROI crops [batch, N, height, width, channels] or [N, height, width, channels].
 
-They fold the ROIs into the batch: Keras 3's TimeDistributed unrolls them, and drops some when N is dynamic.
-Their weights have the shapes of Conv2D's and Conv2DTranspose's.
-
-The unit that the box head and the mask head are made of.
+They merge the ROIs into the batch axis, because Keras 3's TimeDistributed unrolls the ROIs, and drops some when N is
+dynamic. Their weights have the same shapes as those of Conv2D and Conv2DTranspose.
 """
 
 from typing import Any
@@ -128,7 +126,10 @@ class RoiHeatmaps(_RoiLayer):
 
 
 class Block(Part):
-    """A layer with "conv" in its name, batch norm if the conventions have it, and a ReLU."""
+    """A layer, then batch norm if the conventions have it, then a ReLU. The box and mask heads are made of these.
+
+    The layer's name must contain "conv", which is replaced by "bn" to name the batch norm.
+    """
 
     def __init__(self, config: Config, layer: keras.layers.Layer) -> None:
         super().__init__(config)

@@ -1,7 +1,7 @@
-"""`tf.image.crop_and_resize` spelt out as gathers.
+"""`tf.image.crop_and_resize`, rewritten with gathers.
 
 That op waits for the host on a GPU, has no deterministic gradient, and becomes a loop over the boxes in ONNX.
-Indices here have the type of those passed in: a GPU wants int64, since its int32 kernels run on the host.
+Indices here have the type of those passed in: a GPU needs int64, since its int32 kernels run on the host.
 """
 
 from collections.abc import Sequence
@@ -23,12 +23,13 @@ class FlatMaps(NamedTuple):
 def flatten_maps(maps: Sequence[tf.Tensor], dtype: tf.DType) -> FlatMaps:
     depth = maps[0].shape[-1]
     pixels = tf.cast(tf.concat([tf.reshape(level, [-1, depth]) for level in maps], 0), dtype)
-    # At this reshape the sparse gradients of all gathers become one dense one. Concat's own way waits for the host.
+    # This reshape turns the gathers' sparse gradients into one dense gradient. If the concat did that, it would wait
+    # for the host.
     return FlatMaps(maps, tf.reshape(pixels, [-1, depth]))
 
 
 def map_layout(maps: Sequence[tf.Tensor]) -> list[tuple[Size, Size, Size]]:
-    """Each map's first row in FlatMaps.pixels, its height and its width."""
+    """Return each map's first row in FlatMaps.pixels, its height and its width."""
     layout, first = [], 0
     for level in maps:
         batch, height, width, _ = shape_of(level)
@@ -38,19 +39,25 @@ def map_layout(maps: Sequence[tf.Tensor]) -> list[tuple[Size, Size, Size]]:
 
 
 def look_up(table: Sequence[Sequence[Size]], rows: tf.Tensor) -> list[tf.Tensor]:
-    """Each column of a small `table` at `rows`, in their type. One by one, since a GPU cannot split int64."""
+    """Return each column of a small `table` at `rows`, in the type of `rows`.
+
+    The columns are gathered one by one, since a GPU cannot split an int64 tensor.
+    """
     return [tf.gather(tf.cast(list(column), rows.dtype), rows) for column in zip(*table, strict=True)]
 
 
 class Taps(NamedTuple):
-    """The pixels around each sample of N crops. In the last two, a crop's rows come first, then its columns."""
+    """The four pixels around each sample of N crops, and where the sample lies between them.
+
+    `beyond` and `inside` list the rows of a crop first, and then its columns.
+    """
 
     pixels: tf.Tensor  # [N, rows, columns, upper or lower, left or right]
     beyond: tf.Tensor  # [N, rows + columns], from 0 at the upper or left pixel to 1 at the next
     inside: tf.Tensor  # [N, rows + columns], 0 where the sample misses the map and reads zero, else 1
 
     def weights(self) -> tf.Tensor:
-        """[samples, 4], in the order of `pixels`."""
+        """Return the bilinear weights [samples, 4], in the order of `pixels`."""
         rows, columns = self.pixels.shape[1:3]
         both = tf.stack([1 - self.beyond, self.beyond], -1) * tf.expand_dims(self.inside, -1)
         down, across = tf.split(both, [rows, columns], 1)
@@ -60,7 +67,7 @@ class Taps(NamedTuple):
 def find_taps(
     boxes: tf.Tensor, first: tf.Tensor, sizes: tf.Tensor, grid: Sequence[int], repeat_last_cells: bool = False
 ) -> Taps:
-    """Where `grid` (rows, columns) samples lie, from corner to corner of each of `boxes` [N, 4].
+    """Locate a `grid` (rows, columns) of samples that runs from corner to corner of each of `boxes` [N, 4].
 
     Box i is in the map that starts at pixel `first[i]` and is `sizes[i]` (height, width); one size may serve all.
     With `repeat_last_cells`, a map counts as one row and one column larger.
@@ -72,7 +79,8 @@ def find_taps(
     start, end = (tf.gather(boxes, axes + offset, axis=1) for offset in (0, 2))
     last_pixel = tf.cast(tf.gather(sizes, axes, axis=1), tf.float32) - 1
     last = last_pixel + 1 if repeat_last_cells else last_pixel
-    # Divided in float64, or the optimiser's multiplying by the reciprocal would round unlike crop_and_resize.
+    # The division is in float64. In float32, Grappler would multiply by the reciprocal, which rounds differently from
+    # crop_and_resize.
     stride = tf.cast((end - start) * last, tf.float64) / np.maximum(np.repeat(grid, grid) - 1.0, 1)
     points = start * last + steps * tf.cast(stride, tf.float32)
     inside = (points >= 0) & (points <= last)
@@ -88,9 +96,10 @@ def find_taps(
 
 
 def crop_masks(masks: tf.Tensor, boxes: tf.Tensor, mask_ids: tf.Tensor, grid: Sequence[int]) -> tf.Tensor:
-    """Crops [N, *grid] of `masks` [G, height, width].
+    """Return crops [N, *grid] of `masks` [G, height, width].
 
-    It blends in crop_and_resize's own order, since the caller rounds and many samples lie at exactly a half.
+    The operations are in the same order as in crop_and_resize, since the caller rounds and many samples are exactly
+    0.5.
     """
     _, height, width = shape_of(masks)
     size, area = (tf.cast(x, mask_ids.dtype) for x in ([[height, width]], height * width))
@@ -103,6 +112,9 @@ def crop_masks(masks: tf.Tensor, boxes: tf.Tensor, mask_ids: tf.Tensor, grid: Se
 
 
 def blending(shares: tf.Tensor, cells: int) -> tf.Tensor:
-    """[..., cells]: interpolates linearly at `shares` [...], from 0 to 1, of a row of cells. Its ends are repeated."""
+    """Return the weights [..., cells] that interpolate a row of cells linearly at the positions `shares` [...].
+
+    Positions run from 0 to 1 along the row. Beyond the outermost centres, the end cells are repeated.
+    """
     places = tf.maximum(tf.minimum(shares * cells - 0.5, cells - 1), 0)
     return tf.nn.relu(1 - tf.abs(tf.expand_dims(places, -1) - np.arange(cells, dtype=np.float32)))

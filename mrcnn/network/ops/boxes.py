@@ -10,7 +10,7 @@ from mrcnn.conventions import MATTERPORT, conventions_of
 
 
 def _halves(boxes: tf.Tensor) -> list[tf.Tensor]:
-    """One split, whose gradient is one op too, in place of two slices."""
+    """Split boxes into their two corners. One split has a gradient of one op, which two slices do not."""
     return tf.split(tf.convert_to_tensor(boxes, dtype_hint=tf.float32), 2, -1)
 
 
@@ -36,14 +36,14 @@ def apply_box_deltas_graph(
 
 
 def box_refinement_graph(box: tf.Tensor, gt_box: tf.Tensor) -> tf.Tensor:
-    """The deltas that turn `box` into `gt_box`."""
+    """Return the deltas that turn `box` into `gt_box`."""
     centre, size = _centre_and_size(tf.cast(box, tf.float32))
     gt_centre, gt_size = _centre_and_size(tf.cast(gt_box, tf.float32))
     return tf.concat([(gt_centre - centre) / size, tf.math.log(gt_size / size)], -1)
 
 
 class BoxCoder(NamedTuple):
-    """Between boxes and the deltas that a head learns, which are divided by `deviations`."""
+    """Converts between boxes and the deltas that a head learns, which are divided by `deviations`."""
 
     deviations: Sequence[float]
     max_log_growth: float
@@ -53,8 +53,8 @@ class BoxCoder(NamedTuple):
         return cls(deviations, conventions_of(config).max_log_growth)
 
     def encode(self, boxes: tf.Tensor, targets: tf.Tensor, counted: tf.Tensor) -> tf.Tensor:
-        """The deltas [..., 4] from `boxes` to `targets`; zero where bool `counted` [...] is False."""
-        # Swap the other boxes out first: a NaN that is masked afterwards still reaches the gradient.
+        """Return the deltas [..., 4] from `boxes` to `targets`; zero where bool `counted` [...] is False."""
+        # Boxes that do not count are replaced first, since a NaN that is masked afterwards still reaches the gradient.
         boxes, targets = (tf.where(tf.expand_dims(counted, -1), x, [0.0, 0.0, 1.0, 1.0]) for x in (boxes, targets))
         return box_refinement_graph(boxes, targets) / tf.constant(self.deviations, tf.float32)
 
@@ -70,7 +70,7 @@ def clip_boxes_graph(boxes: tf.Tensor, window: Any) -> tf.Tensor:
 
 
 def overlaps_graph(boxes1: tf.Tensor, boxes2: tf.Tensor) -> tf.Tensor:
-    """IoU [..., N, M] of boxes [..., N, 4] with boxes [..., M, 4]; 0 where both are empty."""
+    """Return the IoU [..., N, M] of boxes [..., N, 4] with boxes [..., M, 4]. It is 0 where both are empty."""
     rows, columns = tf.expand_dims(boxes1, -2), tf.expand_dims(boxes2, -3)
     (near, far), (other_near, other_far) = _halves(rows), _halves(columns)
     height, width = tf.unstack(tf.nn.relu(tf.minimum(far, other_far) - tf.maximum(near, other_near)), 2, -1)
@@ -79,7 +79,7 @@ def overlaps_graph(boxes1: tf.Tensor, boxes2: tf.Tensor) -> tf.Tensor:
 
 
 def generalised_iou(boxes: tf.Tensor, others: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """IoU [...] and GIoU [...] (Rezatofighi et al., 2019) of each of `boxes` with its own among `others`."""
+    """Return the IoU [...] and the GIoU [...] (Rezatofighi et al., 2019) of `boxes[i]` with `others[i]`."""
     (near, far), (other_near, other_far) = _halves(boxes), _halves(others)
     shared = tf.nn.relu(tf.minimum(far, other_far) - tf.maximum(near, other_near))
     hull = tf.maximum(far, other_far) - tf.minimum(near, other_near)
@@ -90,7 +90,7 @@ def generalised_iou(boxes: tf.Tensor, others: tf.Tensor) -> tuple[tf.Tensor, tf.
 
 
 def enlarged(boxes: tf.Tensor, factor: float) -> tf.Tensor:
-    """`boxes` with sides that are `factor` times as long, about the same centres."""
+    """Return `boxes` with sides that are `factor` times as long, about the same centres."""
     near, far = _halves(boxes)
     margin = (far - near) * ((factor - 1) / 2)
     return tf.concat([near - margin, far + margin], -1)
@@ -102,7 +102,7 @@ def _scale_and_shift(shape: Any) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def norm_boxes_graph(boxes: tf.Tensor, shape: Any, *, continuous: bool = False) -> tf.Tensor:
-    """Pixel boxes to normalised ones, in an image of `shape` (height, width), as `norm_boxes` does."""
+    """Normalise pixel boxes in an image of `shape` (height, width), as `norm_boxes` does."""
     if continuous:
         return tf.cast(boxes, tf.float32) / tf.tile(tf.cast(shape, tf.float32), [2])
     scale, shift = _scale_and_shift(shape)
@@ -110,23 +110,23 @@ def norm_boxes_graph(boxes: tf.Tensor, shape: Any, *, continuous: bool = False) 
 
 
 def denorm_boxes_graph(boxes: tf.Tensor, shape: Any) -> tf.Tensor:
-    """Normalised boxes to int32 pixel ones, in an image of `shape` (height, width)."""
+    """Convert normalised boxes to int32 pixel boxes in an image of `shape` (height, width)."""
     scale, shift = _scale_and_shift(shape)
     return tf.cast(tf.round(boxes * scale + shift), tf.int32)
 
 
 def is_filled(boxes: tf.Tensor) -> tf.Tensor:
-    """False for the all-zero rows that pad a list of boxes."""
+    """Return false for the all-zero rows that pad a list of boxes."""
     return tf.reduce_any(tf.not_equal(boxes, 0), -1)
 
 
 def off_the_border(boxes: tf.Tensor) -> tf.Tensor:
-    """Move edges on the far border just inside, or rounding decides whether a crop's last samples miss and read 0."""
+    """Move edges at exactly 1 just inside the image, so that rounding cannot push a crop's last samples outside."""
     return tf.where(tf.equal(boxes, 1), 1 - 1e-6, boxes)
 
 
 def cell_centres(boxes: tf.Tensor, cells: Any) -> tf.Tensor:
-    """The boxes through the first and the last centre of the `cells` (rows, columns) that tile each of `boxes`."""
+    """Divide each box into `cells` (rows, columns), and return the box from the first cell's centre to the last's."""
     near, far = _halves(boxes)
     half_cell = (far - near) / (2 * tf.cast(cells, tf.float32))
     return tf.concat([near + half_cell, far - half_cell], -1)

@@ -11,33 +11,36 @@ _PAST_THE_END = (0, 0, 1, 1)
 
 
 class Coordinates:
-    """matterport's: 0 and 1 are the first and last pixel, and a mask's outer cells lie on its box's outer pixels."""
+    """matterport's coordinates, in which 0 and 1 are the first and the last pixel.
 
-    # The pixels by which the span from 0 to 1 is shorter than the image.
+    A mask's outer cells lie on its box's outer pixels.
+    """
+
+    # The span from 0 to 1 is this many pixels shorter than the image.
     inset = 1.0
 
     def normalise(self, boxes: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-        """From pixel boxes [..., 4] in an image of `size`."""
+        """Normalise pixel boxes [..., 4] in an image of `size`."""
         return norm_boxes_graph(boxes, size)
 
     def to_pixels(self, boxes: tf.Tensor, size: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """From normalised boxes [N, 4]: int32 pixel boxes, and the float32 ones that `pasting_frames` takes."""
+        """Convert normalised boxes [N, 4] to pixels. Returns them as int32, and as float32 for `pasting_frames`."""
         rounded = tf.round(tf.cast(boxes, tf.float64) * tf.cast(tf.tile(size - 1, [2]), tf.float64) + _PAST_THE_END)
         return tf.cast(rounded, tf.int32), tf.cast(rounded, tf.float32)
 
     def cropping_frames(
         self, masks: tf.Tensor, boxes: tf.Tensor, size: Sequence[int | tf.Tensor], cells: Sequence[int]
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`masks` [G, *size] and normalised `boxes`, so that a corner-to-corner crop gives each box's `cells`."""
+        """Adjust `masks` [G, *size] and normalised `boxes` so that crop_and_resize samples each box's `cells`."""
         return masks, boxes
 
     def pasting_frames(self, masks: tf.Tensor, boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Predicted `masks` [N, h, w] and pixel `boxes`, so that each mask is to be stretched over its box."""
+        """Adjust predicted `masks` [N, h, w] and pixel `boxes` so that stretching a mask over its box pastes it."""
         return masks, boxes
 
 
 class ContinuousCoordinates(Coordinates):
-    """torchvision's: 0 and 1 are the image's edges, and a mask's cells tile its box."""
+    """torchvision's coordinates, in which 0 and 1 are the image's edges, and a mask's cells tile its box."""
 
     inset = 0.0
 
@@ -53,12 +56,13 @@ class ContinuousCoordinates(Coordinates):
     def cropping_frames(
         self, masks: tf.Tensor, boxes: tf.Tensor, size: Sequence[int | tf.Tensor], cells: Sequence[int]
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        # With a blank border, the masks' edges lie half a pixel inside the corners that cropping goes by.
+        # crop_and_resize measures from the centres of the corner pixels. With a blank border of one pixel, the masks'
+        # edges lie half a pixel inside those.
         sides = tf.cast([*size, *size], tf.float32)
         return tf.pad(masks, [(0, 0), (1, 1), (1, 1)]), (cell_centres(boxes, cells) * sides + 0.5) / (sides + 1)
 
     def pasting_frames(self, masks: tf.Tensor, boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        # The mask gets a blank border, and covers the whole pixels of its box grown to match.
+        # The mask gets a blank border of one cell. Its box grows in proportion, and is cut to whole pixels.
         growth = (masks.shape[1] + 2) / masks.shape[1]
         centres, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2 * growth
         boxes = tf.cast(tf.concat([centres - halves, centres + halves], 1), tf.int32) + _PAST_THE_END

@@ -1,6 +1,6 @@
-"""From classified ROIs to final detections.
+"""Turning classified ROIs into final detections, and finding objects that were detected under two classes.
 
-Finding the detections that repeat an object under another class. Boxes are normalised.
+Boxes are normalised.
 """
 
 import math
@@ -27,14 +27,21 @@ from mrcnn.network.ops.tensors import (
 )
 from mrcnn.structures.masks import SAME_BOX_IOU, SAME_MASK_IOU
 
+# Two masks are compared only if their boxes have this IoU or more. It is low, since a duplicate's box often fits much
+# worse than its mask.
+_NEAR_IOU = 0.3
+_ROWS_IN_A_CHUNK = 128
+# Two masks are compared on a grid of this many points a side, which spans both boxes.
+_GRID = 48
+
 
 def refine_detections_graph(
     rois: tf.Tensor, probs: tf.Tensor, deltas: tf.Tensor, window: tf.Tensor, config: Config
 ) -> tf.Tensor:
-    """One image's [DETECTION_MAX_INSTANCES, (y1, x1, y2, x2, class id, score)], best first, padded with zeros.
+    """Return one image's detections [DETECTION_MAX_INSTANCES, (y1, x1, y2, x2, class id, score)].
 
-    Takes rois [N, 4], probs [N, classes], deltas [N, classes, 4], and the normalised part of the image that is
-    not padding.
+    They come best first, padded with zeros. The arguments are rois [N, 4], probs [N, classes], deltas [N, classes, 4],
+    and the normalised `window` of the image that is not padding.
     """
     class_ids = tf.range(tf.shape(probs)[1])
     eligible = (class_ids > 0) & (probs >= (config.DETECTION_MIN_CONFIDENCE or 0))
@@ -49,9 +56,9 @@ def refine_detections_graph(
 
 
 def suppress(rows: tf.Tensor, config: Config, limit: Size) -> tf.Tensor:
-    """The best of `rows` [N, (y1, x1, y2, x2, class id, score, ...)] that overlap no better one of their class.
+    """Apply non-maximum suppression within each class to `rows` [N, (y1, x1, y2, x2, class id, score, ...)].
 
-    They are cut, or padded with zeros, to `limit` rows.
+    The result is cut, or padded with zeros, to `limit` rows.
     """
     # Each class gets its own tile of a square grid, so that one suppression serves all of them.
     side = math.isqrt(config.NUM_CLASSES) + 1
@@ -62,9 +69,10 @@ def suppress(rows: tf.Tensor, config: Config, limit: Size) -> tf.Tensor:
 
 
 def revised(outputs: Mapping[str, tf.Tensor], config: Config) -> dict[str, tf.Tensor]:
-    """`outputs`, each [batch, slots, ...], with any "revised_boxes" and "score_factors" taken into "detections".
+    """Apply a head's "revised_boxes" and "score_factors", if there are any, to the "detections" in `outputs`.
 
-    The detections are then chosen and ordered again, and the other outputs follow.
+    Each output is [batch, slots, ...]. The detections are filtered, suppressed and sorted again, and the other outputs
+    are reordered to match.
     """
     others = dict(outputs)
     if not others.keys() & {"revised_boxes", "score_factors"}:
@@ -87,7 +95,7 @@ def revised(outputs: Mapping[str, tf.Tensor], config: Config) -> dict[str, tf.Te
 
 
 class DetectionLayer(Float32Layer):
-    """`refine_detections_graph` for a batch. Takes [rois, probs, deltas, image metas]."""
+    """Applies `refine_detections_graph` to a batch. It takes [rois, probs, deltas, image metas]."""
 
     def __init__(self, config: Config | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -106,17 +114,11 @@ class DetectionLayer(Float32Layer):
         return input_shape[0][0], self.config.DETECTION_MAX_INSTANCES, 6
 
 
-# Masks are compared only if their boxes have this IoU. A repeat's box is often much looser than its mask.
-_NEAR_IOU = 0.3
-_ROWS_IN_A_CHUNK = 128
-# Two masks are compared on a grid of this many points a side, which spans both boxes.
-_GRID = 48
-
-
 def repeats(detections: tf.Tensor, masks: tf.Tensor | None = None) -> tf.Tensor:
-    """bool [N]: which of one image's `detections` [N, 6], best first, outline the same object as a better one.
+    """Return bool [N]: which of one image's `detections` [N, 6] duplicate a better detection of another class.
 
-    Suppression has done that within each class. `masks` are the probabilities [N, h, w] inside the boxes.
+    `detections` come best first, and suppression has already removed the duplicates within each class. `masks` are the
+    probabilities [N, h, w] inside the boxes.
     """
     count = tf.shape(detections)[0]
     places = tf.range(count, dtype=tf.float32)
@@ -136,7 +138,7 @@ def repeats(detections: tf.Tensor, masks: tf.Tensor | None = None) -> tf.Tensor:
 
 
 def _mask_ious(boxes: tf.Tensor, masks: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
-    """[P]: the IoU of each of the masks `first` [P] with its own among `second` [P]."""
+    """Return the IoU [P] of mask `first[i]` with mask `second[i]`, for P pairs of indices."""
     one, other = tf.gather(boxes, first), tf.gather(boxes, second)
     near, far = tf.minimum(one, other)[:, :2, None], tf.maximum(one, other)[:, 2:, None]
     points = near + (far - near) * ((np.arange(_GRID, dtype=np.float32) + 0.5) / _GRID)  # [P, (y, x), _GRID]

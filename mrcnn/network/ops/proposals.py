@@ -23,7 +23,7 @@ _WHOLE = (0, 0, 1, 1)
 
 
 class Candidates(NamedTuple):
-    """One image's best anchors, best first overall or in each level, at each stage up to suppression."""
+    """One image's best anchors at each step up to suppression, sorted by score overall or within each level."""
 
     anchor_ids: tf.Tensor  # [N]
     pre_nms_anchors: tf.Tensor  # [N, 4]
@@ -33,7 +33,7 @@ class Candidates(NamedTuple):
 
 
 def _without_nan(scores: tf.Tensor) -> tf.Tensor:
-    """A NaN would leave the order undefined. It still shows in the losses."""
+    """Replace NaN scores by 0, since a NaN would leave the order undefined. The losses still show the NaN."""
     return tf.where(tf.math.is_nan(scores), 0.0, scores)
 
 
@@ -42,7 +42,7 @@ def _best(scores: tf.Tensor, count: Size) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 class Selector:
-    """matterport's: of the `pre_nms_limit` best anchors, the first `count` that suppression leaves."""
+    """Chooses proposals as matterport does: it suppresses among the `pre_nms_limit` best anchors, and keeps `count`."""
 
     reads_metas, passes_gradient = False, True
 
@@ -50,14 +50,14 @@ class Selector:
         self.config, self.pre_nms_limit, self.count, self.threshold = config, pre_nms_limit, count, threshold
 
     def refine(self, anchors: tf.Tensor, deltas: tf.Tensor, window: Any = _WHOLE) -> tuple[tf.Tensor, tf.Tensor]:
-        """`anchors` moved by the RPN's `deltas`, and the same cut to `window`."""
+        """Return `anchors` moved by the RPN's `deltas`, before and after clipping to `window`."""
         moved = BoxCoder.of(self.config, self.config.RPN_BBOX_STD_DEV).decode(anchors, deltas)
         return moved, clip_boxes_graph(moved, window)
 
     def candidates(
         self, scores: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: tf.Tensor | None, within_window: bool
     ) -> Candidates:
-        """For one image."""
+        """Choose, refine and suppress the anchors of one image."""
         scores, anchor_ids = _best(scores, self.pre_nms_limit)
         best = tf.gather(anchors, anchor_ids)
         moved, clipped = self.refine(best, tf.gather(deltas, anchor_ids))
@@ -67,13 +67,14 @@ class Selector:
     def for_batch(
         self, scores: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, level_sizes: Sequence[Size]
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Proposals [batch, count, 4] and their int64 anchor ids, in fixed shapes, from `anchors` [A, 4].
+        """Return proposals [batch, count, 4] and their int64 indices into `anchors` [A, 4], in fixed shapes.
 
         `level_sizes` counts the anchors of each level. On a GPU only the suppression waits for the host.
         """
         scores, best_ids, first = _without_nan(scores), [], 0
         for part in self._groups(scores, level_sizes):
-            # Image by image, since a GPU gives each row of a batched sort only one of its multiprocessors.
+            # Each image is sorted separately, since a GPU gives each row of a batched sort only one of its
+            # multiprocessors.
             ids = [tf.cast(_best(row, self.pre_nms_limit)[1], tf.int64) for row in tf.unstack(part)]
             best_ids.append(tf.stack(ids) + tf.cast(first, tf.int64))
             first = first + shape_of(part)[1]
@@ -86,14 +87,14 @@ class Selector:
         return boxes, anchor_ids * tf.cast(real, tf.int64)
 
     def _groups(self, values: tf.Tensor, sizes: Sequence[Size]) -> list[tf.Tensor]:
-        """The runs of `values` [batch, N, ...] within which anchors compete."""
+        """Split `values` [batch, N, ...] into the groups within which anchors compete."""
         return [values]
 
     def _survivors(self, boxes: tf.Tensor, scores: tf.Tensor, sizes: Sequence[Size]) -> tuple[tf.Tensor, tf.Tensor]:
         return self._suppress(boxes, scores, float("-inf"))
 
     def _suppress(self, boxes: tf.Tensor, scores: tf.Tensor, lowest_score: float) -> tuple[tf.Tensor, tf.Tensor]:
-        """For a batch: the places [batch, count] of the boxes that stay, and False where those are padding."""
+        """Return the indices [batch, count] of the boxes that are kept, and a mask that is False on padding."""
         places, counts = [], []
         for own_boxes, own_scores in zip(tf.unstack(boxes), tf.unstack(scores), strict=True):
             kept, count = tf.raw_ops.NonMaxSuppressionV4(
@@ -110,7 +111,7 @@ class Selector:
 
 
 class PerLevelSelector(Selector):
-    """torchvision's: the limit and suppression apply to each level, and empty boxes are left out."""
+    """Chooses proposals as torchvision does: it limits and suppresses each level, and drops empty boxes."""
 
     reads_metas, passes_gradient = True, False
 
@@ -155,10 +156,10 @@ class PerLevelSelector(Selector):
 
 
 class ProposalLayer(Float32Layer):
-    """Takes [probabilities [batch, A, 2], deltas [batch, A, 4], anchors [batch, A, 4]], and with the convention
-    `proposals_per_level` also the image metas.
+    """Turns the RPN's outputs into proposals [batch, proposal_count, 4], best first and padded with zeros.
 
-    Gives proposals [batch, proposal_count, 4], best first and padded with zeros.
+    It takes [probabilities [batch, A, 2], deltas [batch, A, 4], anchors [batch, A, 4]]. With the convention
+    `proposals_per_level`, the image metas are a fourth input.
     """
 
     def __init__(self, proposal_count: int, nms_threshold: float, config: Config | None = None, **kwargs: Any) -> None:
@@ -180,14 +181,14 @@ class ProposalLayer(Float32Layer):
     def candidates(
         self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any = None, limits: Sequence[Size] = ()
     ) -> Candidates:
-        """`limits` replace PRE_NMS_LIMIT and `proposal_count`."""
+        """Return one image's Candidates. `limits`, if given, replace PRE_NMS_LIMIT and `proposal_count`."""
         selector = self._selector(*limits) if limits else self.selector
         return selector.candidates(_without_nan(probs[:, 1]), deltas, anchors, meta, self.leaves_padding_out)
 
     def propose(
         self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """One image's proposals [proposal_count, 4] and the anchor that each came from [proposal_count]."""
+        """Return one image's proposals [proposal_count, 4] and the anchor that each came from [proposal_count]."""
         found = self.candidates(probs, deltas, anchors, meta)
         boxes, anchor_ids = (tf.gather(x, found.kept) for x in (found.refined_anchors_clipped, found.anchor_ids))
         # crop_and_resize refuses a box that is not finite, which would end the run instead of skipping the step.

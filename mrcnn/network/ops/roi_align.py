@@ -25,17 +25,17 @@ def _taps(
     grid: Sequence[int],
     repeat_last_cells: bool = False,
 ) -> Taps:
-    """The samples of each box on its `chosen` level, with pixels counted through all `maps`."""
+    """Locate the samples of each box on its `chosen` level. Pixels are numbered through all `maps`."""
     layout = map_layout(maps)
     first, per_image = look_up([(first, height * width) for first, height, width in layout], chosen)
     sizes = tf.gather(tf.cast([[height, width] for _, height, width in layout], images.dtype), chosen)
     return find_taps(boxes, first + images * per_image, sizes, grid, repeat_last_cells)
 
 
-def _spread(
+def _crop_gradients(
     upstream: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, chosen: tf.Tensor, maps: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """The gradient of each of `maps`, from that of the crops [N, height, width, depth] taken at the levels `chosen`.
+    """Return the gradient of each of `maps`, given the gradient `upstream` of crops [N, height, width, depth].
 
     TensorFlow's own CPU kernel loses terms at random: its threads add into the same pixels without a lock.
     """
@@ -48,7 +48,7 @@ def _spread(
 
 
 def _gather_crops(pixels: tf.Tensor, taps: Taps) -> tf.Tensor:
-    """Crops [N, rows, columns, depth] from FlatMaps.pixels."""
+    """Return crops [N, rows, columns, depth] from `FlatMaps.pixels`."""
     corners, weights = tf.reshape(taps.pixels, [-1, 4]), taps.weights()
     if fusion.target() == "portable":
         terms = [tf.gather(pixels, corners[:, corner]) * weights[:, corner, None] for corner in range(4)]
@@ -59,10 +59,15 @@ def _gather_crops(pixels: tf.Tensor, taps: Taps) -> tf.Tensor:
 
 
 def crop_pixels(batch: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, side: int) -> tf.Tensor:
-    """[N, side, side, C]: `batch` [batch, H, W, C] at the centres of the cells that tile continuous `boxes` [N, 4]."""
+    """Return crops [N, side, side, C] of the images `batch` [batch, H, W, C].
+
+    `boxes` [N, 4] are in continuous coordinates. Each is tiled by side x side cells, which are sampled at their
+    centres.
+    """
     _, height, width, channels = shape_of(batch)
     sides = tf.cast([height, width] * 2, tf.float32)
-    # With a blank border, the image's edges lie half a pixel inside the corners that sampling goes by.
+    # Sampling measures from the centres of the corner pixels. With a blank border of one pixel, the image's edges lie
+    # half a pixel inside those.
     batch = tf.pad(batch, [(0, 0), (1, 1), (1, 1), (0, 0)])
     boxes = (cell_centres(tf.stop_gradient(boxes), (side, side)) * sides + 0.5) / (sides + 1)
     if fusion.target() not in ("gpu", "portable"):
@@ -85,7 +90,7 @@ def _crop_levels(
     grid: Sequence[int],
     repeat_last_cells: bool,
 ) -> tf.Tensor:
-    """Samples [N, *grid, depth] from corner to corner of each box, on its `chosen` level."""
+    """Return samples [N, *grid, depth] from corner to corner of each box, on its `chosen` level."""
     if not isinstance(levels, FlatMaps) and fusion.target() == "portable":
         levels = flatten_maps(levels[:4], tf.float32)
     if isinstance(levels, FlatMaps):
@@ -100,7 +105,7 @@ def _crop_levels(
             for level, rows in zip(maps, members, strict=True)
         ]
         in_order = tf.gather(tf.concat(crops, 0), tf.argsort(tf.concat(members, 0)))
-        return in_order, lambda upstream: _spread(upstream, boxes, images, chosen, maps)
+        return in_order, lambda upstream: _crop_gradients(upstream, boxes, images, chosen, maps)
 
     padded = map(_repeat_last_cells, levels) if repeat_last_cells else levels
     return cropped(*padded)[0] if fusion.detecting() else tf.custom_gradient(cropped)(*padded)
@@ -123,10 +128,10 @@ class Pooler:
         cells: Sequence[int],
         finest: bool = False,
     ) -> tf.Tensor:
-        """Crops [N, *cells, depth] of `boxes` [N, 4], box i lying in the batch's image `images[i]`.
+        """Return crops [N, *cells, depth] of `boxes` [N, 4]. Box i lies in the batch's image `images[i]`.
 
-        They come from the level that suits each box's size, or with `finest` from the first.
-        From FlatMaps and int64 `images`, it works in fixed shapes and never waits for the host.
+        Each crop comes from the level that suits its box's size or, with `finest`, from P2. Given FlatMaps and int64
+        `images`, this works in fixed shapes and never makes a GPU wait for the host.
         """
         boxes, shape = tf.stop_gradient(off_the_border(boxes)), parse_image_meta_graph(metas)["image_shape"][0]
         if finest:
@@ -146,14 +151,15 @@ class Pooler:
 
 @dataclasses.dataclass(frozen=True)
 class AveragingPooler(Pooler):
-    """torchvision's: the cells tile the box, and each is the mean of `samples` x `samples` points."""
+    """torchvision's ROI align: the cells tile the box, and each is the mean of `samples` x `samples` points."""
 
     samples: int
 
     def _sample(
         self, levels: Maps, chosen: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, cells: Sequence[int]
     ) -> tf.Tensor:
-        # A box spans a cell at least. With the last cell repeated, a map's corners are the image's.
+        # Each box is grown to one cell at least. Once a map's last row and column are repeated, its corner samples lie
+        # on the image's corners.
         sizes = [shape_of(level)[1:3] for level in (levels.maps if isinstance(levels, FlatMaps) else levels)]
         near, far = tf.split(boxes, 2, 1)
         boxes = tf.concat([near, tf.maximum(far, near + tf.gather(1 / tf.cast(sizes, tf.float32), chosen))], 1)

@@ -22,18 +22,21 @@ class Sample(NamedTuple):
 
 
 def positive_slots(config: Config) -> int:
-    """How many of each image's sampled ROIs, which come first, may cover an object."""
+    """Return the largest number of positive ROIs in an image's sample. They take its first slots."""
     return int(config.TRAIN_ROIS_PER_IMAGE * config.ROI_POSITIVE_RATIO)
 
 
 def object_boxes(gt_class_ids: tf.Tensor, gt_boxes: tf.Tensor) -> tf.Tensor:
-    """The boxes [..., G, 4] that USE_GT_ROIS adds to the proposals: zeros in place of crowds and padding."""
+    """Return the boxes [..., G, 4] that USE_GT_ROIS adds to the proposals. Crowds and padding become zeros."""
     return tf.where(gt_class_ids[..., None] > 0, gt_boxes, 0.0)
 
 
 def jittered_boxes(gt_class_ids: tf.Tensor, gt_boxes: tf.Tensor, seeds: tf.Tensor, count: int) -> tf.Tensor:
-    """[batch, count, 4]: boxes of random objects, with each edge moved by up to 0.4 of the side; zeros for crowds."""
-    # Not the seeds themselves, which draw the priorities.
+    """Return boxes [batch, count, 4] of random objects, with each edge moved by up to 0.4 of the side.
+
+    Crowds give zeros.
+    """
+    # Each seed is reversed, since the sampling priorities are drawn from the seed itself.
     draws = tf.stack([tf.random.stateless_uniform([count, 6], seed[::-1]) for seed in tf.unstack(seeds)])
     choices, strengths, shifts = tf.split(draws, [1, 1, 4], 2)
     objects = tf.reduce_sum(tf.cast(tf.not_equal(gt_class_ids, 0), tf.float32), 1, keepdims=True)

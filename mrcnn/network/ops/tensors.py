@@ -11,7 +11,7 @@ from mrcnn.network.ops.coordinates import Coordinates
 from mrcnn.structures.image_meta import META_COLUMNS
 
 FEWEST_ROIS = 4
-# Arguments of tf.function that keep its calls from being inlined. TensorFlow 2.10 has none.
+# These arguments of tf.function keep its calls from being inlined. TensorFlow 2.10 has no such argument.
 KEPT_APART = (
     {"experimental_attributes": {"_noinline": True}}
     if "experimental_attributes" in inspect.signature(tf.function).parameters
@@ -30,7 +30,7 @@ class Float32Layer(keras.layers.Layer):
 
 
 def shape_of(tensor: tf.Tensor) -> list[Size]:
-    """Plain numbers for the sizes that are known while tracing, so that arithmetic on them adds no ops."""
+    """Return a tensor's shape. Sizes that are known while tracing are ints, so that arithmetic on them adds no ops."""
     known = tensor.shape.as_list()
     if None not in known:
         return known
@@ -48,10 +48,10 @@ def per_image(function: Callable[..., Any], tensors: Sequence[tf.Tensor], dtypes
 
 
 def in_chunks(function: Callable[[tf.Tensor], Nest], size: int, columns: int) -> Callable[[tf.Tensor], Nest]:
-    """Make a `function` of float32 [size, columns] take any number of rows.
+    """Wrap a `function` of float32 [size, columns] so that it takes any number of rows.
 
-    It is traced once, and called on one chunk after another, of which the last is padded with zeros. The rows of its
-    results are joined.
+    `function` is traced once, and called on one chunk after another. The last chunk is padded with zeros, and the
+    results are concatenated.
     """
     traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([size, columns]))
     specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), traced.structured_outputs)
@@ -68,12 +68,12 @@ def in_chunks(function: Callable[[tf.Tensor], Nest], size: int, columns: int) ->
 def pad_rows(rows: tf.Tensor, count: Size) -> tf.Tensor:
     """Append zero rows to [N, ...] until there are `count`."""
     padded = tf.pad(rows, [(0, count - tf.shape(rows)[0])] + [(0, 0)] * (rows.shape.rank - 1))
-    # Not set_shape, which does not survive conversion to ONNX.
+    # set_shape would not survive conversion to ONNX.
     return tf.ensure_shape(padded, [None if tf.is_tensor(count) else count, *rows.shape[1:]])
 
 
 def roi_count_for(needed: tf.Tensor) -> tf.Tensor:
-    """The first of 4, 6, 8, 12, 16, 24, ... that holds `needed` ROIs.
+    """Return the first of 4, 6, 8, 12, 16, 24, ... that holds `needed` ROIs.
 
     cuDNN tunes itself for each new shape and rejects an empty batch, so the mask head sees only these sizes.
     """
@@ -82,7 +82,10 @@ def roi_count_for(needed: tf.Tensor) -> tf.Tensor:
 
 
 def pack_slots(filled: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The places of the Trues in bool [N], padded with zeros to a size from `roi_count_for`; and which are real."""
+    """Return the indices at which bool `filled` [N] is True, and a mask of the real ones among them.
+
+    The indices are padded with zeros to a size from `roi_count_for`.
+    """
     places = tf.cast(tf.where(filled)[:, 0], tf.int32)
     needed = tf.shape(places)[0]
     count = roi_count_for(needed)
@@ -90,7 +93,10 @@ def pack_slots(filled: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def unpack_slots(rows: tf.Tensor, filled: tf.Tensor) -> tf.Tensor:
-    """[batch, slots, ...] from the packed `rows` of bool `filled` [batch, slots]. Empty slots repeat a row."""
+    """Put packed `rows` back into the slots that are `filled`, bool [batch, slots].
+
+    Returns [batch, slots, ...]. An empty slot holds a copy of some other row.
+    """
     places = tf.maximum(tf.cumsum(tf.cast(tf.reshape(filled, [-1]), tf.int32)) - 1, 0)
     return tf.gather(rows, tf.reshape(places, [-1, filled.shape[1]]))
 
@@ -101,7 +107,7 @@ def parse_image_meta_graph(meta: tf.Tensor) -> dict[str, tf.Tensor]:
 
 
 def normalised_windows(metas: tf.Tensor, coordinates: Coordinates) -> tf.Tensor:
-    """[batch, 4]: the part of each image that is not padding."""
+    """Return [batch, 4]: the part of each image that is not padding."""
     meta = parse_image_meta_graph(metas)
     return coordinates.normalise(meta["window"], meta["image_shape"][0, :2])
 
