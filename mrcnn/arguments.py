@@ -1,4 +1,4 @@
-"""What the arguments of `train`, `load`, `evaluate` and `check` have in common."""
+"""Checks of the arguments that `train`, `load`, `evaluate` and `check` share."""
 
 import difflib
 import os

@@ -16,17 +16,18 @@ class Conventions:
     Attributes:
         pytorch_resizing: in "fit" mode, also shrink to IMAGE_MIN_DIM, round sizes down, repeat the edge when
             interpolating, and pad below and to the right, to a multiple of 32.
-        padding_colour: RGB from 0 to 255, or empty for MEAN_PIXEL.
-        continuous_boxes: boxes are normalised by the image's size, and a mask's cells tile its box. Otherwise by
-            size - 1, with the first and last cell on the box's first and last pixel.
-        whole_pixel_anchors: an anchor's corners are rounded, and the grid's step is the image's size // the map's.
+        padding_colour: the padding's RGB values from 0 to 255, or () for MEAN_PIXEL.
+        continuous_boxes: boxes are normalised by the image's size, and a mask's cells tile its box. If False, they
+            are normalised by size - 1, and a mask's first and last cells lie on the box's first and last pixels.
+        whole_pixel_anchors: an anchor's corners are rounded, and the grid's step is image size // map size.
         proposals_per_level: PRE_NMS_LIMIT and suppression apply to each level, and proposals leave out the padding.
         floor_roi_level: an ROI's pyramid level is rounded down, not to the nearest.
-        roi_samples: a crop's cell averages this many samples a side. With 0, cells run from corner to corner.
+        roi_samples: each cell of an ROI's crop is the mean of roi_samples x roi_samples samples. With 0, each cell is
+            one sample, and the samples run from corner to corner of the box.
         head_batch_norm: the box head and the mask head have batch norm.
         max_log_growth: the limit of a delta's log(dh) and log(dw).
         antialiasing: in "fit" mode, a pixel of a shrunk image is the mean of the area that it covers. The scale is
-            matterport's, and the padding as with `pytorch_resizing`.
+            matterport's, and the image is padded as with `pytorch_resizing`.
         exact_pasting: with `continuous_boxes`, a mask is pasted at its box's exact place, and not at whole pixels.
     """
 
@@ -38,7 +39,7 @@ class Conventions:
     floor_roi_level: bool = False
     roi_samples: int = 0
     head_batch_norm: bool = True
-    # Far past any image, and still far from float32's overflow.
+    # This limit is far above any real growth, and still far from overflowing float32.
     max_log_growth: float = 20.0
     antialiasing: bool = False
     exact_pasting: bool = False
@@ -63,11 +64,11 @@ class Conventions:
         object.__setattr__(self, "padding_colour", colour)
 
     def to_stored(self) -> dict[str, object]:
-        """The dict that a checkpoint holds. Readers of format 1 refuse a field that they do not know."""
+        """Return the dict that a checkpoint holds. Fields added in format 2 are left out unless they are set."""
         return {name: value for name, value in dataclasses.asdict(self).items() if value or name not in FORMAT_2_FIELDS}
 
     def __repr__(self) -> str:
-        """The stored fields, so that a value which format 1 can hold is also written as its readers know it."""
+        """Show the fields of `to_stored`, so that the text stays the same as in runs of format 1."""
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.to_stored().items())})"
 
     def __str__(self) -> str:
@@ -86,7 +87,8 @@ TORCHVISION = Conventions(
     head_batch_norm=False,
     max_log_growth=math.log(1000 / 16),
 )
-# For new models: nothing is rounded to whole pixels, and the cheaper rule is taken where two do as well.
+# New models use these. Nothing is rounded to whole pixels, and where two rules are equally accurate, the cheaper one is
+# used.
 SUBPIXEL = dataclasses.replace(
     TORCHVISION,
     pytorch_resizing=False,
@@ -101,7 +103,7 @@ NAMED = {"matterport": MATTERPORT, "torchvision": TORCHVISION, "subpixel": SUBPI
 
 
 def as_conventions(value: Any) -> Conventions:
-    """From a Conventions, its name, or the dict that a checkpoint holds."""
+    """Return the Conventions for a Conventions object, a name, or the dict that a checkpoint holds."""
     if isinstance(value, Conventions):
         return value
     if isinstance(value, dict) and set(value) <= {field.name for field in dataclasses.fields(Conventions)}:

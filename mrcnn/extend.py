@@ -1,10 +1,10 @@
-"""The names with which to write a part of the network: a head, a box stage, an RPN or a neck."""
+"""Everything needed to write your own part of the network: a head, a box stage, an RPN, a neck or a backbone."""
 
 # ruff: noqa: E402
 
 from mrcnn.startup import start_tensorflow
 
-# First, so that a script that starts with this module gets TensorFlow as quietly as `mrcnn.train` does.
+# This comes first, so that a script that starts with this module imports TensorFlow as quietly as `mrcnn.train` does.
 start_tensorflow()
 
 from mrcnn.config import Config

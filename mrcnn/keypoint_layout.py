@@ -1,4 +1,4 @@
-"""What a set of keypoints means: their names, their mirror images, the bones between them and their tolerances."""
+"""The meaning of a set of keypoints: their names, mirror pairs, skeleton and OKS sigmas."""
 
 import math
 import numbers
@@ -11,11 +11,13 @@ Pairs = tuple[tuple[int, int], ...]
 
 DEFAULT_SIGMA = 0.05
 _SIDE_WORD = re.compile("left|right", re.IGNORECASE)
+_FIELDS = ("names", "flip_pairs", "skeleton", "sigmas")
+_LIMBS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
 
 
 @dataclass(frozen=True)
 class KeypointLayout:
-    """Points are numbered from 0. None stands for what is not known."""
+    """The description of `count` keypoints, which are numbered from 0. A field that is not known is None."""
 
     count: int
     names: tuple[str, ...] | None = None
@@ -24,10 +26,10 @@ class KeypointLayout:
     sigmas: tuple[float, ...] | None = None
 
     def as_settings(self) -> dict[str, Any]:
-        return {"NUM_KEYPOINTS": self.count, **{f"KEYPOINT_{name.upper()}": getattr(self, name) for name in _PARTS}}
+        return {"NUM_KEYPOINTS": self.count, **{f"KEYPOINT_{name.upper()}": getattr(self, name) for name in _FIELDS}}
 
     def mirror_order(self) -> list[int]:
-        """For each point, the one whose place it takes in a mirror image."""
+        """Return, for each point, the index of the point whose place it takes in a mirror image."""
         if self.flip_pairs is None and self.count > 1:
             raise ValueError(
                 "The augmentation mirrors images, and it is not known which keypoints then change places. Set "
@@ -40,8 +42,6 @@ class KeypointLayout:
         return self.sigmas or (DEFAULT_SIGMA,) * self.count
 
 
-_PARTS = ("names", "flip_pairs", "skeleton", "sigmas")
-_LIMBS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
 COCO_PERSON = KeypointLayout(
     17,
     ("nose", *(f"{side}_{part}" for part in _LIMBS for side in ("left", "right"))),
@@ -57,10 +57,10 @@ COCO_PERSON = KeypointLayout(
 def make_layout(
     count: int, names: Any = None, flip_pairs: Any = None, skeleton: Any = None, sigmas: Any = None
 ) -> KeypointLayout:
-    """Check the parts, and fill in those that the names tell. Pairs may hold names or numbers.
+    """Check the arguments, and fill in those that follow from the names. Pairs may hold names or indices.
 
     Raises:
-        ValueError: whose text starts with the name of the setting at fault.
+        ValueError: an argument is wrong. The message starts with the name of its setting.
     """
     if names is not None and not (_is_list(names, count) and len({x for x in names if isinstance(x, str)}) == count):
         raise ValueError(f"KEYPOINT_NAMES is {names!r}. Give {count} different names, one for each of NUM_KEYPOINTS.")
@@ -80,20 +80,23 @@ def make_layout(
 
 
 def layout_of(config: Any, dataset: Any = None) -> KeypointLayout | None:
-    """The config's layout, or None without keypoints. What it leaves open comes from the dataset's, if that has one."""
+    """Return the config's layout, or None if it has no keypoints. Unset fields come from the dataset's layout."""
     if not config.NUM_KEYPOINTS:
         return None
-    parts = {name: getattr(config, f"KEYPOINT_{name.upper()}") for name in _PARTS}
+    fields = {name: getattr(config, f"KEYPOINT_{name.upper()}") for name in _FIELDS}
     if (own := getattr(dataset, "keypoint_layout", None)) and own.count == config.NUM_KEYPOINTS:
-        parts = {name: getattr(own, name) if value is None else value for name, value in parts.items()}
+        fields = {name: getattr(own, name) if value is None else value for name, value in fields.items()}
     try:
-        return make_layout(config.NUM_KEYPOINTS, **parts)
+        return make_layout(config.NUM_KEYPOINTS, **fields)
     except ValueError as error:
         raise ValueError(f"Config.{error}") from None
 
 
 def check_keypoint_order(of_data: Sequence[str] | None, of_model: Sequence[str] | None) -> None:
-    """Other names may be another spelling. The same ones in another order are a mistake."""
+    """Raise if the data and the model have the same keypoint names in a different order.
+
+    Different names pass, since they may be another spelling of the same points.
+    """
     if of_data is not None and of_model is not None and set(of_data) == set(of_model) and [*of_data] != [*of_model]:
         raise ValueError(
             f"The data has its keypoints in the order {list(of_data)}, and KEYPOINT_NAMES is {list(of_model)}. "
@@ -117,10 +120,13 @@ def _numbered(setting: str, pairs: Any, count: int, names: Sequence[str] | None)
 
 
 def pairs_by_side(names: Sequence[str]) -> Pairs | None:
-    """The names that differ only by "left" and "right", or by "l" and "r". None unless every side has its partner."""
+    """Pair the names that differ only by "left" and "right", or by "l" and "r".
+
+    Returns None if there are no pairs, or if a name with "left" or "right" has no partner.
+    """
     folded, pairs = [name.casefold() for name in names], []
     for index, name in enumerate(folded):
-        # A lone letter counts at either end, or between separators.
+        # The letter "l" counts at either end of a name, or between separators.
         for side in re.finditer(r"left|^l|l$|(?<![a-z])l(?![a-z])", name):
             partner = name[: side.start()] + ("right" if side[0] == "left" else "r") + name[side.end() :]
             if partner in folded:
@@ -132,7 +138,7 @@ def pairs_by_side(names: Sequence[str]) -> Pairs | None:
 
 
 def _sigmas_by_name(names: Sequence[str]) -> tuple[float, ...] | None:
-    """COCO's for its own points, if they are all there."""
+    """Return COCO's sigmas if all 17 of its names are present, with DEFAULT_SIGMA for any others. Else return None."""
     known = dict(zip(COCO_PERSON.names or (), COCO_PERSON.oks_sigmas(), strict=True))
     spelt = [re.sub(r"\W", "_", name.casefold()) for name in names]
     return tuple(known.get(name, DEFAULT_SIGMA) for name in spelt) if set(known) <= set(spelt) else None

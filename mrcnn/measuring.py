@@ -18,7 +18,7 @@ _LENGTH_BY_CODE[[13, 23]] = (1 + 2**0.5) / 2
 
 
 def label_image(masks: Patches) -> np.ndarray:
-    """[H, W] with each mask's position from 1. The earlier mask has a pixel that several cover."""
+    """Return a label image [H, W], in which mask i has the value i + 1. Where masks overlap, the earlier one wins."""
     labels = np.zeros(masks.size, np.uint16 if len(masks.pieces) < 2**16 else np.uint32)
     for number, (top, left, piece) in reversed(list(enumerate(masks.placed(), 1))):
         labels[top : top + len(piece), left : left + piece.shape[1]][piece] = number
@@ -28,7 +28,7 @@ def label_image(masks: Patches) -> np.ndarray:
 def measure(masks: Patches, image: np.ndarray, pixel_size: PixelSize | None = None) -> dict[str, np.ndarray]:
     """Return a column [N] for each measurement. An empty mask has NaN for all but its area and `touches_border`.
 
-    `image` is [H, W] or [H, W, C], and its values are taken as they are. Those that are not finite are left out.
+    `image` is [H, W] or [H, W, C]. Its values are not scaled, and NaN and infinity are left out of the means.
     """
     pixels = np.atleast_3d(image)
     intensities = [f"mean_intensity_{number}" for number in range(1, pixels.shape[2] + 1)]
@@ -57,7 +57,10 @@ def _finite_mean(values: np.ndarray) -> float:
 
 
 def _shape(top: int, left: int, piece: np.ndarray, pixel_size: PixelSize | None) -> list[float]:
-    """The centroid, the three lengths and the eccentricity; with a pixel size, then the first five in its unit."""
+    """Return the centroid's x and y, the perimeter, the major and minor axes, and the eccentricity.
+
+    With a pixel size, the first five values follow again in its unit.
+    """
     # OpenCV does this, since scikit-image's regionprops takes several times as long for a large mask.
     mask = np.ascontiguousarray(piece, np.uint8)
     moments, perimeter = cv2.moments(mask, binaryImage=True), _perimeter(mask)
@@ -74,7 +77,7 @@ def _shape(top: int, left: int, piece: np.ndarray, pixel_size: PixelSize | None)
 
 
 def _ellipse(covariance: np.ndarray) -> tuple[float, float, float]:
-    """The major axis, the minor axis and the eccentricity of the ellipse with this covariance [2, 2]."""
+    """Return the major axis, the minor axis and the eccentricity of the ellipse with this covariance [2, 2]."""
     minor, major = 4 * np.sqrt(np.linalg.eigvalsh(covariance).clip(0))
     return major, minor, np.sqrt(1 - (minor / major) ** 2) if major else 0.0
 
@@ -86,10 +89,10 @@ def _perimeter(mask: np.ndarray) -> float:
 
 
 def _stretch(piece: np.ndarray, spacing: np.ndarray) -> float:
-    """How many times longer the outline becomes when (x, y) are multiplied by `spacing`."""
-    from skimage.measure import approximate_polygon, find_contours  # late, as it takes a while to import
+    """Return the factor by which the outline gets longer when (x, y) are multiplied by `spacing`."""
+    from skimage.measure import approximate_polygon, find_contours  # imported here, as it is slow to load
 
-    # Without its stairs, whose steps would count as lying along the axes.
+    # The outline is simplified first, since each step of its pixel staircase would count as horizontal or vertical.
     outlines = (approximate_polygon(each, 0.9) for each in find_contours(np.pad(piece, 1).astype(float), 0.5))
     edges = np.concatenate([np.diff(each[:, ::-1], axis=0) for each in outlines])
     length = np.hypot(*edges.T).sum()

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-# Of lists and dicts inside each other.
+# This is the deepest nesting of lists and dicts that a setting may have.
 MAX_NESTING = 16
 _TYPE_NAMES = {
     bool: "True or False",
@@ -28,16 +28,16 @@ _TYPE_NAMES = {
 
 
 class Scope(enum.IntEnum):
-    """How far a setting is tied to a model."""
+    """How closely a setting is tied to a trained model."""
 
-    MACHINE = enum.auto()  # describes the machine, so it is not taken from a checkpoint
-    FREE = enum.auto()
-    WEIGHTS = enum.auto()  # what trained weights mean depends on it
-    LAYERS = enum.auto()  # shapes the layers as well
+    MACHINE = enum.auto()  # describes the machine, so it is never taken from a checkpoint
+    FREE = enum.auto()  # can be changed without affecting the weights
+    WEIGHTS = enum.auto()  # trained weights work only with the value that they were trained with
+    LAYERS = enum.auto()  # is like WEIGHTS, and also decides the layers' shapes
 
 
 class Part:
-    """The type of a part of the network: a registered name, or a dict with "name" and options that JSON can hold."""
+    """The type of a setting that chooses a part: a registered name, or a dict of "name" and JSON options."""
 
 
 class Computed:
@@ -60,8 +60,8 @@ class Setting:
         kind: its type, which is the attribute's annotation unless that is Any.
         also: further types that scripts assign, and that work. `--set` does not take them.
         least, most, above, below: inclusive and exclusive bounds. Infinity is allowed only with most=math.inf.
-        limit, longest: the largest number and the longest list that are believed of a checkpoint.
-        built_in: a change reaches no model that is built already. Scope.LAYERS implies it.
+        limit, longest: the largest number and the longest list that a checkpoint may hold for it.
+        built_in: a change has no effect on a model that is already built. Scope.LAYERS implies this.
         added: matterport's Config does not have it.
     """
 
@@ -98,7 +98,7 @@ class Setting:
         )
 
     def expected(self) -> str:
-        """The allowed values in words, such as "a whole number, 1 or more"."""
+        """Return the allowed values in words, such as "a whole number, 1 or more"."""
         if self.choices:
             return f"one of {', '.join(map(repr, self.choices))}"
         if self.least is not None and (self.most, self.below) != (None, None):
@@ -115,7 +115,10 @@ class Setting:
 
 
 def topic(heading: str) -> Callable[..., Any]:
-    """A function that declares settings under `heading`. Type checkers go by the attribute's annotation."""
+    """Return a function that declares settings under `heading`.
+
+    Its result is typed Any, so that type checkers use the attribute's annotation.
+    """
     return lambda default, help, **rules: Setting(heading, default, help, **rules)
 
 
@@ -137,7 +140,7 @@ def plain(value: object) -> object:
 
 
 def brief(value: object) -> str:
-    """`repr`, cut to suit a message."""
+    """Return `repr`, cut to suit a message."""
     shortener = reprlib.Repr()
     shortener.maxlevel, shortener.maxlist, shortener.maxtuple, shortener.maxdict = 2, 8, 8, 8
     shortener.maxstring = shortener.maxother = 80
@@ -153,7 +156,7 @@ def _is_list(value: object) -> typing.TypeGuard[Collection[object]]:
 
 
 def numbers_in(value: object) -> Iterator[float]:
-    """Every number in `value`, however it is nested."""
+    """Return every number in `value`, however it is nested."""
     value = plain(value)
     if isinstance(value, numbers.Real):
         yield typing.cast(float, value)
@@ -165,7 +168,7 @@ def numbers_in(value: object) -> Iterator[float]:
 
 
 def is_json(value: object, depth: int = MAX_NESTING) -> bool:
-    """Whether `value` comes back from JSON as it is, but for tuples and arrays, which become lists."""
+    """Return whether `value` survives a round trip through JSON, apart from tuples and arrays becoming lists."""
     value = plain(value)
     if isinstance(value, dict):
         return all(isinstance(key, str) for key in value) and is_json(list(value.values()), depth)
@@ -175,7 +178,7 @@ def is_json(value: object, depth: int = MAX_NESTING) -> bool:
 
 
 def is_of_type(value: object, kind: object, strict: bool = False) -> bool:
-    """Unless `strict`, 16.0 is a whole number, and 0, 1 and None are flags."""
+    """Return whether `value` is of the type `kind`. Unless `strict`, 16.0 is an int, and 0, 1 and None are bools."""
     value, origin, inner = plain(value), typing.get_origin(kind), typing.get_args(kind)
     if len(alternatives(kind)) > 1:
         return any(is_of_type(value, choice, strict) for choice in inner)
@@ -203,7 +206,7 @@ def is_of_type(value: object, kind: object, strict: bool = False) -> bool:
 def describe_type(kind: object) -> str:
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if len(alternatives(kind)) > 1:
-        # None first, so that bounds can follow the number.
+        # None is named first, so that the bounds can follow the words for a number.
         return " or ".join(map(describe_type, sorted(inner, key=lambda choice: choice is not NoneType)))
     if origin is Sequence:
         return f"a list, each {describe_type(inner[0])}"

@@ -1,4 +1,4 @@
-"""Importing TensorFlow without its noise, and with a word on a GPU that it cannot use."""
+"""Importing TensorFlow without its start-up messages, and warning of a GPU that it cannot use."""
 
 import contextlib
 import gc
@@ -20,7 +20,7 @@ _SECONDS_TO_WAIT = 10
 _NOISE = (
     r"(?m)^(WARNING: All log messages before absl::InitializeLog.*"
     r"|.*Unable to register cu\w+ factory.*"
-    # Printed, on CPUs with AVX-512, before the level is read.
+    # CPUs with AVX-512 print this before the log level is read.
     r"|.*oneDNN custom operations are on.*"
     # There is no driver, or no device.
     r"|.*failed call to cuInit.*(\(303\)|\(34\)|NO_DEVICE|STUB_LIBRARY).*"
@@ -31,7 +31,10 @@ _FILTER = "import re, sys; sys.stderr.buffer.write(re.sub(sys.argv[1].encode(), 
 
 
 def import_tensorflow() -> None:
-    """Check the installation and import it, without the garbage collector, which takes a seventh of that time."""
+    """Check the installation and import TensorFlow.
+
+    The garbage collector is off meanwhile, since it would take a seventh of the import's time.
+    """
     check_installation()
     was_on = gc.isenabled()
     gc.disable()
@@ -43,9 +46,9 @@ def import_tensorflow() -> None:
 
 
 def start_tensorflow(device: object = None) -> None:
-    """Import TensorFlow quietly, unless it is imported already. It fixes no device, so those can still be set up.
+    """Import TensorFlow quietly, unless it is imported already. Devices can still be set up afterwards.
 
-    Its notices and warnings are hidden and its errors show, unless the user has set TF_CPP_MIN_LOG_LEVEL.
+    TensorFlow's notices and warnings are hidden and its errors show, unless the user has set TF_CPP_MIN_LOG_LEVEL.
     `device` is the DEVICE setting, if one was given. Unless that is "cpu", a GPU that cannot be used gets a warning.
     """
     if "tensorflow" in sys.modules:
@@ -72,26 +75,27 @@ def start_tensorflow(device: object = None) -> None:
 
 @contextlib.contextmanager
 def _without_noise() -> Iterator[None]:
-    """Filter what C++ writes to stderr. Another process does it, so that the last words of a crash still come out."""
+    """Filter what C++ writes to stderr. A second process filters, so that a crash's last message still appears."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # there is no stderr, or no Python to start
             terminal = os.dup(2)
             stack.callback(os.close, terminal)
             command = [sys.executable, "-I", "-S", "-c", _FILTER, _NOISE]
-            sieve = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
-            stack.callback(_finish, sieve)
+            filter_process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+            stack.callback(_finish, filter_process)
             stack.callback(os.dup2, terminal, 2)
-            os.dup2(sieve.stdin.fileno(), 2)  # type: ignore[union-attr]
+            os.dup2(filter_process.stdin.fileno(), 2)  # type: ignore[union-attr]
         yield
 
 
-def _finish(sieve: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(subprocess.TimeoutExpired):  # a process that started meanwhile holds the pipe open
-        sieve.communicate(timeout=_SECONDS_TO_WAIT)
+def _finish(filter_process: "subprocess.Popen[bytes]") -> None:
+    # A process that started meanwhile may hold the pipe open.
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        filter_process.communicate(timeout=_SECONDS_TO_WAIT)
 
 
 def _has_nvidia_gpu() -> bool:
-    """The PCI bus tells even without a driver, and nvidia-smi tells on Windows and WSL."""
+    """Look for an NVIDIA GPU on the PCI bus, which needs no driver, and by nvidia-smi, for Windows and WSL."""
     for device in _PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))

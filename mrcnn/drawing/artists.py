@@ -33,7 +33,7 @@ def show_picture(ax: Axes, picture: np.ndarray, title: str, margin: int, left_ma
 
 
 def add_box(ax: Axes, box: np.ndarray, color: Ink, linestyle: Any = "solid", alpha: float | None = None) -> None:
-    """Add the outline of (y1, x1, y2, x2), in pixels."""
+    """Add the outline of a pixel box (y1, x1, y2, x2)."""
     top, left, bottom, right = box
     outline = Rectangle((left, top), right - left, bottom - top, facecolor="none", edgecolor=color)
     outline.set(linewidth=2, linestyle=linestyle, alpha=alpha)
@@ -41,7 +41,7 @@ def add_box(ax: Axes, box: np.ndarray, color: Ink, linestyle: Any = "solid", alp
 
 
 def add_link(ax: Axes, box: np.ndarray, refined: np.ndarray, color: Ink) -> None:
-    """Add a line from a box's top-left corner to that of its refinement."""
+    """Add a line from the top left corner of `box` to the top left corner of `refined`."""
     ax.add_line(Line2D([box[1], refined[1]], [box[0], refined[0]], color=color))
 
 

@@ -12,7 +12,7 @@ Color = str | Sequence[float] | np.ndarray
 RGB = tuple[float, float, float]
 RGBA = tuple[float, float, float, float]
 
-# Steps of this size round the hue circle keep any run of class ids far apart.
+# Hues that are this far apart on the colour circle keep consecutive class ids easy to tell apart.
 _GOLDEN_STEP = (5**0.5 - 1) / 2
 _LUMA_WEIGHTS = (0.299, 0.587, 0.114)
 
@@ -47,5 +47,5 @@ def as_rgba(color: Color) -> RGBA:
 
 
 def luma(color: Sequence[float] | np.ndarray) -> float:
-    """Return how bright (r, g, b) looks, in the units it came in."""
+    """Return the perceived brightness of (r, g, b), in the same units."""
     return float(np.dot(color[:3], _LUMA_WEIGHTS))

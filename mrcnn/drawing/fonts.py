@@ -11,7 +11,7 @@ from matplotlib import font_manager
 from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
-# Ships with matplotlib, and covers Latin, Greek, Cyrillic, Armenian, Georgian, Hebrew and Arabic.
+# This font ships with matplotlib, and covers Latin, Greek, Cyrillic, Armenian, Georgian, Hebrew and Arabic.
 _BUNDLED = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
 
 
@@ -53,7 +53,7 @@ def _font_path(character: str) -> str:
 
 @functools.lru_cache(maxsize=512)
 def render_text(text: str, size: int) -> np.ndarray:
-    """Return the ink of `text` as read-only uint8 [h, w], 255 where solid, with a margin. `size` is in pixels."""
+    """Render `text` with a margin, as read-only uint8 [h, w] that is 255 on the letters. `size` is in pixels."""
     ascent, descent = _load(_BUNDLED, size).getmetrics()
     margin = max(1, size // 4)
     lines = text.splitlines() or [""]

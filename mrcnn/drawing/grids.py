@@ -48,7 +48,7 @@ def display_images(
 
 
 def _panel(image: ArrayLike) -> np.ndarray:
-    """Return what `imshow` should be given: [H, W] values for the colour map, or 8-bit colour."""
+    """Return the array for `imshow`: [H, W] values for the colour map, or 8-bit colour."""
     pixels = with_channels(np.asarray(image))
     if pixels.shape[2] == 1:
         return pixels[:, :, 0]
@@ -66,7 +66,7 @@ def display_top_masks(
     class_ids: [N] indices into `class_names`.
     """
     picture, ids, stack = to_rgb8(image), np.ravel(class_ids), np.asarray(mask)
-    # The masks have panels of their own, so mini-masks will do too.
+    # The masks get panels of their own, so they need not have the image's size, and mini masks work too.
     size = stack.shape[:2] if stack.ndim == 3 and stack.size else picture.shape[:2]
     stack = foreground(as_masks(stack, size, len(ids), "mask"))
     areas = stack.sum(axis=(0, 1))

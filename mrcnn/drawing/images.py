@@ -9,9 +9,9 @@ from mrcnn.io.pixels.levels import OVERSHOOT, WHITE_LEVELS, bands, extremes, loo
 from mrcnn.io.pixels.scaling import percentile_range, scale_between, scale_intensity
 from mrcnn.io.pixels.settings import PERCENTILES, IntensityScaling
 
-# A deep image that uses less of its range than this is stretched to be seen.
+# An image of more than 8 bits that uses less than this share of its range has its contrast stretched.
 _LEAST_CONTRAST = 0.5
-# Green and magenta, which colour-blind readers can tell apart, and which add up to white.
+# Two channels are shown in green and magenta, which colour-blind readers can tell apart, and which add up to white.
 _TWO_COLORS = ((0, 1, 0), (1, 0, 1))
 
 
@@ -56,13 +56,13 @@ def to_rgb8(image: ArrayLike) -> np.ndarray:
 
 
 def _colours(image: np.ndarray) -> np.ndarray:
-    """Grey or RGB pixels [H, W, 1 or 3]."""
+    """Return the grey or RGB pixels [H, W, 1 or 3] of an image, without its alpha."""
     pixels = with_channels(image)
     return without_alpha(pixels) if pixels.shape[2] in (2, 4) else pixels
 
 
 def _between(pixels: np.ndarray, black: float, white: float) -> np.ndarray:
-    """A new uint8 [H, W, 3] array. Grey is scaled before it is repeated."""
+    """Scale `pixels` from `black`..`white` to a new uint8 array [H, W, 3]. uint8 pixels are not scaled."""
     if pixels.dtype == np.uint8:
         return pixels.copy() if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
     scaled = scale_between(pixels, black, white)
@@ -70,7 +70,7 @@ def _between(pixels: np.ndarray, black: float, white: float) -> np.ndarray:
 
 
 def viewable(image: ArrayLike) -> np.ndarray:
-    """`to_rgb8` for an image of any depth and any number of channels, as microscopes give them.
+    """Return uint8 [H, W, 3] like `to_rgb8`, but for any bit depth and number of channels, as in microscopy.
 
     A dim image of more than 8 bits is stretched between its percentiles. Channels that are not grey, RGB or RGBA are
     stretched one by one, and each is shown in a hue of its own.
@@ -89,7 +89,7 @@ def viewable(image: ArrayLike) -> np.ndarray:
 
 
 def _composite(pixels: np.ndarray) -> np.ndarray:
-    """uint8 [H, W, 3] from uint8 [H, W, C]. Each colour is the brightest that any channel gives it."""
+    """Give each channel of uint8 [H, W, C] a hue, and return their maximum as uint8 RGB [H, W, 3]."""
     count = pixels.shape[2]
     colors = _TWO_COLORS if count == 2 else [colorsys.hsv_to_rgb(index / count, 1, 1) for index in range(count)]
     picture = np.zeros((*pixels.shape[:2], 3), np.uint8)

@@ -38,7 +38,7 @@ def as_boxes(boxes: ArrayLike, name: str = "boxes") -> np.ndarray:
 
 
 def is_drawable(box: np.ndarray) -> bool:
-    """Tell a real box from padding (all zeros) and from the NaN of a diverged model."""
+    """Return False for padding, which is all zeros, and for a box with the NaN of a diverged model."""
     return bool(box.any() and np.isfinite(box).all())
 
 
@@ -46,7 +46,7 @@ def as_masks(masks: ArrayLike, image_shape: Sequence[int], count: int, name: str
     """Return [H, W, count] masks in the type they came in, without copying them."""
     expected = (*image_shape[:2], count)
     array = np.asarray(masks)
-    # Callers spell "no masks" in many shapes.
+    # Callers pass empty arrays of many shapes for "no masks".
     if count == 0 and array.size == 0:
         return np.zeros(expected, dtype=bool)
     if array.shape != expected:
@@ -85,7 +85,7 @@ def class_name(class_names: ClassNames, class_id: int) -> str:
 
 
 def is_given(values: Sized | None) -> bool:
-    """Tell whether an optional list was supplied; an empty one asks for the default."""
+    """Return whether an optional list was supplied. An empty list asks for the default."""
     return values is not None and len(values) > 0
 
 

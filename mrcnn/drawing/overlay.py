@@ -1,7 +1,4 @@
-"""Drawing instances straight into pixels, for files and video.
-
-Drawing keypoints and the bones between them.
-"""
+"""Drawing instances and their keypoints straight into an image's pixels, for files and video."""
 
 import colorsys
 from collections.abc import Iterator, Sequence
@@ -18,11 +15,17 @@ from mrcnn.drawing.inputs import Captions, ClassNames, Colors, as_boxes, as_mask
 from mrcnn.structures.patches import Patches
 
 Skeleton = Sequence[Sequence[int]] | None
+# OpenCV takes sub-pixel positions as integers with this many fractional bits.
 _FRACTION_BITS = 4
+# Lines and text grow with the picture, so they look the same once it is fitted to a screen.
+_LINE_SHARE = 1 / 450
+_TEXT_SHARE = 1 / 50
+_SMALLEST_TEXT = 9
+_LARGEST_USUAL_SCALE = 1000
 
 
 def as_keypoints(keypoints: ArrayLike, instances: int, skeleton: Skeleton) -> np.ndarray:
-    """Return float [N, K, (x, y, visibility)], from that or from [N, K, (x, y)]."""
+    """Return keypoints as float [N, K, (x, y, visibility)]. Points given as (x, y) are all visible."""
     points = np.asarray(keypoints, float)
     if points.ndim != 3 or len(points) != instances or points.shape[2] not in (2, 3):
         raise ValueError(
@@ -42,7 +45,7 @@ def _bones(points: np.ndarray, skeleton: Skeleton) -> list[np.ndarray]:
 
 
 def _dots(points: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[float, ...]]]:
-    """Each labelled point with its colour. Neighbours in the list, as left and right are, get far hues."""
+    """Yield each labelled point with its colour. Consecutive points, such as left and right, get distant hues."""
     return ((x[:2], colorsys.hsv_to_rgb(index * 0.382 % 1, 0.9, 1)) for index, x in enumerate(points) if x[2] > 0)
 
 
@@ -60,17 +63,11 @@ def draw_skeleton(canvas: np.ndarray, points: np.ndarray, skeleton: Skeleton, co
 
 
 def add_skeleton(ax: Any, points: np.ndarray, skeleton: Skeleton, color: Any) -> None:
+    """Plot one instance's points [K, 3], and the lines between them, on matplotlib axes."""
     for bone in _bones(points, skeleton):
         ax.plot(*bone.T, color=color, linewidth=2)
     for point, hue in _dots(points):
         ax.plot(*point, "o", color=hue, markeredgecolor="black", markersize=6)
-
-
-# Lines and text grow with the picture, so they look the same once it is fitted to a screen.
-_LINE_SHARE = 1 / 450
-_TEXT_SHARE = 1 / 50
-_SMALLEST_TEXT = 9
-_LARGEST_USUAL_SCALE = 1000
 
 
 def draw_instances(
@@ -145,15 +142,15 @@ def draw_instances(
             region[:line] = region[-line:] = region[:, :line] = region[:, -line:] = color
         if instance.caption.strip():
             labels.append((render_text(instance.caption, text_size), top, left, color))
-    # Last, so that no line crosses the text.
+    # Labels are drawn last, so that no line crosses the text.
     for ink, top, left, color in labels:
         _draw_label(canvas, ink, top, left, color)
     return canvas
 
 
 def line_and_text_size(shape: tuple[int, ...], boxes: np.ndarray) -> tuple[int, int]:
-    """In pixels, for an image of this shape with one or more pixel boxes [N, 4]."""
-    # In a huge image of small objects, lines in proportion to it would cover them.
+    """Return the line width and the text size, in pixels, for an image of `shape` with pixel `boxes` [N, 4], N > 0."""
+    # In a huge image of small objects, lines in proportion to the image would cover the objects.
     largest = max(_LARGEST_USUAL_SCALE, 15 * float(np.median((boxes[:, 2:] - boxes[:, :2]).max(1))))
     scale = min((shape[0] * shape[1]) ** 0.5, largest)
     return max(1, round(scale * _LINE_SHARE)), max(_SMALLEST_TEXT, round(scale * _TEXT_SHARE))

@@ -15,7 +15,7 @@ from mrcnn.drawing.paint import apply_mask
 from mrcnn.structures.masks import unmold_mask
 
 _FIGSIZE = (12, 12)
-# Visibility: (line style, opacity)
+# Each value of `visibilities` has a line style and an opacity.
 _STYLES = {0: ("dotted", 0.5), 1: ("dotted", 1.0), 2: ("solid", 1.0)}
 
 

@@ -1,4 +1,4 @@
-"""Contact sheets: many pictures on one."""
+"""Contact sheets, which show many pictures in one image."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _COLUMNS, _TEXT, _MOST_CAPTIONS = 4, 13, 25
 
 
 def uncluttered(count: int) -> dict[str, Any]:
-    """Keywords for `draw_instances` that leave out boxes and captions where there are so many that they hide all."""
+    """Return keywords for `draw_instances` that drop boxes and captions if `count` of them would hide the image."""
     return {"show_bbox": False, "captions": [""] * count} if count > _MOST_CAPTIONS else {}
 
 

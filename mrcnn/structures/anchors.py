@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 
-# (vertical, horizontal), as an array or as a tensor.
+# A Pair is (vertical, horizontal), as an array or as a tensor.
 Pair = TypeVar("Pair", bound=np.ndarray)
 
 
@@ -84,7 +84,7 @@ def compute_backbone_shapes(config: Config, image_shape: Sequence[int] | np.ndar
 
 
 def anchor_grids(config: Config, image_shape: Sequence[int] | np.ndarray) -> np.ndarray:
-    """Return [levels with anchors, (rows, columns, anchors in a cell)]: how `image_anchors` is laid out."""
+    """Return the layout of `image_anchors`: [levels that have anchors, (rows, columns, anchors in a cell)]."""
     per_cell = [np.size(scale) * np.size(config.RPN_ANCHOR_RATIOS) for scale in config.RPN_ANCHOR_SCALES]
     cells = -(-compute_backbone_shapes(config, image_shape)[: len(per_cell)] // config.RPN_ANCHOR_STRIDE)
     return np.column_stack([cells, per_cell])
@@ -92,7 +92,7 @@ def anchor_grids(config: Config, image_shape: Sequence[int] | np.ndarray) -> np.
 
 @dataclass(frozen=True)
 class AnchorLayout:
-    """Where matterport's anchors lie. `anchor_layout` chooses the layout that a config asks for."""
+    """The positions of matterport's anchors. `anchor_layout` chooses the layout that a config asks for."""
 
     scales: tuple[tuple[float, ...], ...]  # by level
     ratios: tuple[float, ...]
@@ -102,16 +102,19 @@ class AnchorLayout:
     moves_with_size: ClassVar[bool] = False
 
     def around_origin(self, level: int) -> np.ndarray:
-        """The anchors of one cell, float64 [per cell, 4], centred on (0, 0)."""
+        """Return the anchors of one cell, float64 [per cell, 4], centred on (0, 0)."""
         return generate_anchors(self.scales[level], self.ratios, (1, 1), 1, self.anchor_stride)
 
     def step(self, level: int, image_size: Pair, cells: Pair) -> Pair | tuple[int, int]:
-        """The pixels from one cell to the next, down and across, where the level's map has `cells` (rows, columns)."""
+        """Return the pixels (down, across) from one cell to the next, on a map of `cells` (rows, columns)."""
         return self.strides[level], self.strides[level]
 
 
 class WholePixelLayout(AnchorLayout):
-    """torchvision's. Where the coarsest map rounds up, its step is short of the stride: 61 at 800 pixels."""
+    """torchvision's anchors, whose corners and steps are whole pixels.
+
+    The step is image size
+    """
 
     moves_with_size = True
 
@@ -132,7 +135,7 @@ def anchor_layout(config: Config) -> AnchorLayout:
 
 
 def image_anchors(config: Config, image_shape: Sequence[int] | np.ndarray) -> np.ndarray:
-    """Return the pixel anchors, float64 [A, 4], of a moulded image of (height, width, ...) pixels.
+    """Return the pixel anchors, float64 [A, 4], of a molded image of (height, width, ...) pixels.
 
     The array is shared between callers, so it is read-only.
     """
@@ -140,7 +143,7 @@ def image_anchors(config: Config, image_shape: Sequence[int] | np.ndarray) -> np
     return _cached_anchors(anchor_layout(config), shapes, tuple(map(int, image_shape[:2])))
 
 
-# Bounded because "pad64" meets many image sizes, and the anchors of one 1024 x 1024 image take 8 MB.
+# The cache is bounded, because "pad64" gives many image sizes, and the anchors of a 1024 x 1024 image take 8 MB.
 @lru_cache(maxsize=32)
 def _cached_anchors(
     layout: AnchorLayout, shapes: tuple[tuple[int, ...], ...], image_size: tuple[int, ...]
@@ -154,7 +157,7 @@ def _cached_anchors(
         edges[0::2] = ys[:, None, None] + around.T[0::2, None, None]
         edges[1::2] = xs[:, None] + around.T[1::2, None, None]
         levels.append(edges.reshape(4, -1))
-    # Column by column in memory, since matching reads one edge of all anchors at a time.
+    # The array is column-major, since matching reads one edge of all anchors at a time.
     anchors = np.hstack(levels).T
     anchors.flags.writeable = False
     return anchors
@@ -163,7 +166,10 @@ def _cached_anchors(
 def best_anchor_overlaps(
     boxes: np.ndarray, scales: Sequence[Any], ratios: ArrayLike, feature_strides: Sequence[float], anchor_stride: int
 ) -> np.ndarray:
-    """Return float [N]: each pixel box's IoU with its best anchor, on a grid without end. That is the nearest one."""
+    """Return float [N]: the highest IoU of each pixel box with any anchor, on an unbounded grid of anchors.
+
+    Of the anchors of one shape, the one whose centre is nearest overlaps most, so only that one is measured.
+    """
     sides, centres = boxes[:, 2:] - boxes[:, :2], (boxes[:, 2:] + boxes[:, :2]) / 2
     best = np.zeros(len(boxes))
     for scale, feature_stride in zip(scales, feature_strides, strict=False):

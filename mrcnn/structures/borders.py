@@ -1,7 +1,8 @@
-"""Carrying the box and the mask of an object that the image's border cuts all the way to that border.
+"""Extending the box and the mask of an object that the image's border cuts, so that they reach that border.
 
-The network places an edge to within a fraction of its own pixels and mask cells. In a photo that was shrunk, that
-fraction is several of the photo's pixels, by which the object would stop short. Lengths are in the photo's pixels.
+The network places an edge only to within a fraction of its own pixels and mask cells. If a photo was shrunk, that
+fraction is several of the photo's pixels, and the object would stop short of the border. All lengths here are in the
+photo's pixels.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,9 +12,9 @@ import numpy as np
 
 from mrcnn.structures.patches import Placed
 
-# A box is cut by the border if it ends nearer to it than this many of the network's pixels, or this share of its side.
+# A box counts as cut if its gap to the border is less than BOX_REACH of the network's pixels, or BOX_SHARE of its side.
 BOX_REACH, BOX_SHARE = 0.5, 0.01
-# Its mask is then carried over a gap of up to this many times that distance.
+# The mask of a cut box is extended over a gap of up to this many times that distance.
 MASK_REACH = 4
 
 
@@ -21,8 +22,8 @@ class Borders(NamedTuple):
     """The borders of an image or a tile.
 
     Attributes:
-        size: its (height, width).
-        pixel: the side of one of the network's pixels.
+        size: the (height, width) of the image or tile.
+        pixel: the side of one pixel of the network's input, in the photo's pixels.
         outer: bool [(top, left, bottom, right)], False for a tile's side that lies inside the whole image.
     """
 
@@ -31,11 +32,14 @@ class Borders(NamedTuple):
     outer: np.ndarray
 
     def boxes(self, boxes: np.ndarray) -> np.ndarray:
-        """int32 [N, 4]: `boxes`, with each side that the border cuts moved to it."""
+        """Return `boxes` as int32 [N, 4], with each side that the border cuts moved onto the border."""
         return np.where(self._reaches(boxes) > 0, (0, 0, *self.size), boxes).astype(np.int32)
 
     def masks(self, boxes: np.ndarray, placed: Iterable[Placed]) -> Iterator[Placed]:
-        """The masks of the unmoved `boxes`. Each repeats its outermost row or column up to a border that cuts it."""
+        """Yield each mask, with its outermost row or column repeated up to any border that cuts it.
+
+        `boxes` are the masks' boxes as they were before `Borders.boxes` moved them.
+        """
         for reach, (top, left, piece) in zip(MASK_REACH * self._reaches(boxes), placed, strict=True):
             if reach.any() and piece.any():
                 rows, columns = np.flatnonzero(piece.any(1)), np.flatnonzero(piece.any(0))
@@ -50,6 +54,6 @@ class Borders(NamedTuple):
         return np.concatenate([boxes[..., :2], self.size - boxes[..., 2:]], -1)
 
     def _reaches(self, boxes: np.ndarray) -> np.ndarray:
-        """[N, 4]: for each side that the border cuts, the distance within which it has to lie, and otherwise 0."""
+        """Return [N, 4]: the largest gap that counts as cut, for each side that is cut, and 0 for the other sides."""
         reach = np.maximum(BOX_REACH * self.pixel, BOX_SHARE * np.tile(boxes[:, 2:] - boxes[:, :2], 2))
         return reach * (self.outer & (self._gaps(boxes) < reach))

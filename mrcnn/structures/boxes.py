@@ -1,12 +1,15 @@
-"""Box arithmetic.
+"""Box arithmetic, and shape checks for the boxes and masks that users pass.
 
-A box is (y1, x1, y2, x2). In pixels, (y2, x2) is the first pixel past the box; normalised, it is the last one in it.
-
-Shape checks for the arrays that users pass to the geometry and evaluation functions.
+A box is (y1, x1, y2, x2). In pixels, (y2, x2) is the first pixel past the box. In normalised coordinates, it is the
+last pixel inside the box.
 """
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+# This limit is far above any real growth, yet the area of a box whose sides grow by exp(30) still fits in float32.
+_MAX_LOG_GROWTH = 30.0
+_FAR_CORNER = np.array([0, 0, 1, 1])
 
 
 def as_boxes(boxes: ArrayLike, name: str) -> np.ndarray:
@@ -42,11 +45,6 @@ def require_same_count(**counts: int) -> None:
         )
 
 
-# Far past any real growth, yet the area of a box grown by exp(30) a side still fits in float32.
-_MAX_LOG_GROWTH = 30.0
-_FAR_CORNER = np.array([0, 0, 1, 1])
-
-
 def extract_bboxes(mask: ArrayLike) -> np.ndarray:
     """Return the tightest pixel box round the non-zero values of each mask in [height, width, N].
 
@@ -65,7 +63,7 @@ def extract_bboxes(mask: ArrayLike) -> np.ndarray:
 
 
 def _floating(values: ArrayLike) -> np.ndarray:
-    """Integer coordinates would wrap round when unsigned, and their areas would overflow when narrow."""
+    """Convert to floats, since unsigned coordinates would wrap round, and narrow integers' areas would overflow."""
     array = np.asarray(values)
     return array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
 
@@ -178,7 +176,7 @@ def _corners_and_extent(boxes: ArrayLike, shape: ArrayLike) -> tuple[np.ndarray,
 def norm_boxes(boxes: ArrayLike, shape: ArrayLike, *, continuous: bool = False) -> np.ndarray:
     """Turn pixel boxes [..., 4] in an image of `shape` (height, width) into normalised float32 ones.
 
-    0 is the first pixel and 1 the last or, with `continuous`, they are the image's edges.
+    0 is the first pixel and 1 is the last. With `continuous`, 0 and 1 are the image's edges instead.
     """
     corners, extent = _corners_and_extent(boxes, shape)
     return (corners / (extent + 1) if continuous else (corners - _FAR_CORNER) / np.maximum(extent, 1)).astype(

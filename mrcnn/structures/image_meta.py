@@ -36,7 +36,7 @@ def compose_image_meta(
         original_image_shape: (height, width, channels) as loaded.
         image_shape: (height, width, channels) after resizing and padding.
         window: (y1, x1, y2, x2), in pixels, of the part of the resized image that is not padding.
-        scale: resized size over original size.
+        scale: resized size / original size.
         active_class_ids: [classes], 1 for each class that the image's source labels and 0 for the others.
     """
     for name, value, size, meaning in (

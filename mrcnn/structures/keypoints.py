@@ -1,6 +1,6 @@
 """Keypoints [N, K, (x, y, visibility)] in pixels, as COCO has them.
 
-A whole number is a pixel's centre. Visibility is 0 for unlabelled, 1 for hidden and 2 for visible.
+Whole coordinates are the centres of pixels. Visibility is 0 for unlabelled, 1 for hidden and 2 for visible.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def within(points: np.ndarray, size: Sequence[int], margin: float = 0.5) -> np.n
 
 
 def keep_inside(points: np.ndarray, size: Sequence[int], margin: float = 0.5) -> np.ndarray:
-    """Return float32 points in which those outside an image of `size` (height, width) are unlabelled zeros."""
+    """Return `points` as float32, with those outside an image of `size` (height, width) set to (0, 0, 0)."""
     kept = np.where(((points[..., 2] > 0) & within(points, size, margin))[..., None], points, 0).astype(np.float32)
     kept[..., :2] = kept[..., :2].clip(-0.49, np.array(size[1::-1]) - 0.51)
     return kept

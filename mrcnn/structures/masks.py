@@ -1,7 +1,7 @@
 """Instance masks: overlap, resizing, and moving between a box and the whole image.
 
-Stacks are indexed [height, width, N]. Those returned here store each instance in one piece, so `masks[:, :, i]` is
-contiguous, and the work done on an instance is confined to its box.
+Stacks of masks are indexed [height, width, N]. In the stacks returned here, each `masks[:, :, i]` is contiguous in
+memory. The work on an instance is confined to its box.
 """
 
 import math
@@ -20,7 +20,8 @@ Shape = Sequence[int] | np.ndarray
 # A sample halfway between a set and an unset pixel counts as unset, whichever way float32 rounded it.
 _OVER_HALF = 0.5 + 1e-6
 _SPARSE_BYTES = 2**26
-# Detections of two classes are one object if their masks have this IoU or, without masks, their boxes the second.
+# Detections of different classes are the same object if their masks have an IoU of SAME_MASK_IOU or more. Without
+# masks, their boxes must have SAME_BOX_IOU.
 SAME_MASK_IOU, SAME_BOX_IOU = 2 / 3, 0.8
 
 
@@ -29,7 +30,7 @@ def blank_stack(shape: Shape, count: int, dtype: Any = bool) -> np.ndarray:
     planes = count, int(shape[0]), int(shape[1])
     if (size := math.prod(planes) * np.dtype(dtype).itemsize) < _SPARSE_BYTES:
         return np.zeros(planes, dtype).transpose(1, 2, 0)
-    # NumPy would ask for huge pages, of which one written pixel costs 2 MB.
+    # NumPy would ask for huge pages, and then writing a single pixel would cost 2 MB.
     return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(planes).transpose(1, 2, 0)
 
 
@@ -101,7 +102,10 @@ def resize_mask(
 def resizing_sources(
     shape: Shape, scale: float, padding: Sequence[Sequence[int]], crop: Sequence[int] | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the row and the column that each of `resize_mask`'s comes from, rising. Those of padding lie outside."""
+    """Return the source row of each of `resize_mask`'s output rows, and the same for its columns.
+
+    Both arrays are ascending. The sources of the padding lie outside the mask.
+    """
     rows, columns = _nearest_sources(shape[0], scale), _nearest_sources(shape[1], scale)
     if crop is not None:
         return rows[crop[0] : crop[0] + crop[2]], columns[crop[1] : crop[1] + crop[3]]
@@ -190,7 +194,7 @@ def unmold_mask(mask: ArrayLike, bbox: ArrayLike, image_shape: Shape) -> np.ndar
 
 
 def unmold_masks(masks: ArrayLike, boxes: ArrayLike, image_shape: Shape) -> np.ndarray:
-    """`unmold_mask` for probabilities [N, h, w] and pixel boxes [N, 4], with no stacking: bool [height, width, N]."""
+    """Apply `unmold_mask` to probabilities [N, h, w] and pixel boxes [N, 4]. Returns bool [height, width, N]."""
     probabilities, corners = np.asarray(masks), _pixel_boxes(boxes, "boxes")
     if probabilities.ndim != 3:
         raise ValueError(

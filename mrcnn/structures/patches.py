@@ -1,6 +1,6 @@
-"""Masks kept only inside their boxes, so that work and memory follow the objects' sizes and not the image's.
+"""Masks that are stored only inside their boxes, and their conversion to the forms that `detect` returns.
 
-The forms in which `detect` returns masks.
+Work and memory then grow with the objects' sizes, and not with the image's.
 """
 
 from __future__ import annotations
@@ -16,9 +16,12 @@ from pycocotools import mask as rle
 from mrcnn.structures.boxes import as_boxes
 from mrcnn.structures.masks import Shape, blank_stack, cut_out, minimize_patch
 
-# (top, left, bool [h, w])
+# A Placed is one mask and its position in the image: (top, left, bool [h, w]).
 Placed = tuple[int, int, np.ndarray]
 NOTHING: Placed = (0, 0, np.zeros((0, 0), bool))
+# The form "patches" is internal. Unlike "crop", it keeps the margin by which torchvision's masks extend past their
+# boxes.
+MASK_FORMS = ("full", "rle", "crop", "patches", None)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,10 @@ class Patches:
 
     @classmethod
     def from_boxes(cls, size: Shape, boxes: ArrayLike) -> Patches:
-        """Rectangles from pixel boxes [N, 4], cut to the image. One that has any area there covers a pixel."""
+        """Make rectangular masks from pixel boxes [N, 4], clipped to the image.
+
+        A box with any area inside the image covers at least one pixel.
+        """
         corners = as_boxes(boxes, "boxes").clip(0, np.tile(size[:2], 2))
         if not np.isfinite(corners).all():
             raise ValueError("boxes: expected finite numbers, received NaN. Leave that object out.")
@@ -46,7 +52,7 @@ class Patches:
 
     @classmethod
     def trimmed(cls, size: tuple[int, int], placed: Iterable[Placed]) -> Patches:
-        """From pieces that lie within the image, and may have blank margins."""
+        """Make Patches from pieces that lie within the image, and trim their blank margins."""
         boxes, pieces = [], []
         for top, left, piece in placed:
             rows, columns = np.flatnonzero(piece.any(1)), np.flatnonzero(piece.any(0))
@@ -64,7 +70,7 @@ class Patches:
     def take(self, rows: np.ndarray, columns: np.ndarray) -> Patches:
         """Resample: the result's pixel (y, x) is the one at (rows[y], columns[x]), and blank if that lies outside.
 
-        Within the image, each of the two must rise or fall throughout. That covers scaling, cropping and mirroring.
+        Within the image, `rows` and `columns` must each be monotonic. That covers scaling, cropping and mirroring.
         """
 
         def resample(top: int, left: int, piece: np.ndarray) -> Placed:
@@ -94,23 +100,19 @@ class Patches:
         return minis
 
 
-# "patches" is for our own use. Unlike a crop, it keeps the border by which torchvision's masks pass their boxes.
-MASK_FORMS = ("full", "rle", "crop", "patches", None)
-
-
 def check_form(form: Any) -> None:
     if not (form is None or (isinstance(form, str) and form in MASK_FORMS)):
         raise ValueError(f'masks: expected "full", "rle", "crop" or None, received {form!r}.')
 
 
 def run_lengths(size: tuple[int, ...], top: int, left: int, piece: np.ndarray) -> dict[str, Any]:
-    """COCO's compressed RLE, ready for JSON, of an image of `size` that is blank outside the bool `piece`."""
+    """Return COCO's compressed RLE, ready for JSON, of an image of `size` that is blank outside the bool `piece`."""
     height, width = map(int, size)
     if height * width >= 2**32:
         raise ValueError(f'RLE cannot count the pixels of a {width} x {height} image. Ask for masks="crop".')
     by_column = np.pad(piece.T, [(0, 0), (1, 1)])
     columns, rows = np.nonzero(by_column[:, 1:] != by_column[:, :-1])
-    # A run that ends at the foot of a column and resumes at the head of the next is one run.
+    # A run that ends at the bottom of a column and continues at the top of the next is a single run.
     switches, repeats = np.unique((columns + left) * height + rows + top, return_counts=True)
     counts = np.diff(switches[(repeats == 1) & (switches < height * width)], prepend=0, append=height * width)
     code = rle.frPyObjects({"size": [height, width], "counts": counts.tolist()}, height, width)
@@ -118,7 +120,7 @@ def run_lengths(size: tuple[int, ...], top: int, left: int, piece: np.ndarray) -
 
 
 def within(box: Iterable[int], top: int, left: int, piece: np.ndarray) -> np.ndarray:
-    """The bool mask, of the pixel `box`'s size, that `piece` leaves there."""
+    """Return the part of the mask `piece`, placed at (top, left), that lies in the pixel `box`, at the box's size."""
     y1, x1, y2, x2 = box
     crop = np.zeros((y2 - y1, x2 - x1), bool)
     shared = piece[max(y1 - top, 0) : max(y2 - top, 0), max(x1 - left, 0) : max(x2 - left, 0)]
@@ -127,7 +129,10 @@ def within(box: Iterable[int], top: int, left: int, piece: np.ndarray) -> np.nda
 
 
 def in_form(form: str | None, size: tuple[int, int], boxes: np.ndarray, placed: Iterable[Placed]) -> Any:
-    """The masks of the pixel `boxes` [N, 4]. `placed` is read one at a time, and without a form not at all."""
+    """Return the masks of the pixel `boxes` [N, 4] in one of MASK_FORMS.
+
+    `placed` is read one mask at a time, and is not read at all if `form` is None.
+    """
     if form == "rle":
         return [run_lengths(size, *each) for each in placed]
     if form == "crop":

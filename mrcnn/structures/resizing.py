@@ -1,8 +1,7 @@
 """Resizing, padding and cropping of images.
 
-Resampling that gives the values of scikit-image 0.16, which matterport's weights were trained with.
-
-Samples sit at pixel centres, the world outside the image is zero, and the result is clipped to the input's range.
+Resampling gives the same values as scikit-image 0.16, which matterport's weights were trained with. Samples sit at
+pixel centres, pixels outside the image are zero, and the result is clipped to the input's range.
 """
 
 import random
@@ -15,6 +14,12 @@ from numpy.typing import ArrayLike
 
 # OpenCV limits the number of channels, and its fast kernels stop at four.
 _CHANNELS_PER_CALL = 4
+Rectangle = tuple[int, int, int, int]
+Padding = list[tuple[int, int]]
+# This is added before truncating, or rounding error would speckle a flat area of 200 with 199.
+NUDGE = 1e-3
+_MODES = ("none", "square", "fit", "pad64", "crop")
+_EDGE_MODES = ("constant", "edge", "symmetric", "reflect", "wrap")
 
 
 def bilinear(image: np.ndarray, height: int, width: int, dtype: Any = np.float32, clip: bool = True) -> np.ndarray:
@@ -38,7 +43,7 @@ def _fade_ends(result: np.ndarray, source_length: int) -> None:
     if length <= source_length:
         return
     step = source_length / length
-    # Only samples outside the outermost pixel centres are affected: each keeps the share that the edge pixel has.
+    # Only samples beyond the outermost pixel centres change. Each is multiplied by the edge pixel's bilinear weight.
     count = int(np.ceil(0.5 / step - 0.5))
     shares = ((np.arange(count) + 0.5) * step + 0.5).reshape(-1, *[1] * (result.ndim - 1))
     result[:count] *= shares
@@ -63,7 +68,7 @@ def with_scikit_image(
     sigma: Any,
 ) -> np.ndarray:
     """Resample the float array `image` to `shape`, of the same rank, with any of scikit-image's options."""
-    # Imported here: it is slow to load, and neither training nor detection comes this way.
+    # scikit-image is imported here because it is slow to load, and neither training nor detection calls this.
     from skimage import filters, transform
 
     steps = np.divide(image.shape, shape)
@@ -82,15 +87,6 @@ def with_scikit_image(
     if clip and order:
         clip_to_range(result, image)
     return result
-
-
-Rectangle = tuple[int, int, int, int]
-Padding = list[tuple[int, int]]
-
-# Added before truncating, or rounding error would speckle a flat area of 200 with 199.
-NUDGE = 1e-3
-_MODES = ("none", "square", "fit", "pad64", "crop")
-_EDGE_MODES = ("constant", "edge", "symmetric", "reflect", "wrap")
 
 
 def resize(
@@ -231,7 +227,8 @@ def _scale_pixels(image: np.ndarray, height: int, width: int) -> np.ndarray:
     if image.shape[:2] == (height, width):
         return image
     narrow = image.dtype.itemsize == 1 or image.dtype in (np.float16, np.float32)
-    # Only enlarging blends with the zeros outside, and so leaves the range by more than the cast takes away.
+    # A uint8 image needs clipping only when it is enlarged, which blends its edge with the zeros outside. Other errors
+    # are too small to survive the cast.
     clip = image.dtype != np.uint8 or height > image.shape[0] or width > image.shape[1]
     scaled = bilinear(image, height, width, np.float32 if narrow else np.float64, clip)
     if image.dtype.kind in "iu":

@@ -11,15 +11,17 @@ import numpy as np
 from mrcnn.structures.boxes import compute_overlaps
 from mrcnn.structures.patches import Patches, Placed, in_form, within
 
-# The IoU, where two tiles overlap, from which their detections are one object.
+# Detections from two tiles are the same object if they have this IoU or more within the tiles' overlap. The second
+# value applies if their classes differ.
 _SAME_OBJECT, _SAME_OBJECT_OTHER_CLASS = 0.4, 0.7
-# A box this near to a seam, as a share of the tile's side, may go on beyond it.
+# A seam is a tile's edge inside the image. An object whose box is this near to one, as a share of the tile's side, may
+# continue beyond it.
 _MARGIN = 0.02
 _ON_THE_SEAM = 2  # pixels
 
 
 def tile_boxes(size: Sequence[int], side: Any, overlap: Any = None) -> np.ndarray:
-    """int [T, 4]: the fewest evenly spread squares that cover an image of `size` and share `overlap` or more."""
+    """Return int [T, 4]: the fewest evenly spaced tiles that cover `size` and overlap by `overlap` pixels or more."""
     if not isinstance(side, int | np.integer) or side < 32:
         raise ValueError(f"tile: expected a side of 32 pixels or more, received {side!r}. Try IMAGE_MAX_DIM.")
     overlap = side // 4 if overlap is None else overlap
@@ -61,7 +63,7 @@ def _hull(boxes: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _agreement(first: _TileDetection, second: _TileDetection, tiles: np.ndarray) -> float:
-    """The IoU of their masks, within what both tiles show."""
+    """Return the IoU of two detections' masks, within the area that both their tiles show."""
     limits = np.array([tiles[first.tile], tiles[second.tile], _hull([first.box, second.box])])
     shared = np.hstack([limits.max(0)[:2], limits.min(0)[2:]])
     one, other = first.seen_in(shared), second.seen_in(shared)
@@ -69,7 +71,7 @@ def _agreement(first: _TileDetection, second: _TileDetection, tiles: np.ndarray)
 
 
 def _objects(detections: Sequence[_TileDetection], tiles: np.ndarray, other_class: float) -> list[list[_TileDetection]]:
-    """Group the detections, the closest matches first. What one tile tells apart stays apart."""
+    """Group the detections by object, the closest matches first. Two detections of one tile are never grouped."""
     boxes, links = np.reshape([each.box for each in detections], (-1, 4)), []
     starts = np.searchsorted([each.tile for each in detections], range(len(tiles) + 1))
     for tile, box in enumerate(tiles):
@@ -90,18 +92,18 @@ def _objects(detections: Sequence[_TileDetection], tiles: np.ndarray, other_clas
 
 
 def _clearance(box: np.ndarray, tiles: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """[T]: the pixels from `box` to each tile's nearest seam, negative if it reaches beyond."""
+    """Return the distance [T] from `box` to each tile's nearest seam, which is negative if the box crosses it."""
     gaps = np.hstack([box[:2] - tiles[:, :2], tiles[:, 2:] - box[2:]])
     return np.where(tiles == (0, 0, *size), max(size), gaps).min(1)
 
 
 def _resolve(group: Sequence[_TileDetection], tiles: np.ndarray, size: tuple[int, int]) -> _TileDetection | None:
-    """The best view of an object or, if no tile shows all of it, its parts together."""
+    """Return the best detection of an object or, if no tile shows the whole object, the union of its parts."""
     box, margin = _hull([each.box for each in group]), _MARGIN * np.max(tiles[0, 2:])
     room = _clearance(box, tiles, size)
     if whole := [each for each in group if room[each.tile] > margin]:
         return max(whole, key=lambda each: each.facts["scores"])
-    # A fragment on a seam, where a tile with a better view saw no such object.
+    # A fragment on a seam is dropped if a tile with a better view of that place found no such object.
     if room.max() > 2 * margin and all(room[each.tile] <= _ON_THE_SEAM for each in group):
         return None
     facts = max(group, key=lambda each: each.facts["scores"]).facts
@@ -110,7 +112,7 @@ def _resolve(group: Sequence[_TileDetection], tiles: np.ndarray, size: tuple[int
         views = {key: np.array([each.facts[key] for each in group]) for key in keys}
         surest = views.get("keypoint_visibility", views["keypoint_scores"]).argmax(0)
         facts = facts | {key: values[surest, range(len(surest))] for key, values in views.items()}
-    # A mask can pass its box.
+    # A mask can extend past its box.
     extent = _hull(
         [box, *(np.hstack([x.mask[:2], np.add(x.mask[:2], x.mask[2].shape)]) for x in group if x.mask[2].size)]
     )
@@ -125,10 +127,10 @@ def merge_tiles(
     form: str | None,
     other_class: float | None = None,
 ) -> dict[str, Any]:
-    """One result of `detect` from those for each of `tiles`, whose masks are Patches or None.
+    """Merge the results of `detect` for each of `tiles` into one result. Their masks are Patches or None.
 
-    Their boxes and masks are in the tiles' pixels, and any points in the whole image's already. `other_class`
-    replaces the IoU from which detections of two classes are one object.
+    The results' boxes and masks are in their tiles' pixels, but keypoints are already in the whole image's.
+    `other_class` overrides the IoU at which detections of different classes are the same object.
     """
     detections = [each for tile, found in enumerate(results) for each in _in_whole_image(tile, tiles[tile, :2], found)]
     groups = _objects(detections, tiles, other_class or _SAME_OBJECT_OTHER_CLASS)
