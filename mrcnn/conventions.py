@@ -68,7 +68,7 @@ class Conventions:
         return {name: value for name, value in dataclasses.asdict(self).items() if value or name not in FORMAT_2_FIELDS}
 
     def __repr__(self) -> str:
-        """Show the fields of `to_stored`, so that the text stays the same as in runs of format 1."""
+        """Show the fields of `to_stored`, so that conventions which format 1 can hold keep the text they had there."""
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.to_stored().items())})"
 
     def __str__(self) -> str:

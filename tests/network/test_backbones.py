@@ -59,7 +59,7 @@ def test_keras_own_file_gives_keras_own_features(name, tmp_path):
     for weight in original.weights:
         if len(weight.shape) == 1:
             weight.assign(rng.uniform(0.5, 1, weight.shape).astype(np.float32))
-    # The layout of the published files, which Keras 3 still reads and no longer offers to write.
+    # This is the layout of the published files, which Keras 3 still reads and no longer offers to write.
     write_as_keras_2(original, tmp_path / "notop.h5")
     model = build(name)
     report = model.load_weights(tmp_path / "notop.h5")
@@ -87,7 +87,7 @@ def write_as_keras_2(model, path):
 
 
 def valid_padding(image, strides=(2, 2, 2, 2, 2), **_):
-    """Box blurs, which keep a spot where it is."""
+    """Make a backbone of box blurs, which do not move a bright spot."""
     x, stages = image, []
     for stage, stride in enumerate(strides, 1):
         even = keras.initializers.Constant(1 / 27)

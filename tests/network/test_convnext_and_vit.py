@@ -29,7 +29,7 @@ def narrow_config(name, **settings):
 
 @pytest.mark.parametrize("outputs", [1, 4, 37, 50])
 def test_positions_are_resized_as_opencv_resizes(outputs):
-    """OpenCV's cubic kernel is PyTorch's."""
+    """OpenCV is the reference, since its cubic kernel is the same as PyTorch's."""
     want = cv2.resize(np.eye(37, dtype=np.float32), (37, outputs), interpolation=cv2.INTER_CUBIC)
     np.testing.assert_allclose(bicubic_matrix(tf.constant(outputs), 37), want, atol=1e-5)
 
@@ -59,11 +59,11 @@ def test_it_trains_on_two_replicas_in_mixed_precision(name, frozen, tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("name", NARROW)
 def test_its_pyramid_converts_to_onnx_for_any_size(name, tmp_path):
-    """The pyramid alone, since converting the rest takes most of a minute, and tests/export does that."""
+    """Only the pyramid is converted. The rest takes most of a minute, and the export tests cover it."""
     import onnxruntime
 
     model, rng = MaskRCNN("inference", narrow_config(name), None), np.random.default_rng(0)
-    # As they start, the blocks and the positions would hardly show in the result.
+    # With their initial weights, the blocks and the positions would hardly show in the result.
     for variable in flat_variables(model.inner_model).values():
         variable.assign(rng.normal(0, 0.3, variable.shape).astype(np.float32))
     pyramid, spec = model.network.pyramid.model, tf.TensorSpec([1, None, None, 3], name="image")

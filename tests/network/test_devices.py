@@ -35,7 +35,7 @@ print("sums", *map(float, tf.function(lambda: replicas.run(sum_over_replicas, [t
 
 
 def test_only_the_gpus_in_use_are_claimed_and_their_memory_grows(monkeypatch):
-    """Against a stand-in for TensorFlow's device list, since the tests run without GPUs."""
+    """These tests use a stand-in for TensorFlow's device list, since the tests run without GPUs."""
     gpus = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(4)]
     visible, growing = list(gpus), []
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda: gpus)

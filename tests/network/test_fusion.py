@@ -1,4 +1,4 @@
-"""The quicker forms of convolution, against TensorFlow's own and against the Keras graph, which takes none."""
+"""The quicker forms of convolution, against TensorFlow's own and against the unfused Keras graph."""
 
 import contextlib
 from functools import partial
@@ -40,7 +40,7 @@ def test_winograd_gives_the_convolution_and_its_gradients(shape, touched):
         assert_close(got, want, 1e-5)
 
 
-# One band; many of one map, with rows to spare; groups of ROIs and a rest; one row that is wider than a band.
+# The cases: one band; many bands of a map; groups of ROIs with a remainder; a row that is wider than a band.
 @pytest.mark.parametrize("shape", [(1, 1, 2), (2, 5, 7), (2, 150, 131), (70, 14, 14), (1, 9, 2100)])
 def test_bands_give_the_convolution(shape):
     rng = np.random.default_rng(0)
@@ -81,7 +81,7 @@ def test_the_pyramid_and_its_gradients_are_the_same_with_fused_layers(backbone, 
     backbone = backbone if isinstance(backbone, str) else partial(backbone, architecture="resnet50")
     config = tiny_config(BACKBONE=backbone, TOP_DOWN_PYRAMID_SIZE=128, TRAIN_BN=train_bn)
     network, rng = MaskRCNN("training", config, None).network, np.random.default_rng(0)
-    # Whether a map is large enough for Winograd goes by the usual image size.
+    # Whether a map is large enough for Winograd depends on the configured image size.
     pyramid, network.config.IMAGE_SHAPE = network.pyramid.model, [1024, 1024, 3]
     for key, variable in flat_variables(pyramid).items():
         if len(variable.shape) == 1:

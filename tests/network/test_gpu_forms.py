@@ -69,7 +69,7 @@ def test_both_targets_give_the_same_rois_losses_and_gradients(settings, empty, m
     np.testing.assert_allclose(losses, want_losses, rtol=1e-5)
     np.testing.assert_array_equal(sample[1:], want_sample[1:])
     np.testing.assert_allclose(sample.rois, want_sample.rois, atol=1e-6)
-    # A bias before live batch norm has no gradient but rounding.
+    # A bias before live batch norm has no gradient apart from rounding error.
     floor = 1e-6 * tf.linalg.global_norm(list(want.values()))
     for key in variables:
         a, b = tf.convert_to_tensor(got[key]), tf.convert_to_tensor(want[key])

@@ -36,7 +36,7 @@ def test_tiles_cover_the_image_and_overlap(size):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_objects_of_any_size_come_out_whole_and_once(seed):
-    """They touch each other, and some span many tiles."""
+    """The objects touch each other, and some span many tiles."""
     rng, labels = np.random.default_rng(seed), np.zeros((230, 310), np.uint8)
     for number in range(1, 40):
         radius, disc = int(rng.integers(70, 90) if number == 1 else rng.integers(3, 25)), np.zeros_like(labels)
