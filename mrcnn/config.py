@@ -183,7 +183,8 @@ class Config:
 
     NECK: Any = _parts(
         "fpn", "The part that makes the pyramid from the backbone's stages", kind=Part, scope=LAYERS, added=True)
-    RPN_HEAD: Any = _parts("rpn", "The part that scores and refines the anchors", kind=Part, scope=LAYERS, added=True)
+    RPN_HEAD: Any = _parts(
+        "rpn", "The part that scores and refines the anchors", kind=Part, scope=LAYERS, added=True)
     BOX_STAGE: Any = _parts(
         "box", "The part that classifies and refines the proposals", kind=Part, scope=LAYERS, added=True)
     MASK_HEAD: Any = _parts(
