@@ -1,4 +1,4 @@
-"""Animated GIF, PNG, WebP and AVIF files, which are read as videos. Pillow decodes them, as FFmpeg lacks WebP's."""
+"""Animated GIF, PNG, WebP and AVIF files, which are read as videos. Pillow decodes them, so PyAV is not needed."""
 
 import contextlib
 import itertools
@@ -12,12 +12,12 @@ from PIL import Image, ImageOps
 from mrcnn.io.image_files import explaining
 
 _FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
-_USUAL_SECONDS = 0.1  # browsers show a frame that states no duration for this long
+_USUAL_SECONDS = 0.1  # Browsers show a frame that states no duration for this long.
 
 
 def is_animation(path: str | os.PathLike[str]) -> bool:
-    """Reads only the header. A file that cannot be opened is no animation, and reading it as an image says why."""
-    if not os.path.isfile(path):  # opening a pipe would wait for ever
+    """Read only the header. A file that cannot be opened gives False, and `read_image` then reports the cause."""
+    if not os.path.isfile(path):  # Opening a pipe would wait for ever.
         return False
     Image.init()
     with contextlib.suppress(Exception), Image.open(path, formats=[x for x in _FORMATS if x in Image.OPEN]) as picture:
@@ -26,21 +26,21 @@ def is_animation(path: str | os.PathLike[str]) -> bool:
 
 
 class AnimationReader:
-    """Has the attributes and methods of a VideoReader. `rate` follows from the first frame's duration."""
+    """Reads an animation as VideoReader reads a video. `rate` is 1 / (the first frame's duration)."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.frames_read, self._fault = path, 0, ""
         self.count: int | None = None
         with explaining(str(path)), Image.open(path) as picture:
-            # An APNG may begin with a picture for viewers that cannot animate, which is none of its frames.
+            # An APNG may begin with a still picture for viewers that cannot animate. That picture is not a frame.
             self._first = int(bool(picture.info.get("default_image")))
             picture.seek(self._first)
             self.rate = 1 / _seconds_shown(picture)
-            with contextlib.suppress(Exception):  # a GIF is counted by going through it, and may be cut off
+            with contextlib.suppress(Exception):  # Counting a GIF's frames fails if the file is cut off.
                 self.count = getattr(picture, "n_frames", 1) - self._first
 
     def timed_frames(self) -> Iterator[tuple[int, float, np.ndarray]]:
-        """(number from 0, the seconds after the first frame at which it is shown, pixels [H, W, 3])."""
+        """Yield each frame's (number from 0, seconds since the first frame, pixels [H, W, 3])."""
         self.frames_read, self._fault, time = 0, "", 0.0
         with Image.open(self.path) as picture:
             for number in itertools.count():
@@ -49,7 +49,7 @@ class AnimationReader:
                     seconds, pixels = _seconds_shown(picture), _pixels(picture)
                 except EOFError:
                     return
-                except Exception as error:  # decoders report damage with a dozen exception types
+                except Exception as error:  # Decoders report damage with a dozen exception types.
                     self._fault = f" ({error})"
                     return
                 self.frames_read += 1
@@ -57,14 +57,14 @@ class AnimationReader:
                 time += seconds
 
     def shortfall(self) -> str | None:
-        """Once it has been read: what is wrong, if frames are missing."""
+        """After reading, return a message if frames are missing, and otherwise None."""
         if not self._fault and self.frames_read >= (self.count or 1):
             return None
         return f"Only {self.frames_read} frame(s) of {self.path} could be read. It is damaged or cut off{self._fault}."
 
 
 def _seconds_shown(picture: Image.Image) -> float:
-    picture.load()  # WebP and AVIF tell a frame's duration only then
+    picture.load()  # WebP and AVIF give a frame's duration only once the frame is loaded.
     return float(picture.info.get("duration") or 0) / 1000 or _USUAL_SECONDS
 
 
@@ -72,6 +72,6 @@ def _pixels(picture: Image.Image) -> np.ndarray:
     upright = ImageOps.exif_transpose(picture) or picture
     if upright.mode.startswith("I"):
         return np.asarray(upright, np.uint16)[..., None].repeat(3, 2)
-    # Transparent parts are white, as on a page.
+    # Transparent parts are white, as on a web page.
     shown = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
     return np.array(shown.convert("RGB"))

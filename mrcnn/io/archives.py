@@ -22,8 +22,8 @@ from mrcnn.io.files import atomic_folder
 from mrcnn.io.text import decode
 
 _SUFFIX = re.compile(r"\.(zip|tar|tgz|tar\.gz)$", re.IGNORECASE)
-_NAMES_ARE_UTF8 = 0x800  # a flag of a zip's entry
-# RuntimeError is zipfile's for a password, and for a compression that it lacks.
+_NAMES_ARE_UTF8 = 0x800  # This is a bit in the flags of a zip's entry.
+# zipfile raises a RuntimeError for a password, and for a compression method that it lacks.
 DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
 
 
@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
     name: str
     size: int
-    version: float  # changes with the content
+    version: float  # This is a checksum or a time, and changes with the content.
     open: Callable[[], IO[bytes] | None]
 
 
@@ -41,7 +41,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpacked(archive: Path) -> Path:
-    """A folder with the archive's files, and its name. It is kept, so that a resumed run finds the same paths."""
+    """Return a folder that holds the archive's files. The folder is kept, so a resumed run finds the same paths."""
     with members_of(archive) as members:
         contents = hashlib.sha256(repr([member[:3] for member in members]).encode()).hexdigest()[:24]
         home = platformdirs.user_cache_path("mask-rcnn") / "unpacked" / contents
@@ -66,7 +66,7 @@ def _write(member: Member, file: Path) -> None:
 
 @contextlib.contextmanager
 def members_of(archive: Path) -> Iterator[list[Member]]:
-    """The archive's files, within the limits. Damage that shows while they are read is a ValueError too."""
+    """Yield the archive's files. Exceeding a limit raises a ValueError, as does damage found while they are read."""
     try:
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive) as zipped:

@@ -23,9 +23,9 @@ _SPELLINGS = {"micron": "um", "micrometer": "um", "micrometre": "um", "inch": "i
 _SPELLINGS |= dict.fromkeys(("\u00e5", r"\u00c5"), "angstrom")
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "msec": 1e-3, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60}
 _SECONDS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
-# The values of the tag ResolutionUnit, but for inches: dots per inch say how large to print a picture.
+# These are values of the tag ResolutionUnit. Inches are left out, since dots per inch only give a size for printing.
 _TIFF_UNITS = {3: "cm", 4: "mm", 5: "um"}
-# So do dots per centimetre, unless they are finer than those of any scanner (12,800 dpi), as a microscope's are.
+# Dots per centimetre count as a calibration only if they are finer than any scanner's (12,800 dpi).
 _FINEST_SCAN_UM = 1.95
 # ImageJ takes a photo's or a scan's dots per inch for a calibration, and saves them as one.
 _NOMINAL_DPI: tuple[int, ...] = (72, 75, 96, 100, 120, 144, 150, 180, 192, 200, 240, 300, 350, 360, 400, 600, 720, 800)
@@ -43,13 +43,13 @@ class PixelSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Calibration:
-    """One file's. Pages are those of `read_image`.
+    """The calibration of one file. Pages are numbered as `read_image` numbers them.
 
     Attributes:
-        pixel_sizes: in micrometres, for each series of the file, or None where it gives none.
+        pixel_sizes: the size in micrometres for each series of the file, or None where the file gives none.
         times: the seconds at which each page was taken, where that is known.
-        grey: whether it has one channel, which `read_image` repeats three times.
-        under_lut: the file, if it is ImageJ's and `read_image` gives its lookup table's colours and not its values.
+        grey: whether the file has one channel, which `read_image` repeats three times.
+        under_lut: the file's path, if ImageJ's lookup table makes `read_image` give colours in place of its values.
     """
 
     pixel_sizes: tuple[PixelSize | None, ...] = (None,)
@@ -59,7 +59,7 @@ class Calibration:
     under_lut: str | os.PathLike[str] | None = None
 
     def own_channels(self, pixels: np.ndarray) -> np.ndarray:
-        """What `read_image` gave, as [H, W, C] with the channels and the values that the file has."""
+        """Turn the result of `read_image` back into the channels and the values [H, W, C] that the file has."""
         if self.under_lut:
             with opened(self.under_lut) as file, open_tiff(file) as tiff:
                 return np.atleast_3d(tiff.series[0].keyframe.asarray())
@@ -77,7 +77,7 @@ def _unit(text: object) -> str:
 
 
 def as_pixel_size(given: "str | float | tuple[float, float] | PixelSize") -> PixelSize:
-    """From a number or (width, height) in micrometres, or from text such as "0.65", "2 mm" or "0.2x0.25um"."""
+    """Parse a number or (width, height) in micrometres, or text such as "0.65", "2 mm" or "0.2x0.25um"."""
     size = None
     if isinstance(given, str):
         if match := re.fullmatch(rf"{_NUMBER}(?:\s*x\s*{_NUMBER})?\s*(\D*)", given.strip()):
@@ -95,12 +95,12 @@ def as_pixel_size(given: "str | float | tuple[float, float] | PixelSize") -> Pix
 
 
 def read_calibration(path: str | os.PathLike[str], stack: str | None = None) -> Calibration:
-    """Reads only the header. Sizes and times come from OME-TIFF, ImageJ's TIFF, or a microscope's resolution."""
+    """Read sizes and times from the header of an OME-TIFF or an ImageJ TIFF, or from a microscope's resolution."""
     with opened(path) as file:
         if file.read(4) not in TIFF_SIGNATURES:
             try:
                 mode = Image.open(file).mode
-            except Image.UnidentifiedImageError:  # one that only OpenCV reads
+            except Image.UnidentifiedImageError:  # Only OpenCV may be able to read the file.
                 return Calibration()
             return Calibration(grey=mode != "P" and Image.getmodebase(mode) == "L")
         return _calibration_of_tiff(file, stack)
@@ -151,7 +151,7 @@ def _resolution(tiff: "tifffile.TiffFile") -> PixelSize | None:
     sides = []
     for name, own_unit in (("XResolution", unit), ("YResolution", imagej.get("yunit", unit))):
         pixels, length = tags.valueof(name, (0, 0))[:2]
-        if not pixels or (pixels == length and "unit" not in imagej):  # 1 stands for no resolution
+        if not pixels or (pixels == length and "unit" not in imagej):  # A resolution of 1 means that none is known.
             return None
         sides.append(_scaled(length / pixels, own_unit, _MICROMETRES))
     size = _size(*sides)
@@ -170,7 +170,7 @@ def _times(tiff: "tifffile.TiffFile", layout: Stack, described: list[ElementTree
     step = _scaled(imagej.get("finterval"), imagej.get("tunit", "s"), _SECONDS)
     for pixels in described:
         step = _scaled(pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"), _SECONDS)
-        for plane in reversed(pixels.findall("{*}Plane")):  # the first of a time point's planes counts
+        for plane in reversed(pixels.findall("{*}Plane")):  # A time point has the time of its first plane.
             stamps[plane.get("TheT")] = _scaled(plane.get("DeltaT"), plane.get("DeltaTUnit", "s"), _SECONDS)
     points = np.unravel_index(np.arange(layout.images), [side for _, side in layout.planes])[axes.index("T")]
     times = (stamps.get(str(point)) for point in points.tolist())

@@ -22,8 +22,8 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP)
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` if the block ends without an error.
 
-    Readers see the old file or the whole new one. The scratch file keeps the suffix, for writers that
-    choose a format by it, and is hidden, so that a scan for `mask_rcnn*` never meets one.
+    Readers see the old file or the whole new one. The scratch file keeps the suffix, since some writers choose a
+    format by it. The scratch file is hidden, so a search for `mask_rcnn*` never finds it.
     """
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 def atomic_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Do for a folder what `atomic_path` does for a file.
 
-    An old folder is moved aside first, so for a moment there is none.
+    An old folder is moved aside first, so for a moment `path` does not exist.
     """
     target = Path(os.path.realpath(path))
     key = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
@@ -86,7 +86,7 @@ def file_lock(path: Path, busy: Exception, wait_seconds: float = 0) -> Iterator[
 def scratch_folder(parent: Path, key: str, busy: Exception, wait_seconds: float = 0) -> Iterator[Path]:
     """Yield an empty hidden folder in `parent`, which only one process at a time can have under this `key`.
 
-    The folder is deleted when the block ends. So are the scratch folders that killed processes have left in `parent`.
+    The folder is deleted when the block ends. Scratch folders that killed processes left in `parent` are deleted first.
     """
     for lock in list(parent.glob(f"{PARTIAL_PREFIX}*/{_LOCK}")):
         with contextlib.suppress(OSError), file_lock(lock, BlockingIOError()) as is_abandoned:
@@ -118,7 +118,7 @@ def _remove_scratch(scratch: Path) -> None:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Without this, a power cut can leave a new name pointing at data that never reached the disk."""
+    """Flush a file before it is renamed, or a power cut could leave the name on data that never reached the disk."""
     with open(path, "r+b") as file:
         os.fsync(file.fileno())
 

@@ -42,6 +42,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextmanager
 def explaining(name: str) -> Iterator[None]:
+    """Turn a decoder's error into an OSError that names the image and the fix."""
     try:
         yield
     except MemoryError:
@@ -52,7 +53,7 @@ def explaining(name: str) -> Iterator[None]:
         raise OSError(
             f"The image {name} is too large: {error} Cut it into tiles, or raise PIL.Image.MAX_IMAGE_PIXELS."
         ) from error
-    except Exception as error:  # decoders report damage with a dozen exception types
+    except Exception as error:  # Decoders report damage with a dozen exception types.
         raise OSError(
             f"Cannot read the image {name}: {str(error).rstrip('.')}. "
             "If it is damaged or cut off, copy it again; otherwise save it as PNG or JPEG."
@@ -60,7 +61,7 @@ def explaining(name: str) -> Iterator[None]:
 
 
 def once_for_each_file(parse: Callable[[BinaryIO, str | None], _Parsed]) -> Callable[[BinaryIO, str | None], _Parsed]:
-    """Remember what `parse(file, option)` returns for as long as the file is unchanged. It must not keep the file."""
+    """Cache the result of `parse(file, option)` while the file is unchanged. The result must not hold the file."""
 
     # Each version of a file has a list, which is empty until it is parsed. No lock is needed, so forking is safe.
     @functools.lru_cache(_REMEMBERED_FILES)
@@ -78,7 +79,7 @@ def once_for_each_file(parse: Callable[[BinaryIO, str | None], _Parsed]) -> Call
 
 
 def _version_of(file: BinaryIO) -> tuple[object, ...]:
-    """A file can be written again within one tick of the file system's clock, so its two ends are compared too."""
+    """Identify a file's content. Its two ends are hashed too, since it may be rewritten within one clock tick."""
     status, checksum = os.fstat(file.fileno()), 0
     for start in (0, max(status.st_size - _CHECKED_BYTES, 0)):
         file.seek(start)

@@ -1,7 +1,4 @@
-"""Read image files as upright RGB arrays, at the depth they were saved with.
-
-The images in one file: itself, or each Z or T plane of a TIFF stack.
-"""
+"""Reading image files, and the planes of TIFF stacks, as upright RGB arrays at the depth they were saved with."""
 
 import io
 import os
@@ -57,18 +54,18 @@ def read_image(
 
 
 def decode_image(data: bytes, name: str) -> np.ndarray:
-    """`read_image` for the bytes of a photo's file. `name` follows "the image" in messages."""
+    """Decode the bytes of a photo's file as `read_image` would. Messages call the photo "the image <name>"."""
     with explaining(name), io.BytesIO(data) as file:
         return _read(file, None, None, on_white=True)[0]
 
 
 def pixels_of(picture: Image.Image) -> np.ndarray:
-    """The upright RGB pixels [H, W, 3] of a PIL image, as `read_image` gives those of a photo's file."""
+    """Convert a PIL image to upright RGB pixels [H, W, 3], as `read_image` would convert its file."""
     return _as_rgb(_decode_with_pillow(ImageOps.exif_transpose(picture) or picture), on_white=True, declared=True)
 
 
 def read_planes(path: str | os.PathLike[str]) -> Iterator[np.ndarray]:
-    """Each page that `read_image` gives of a TIFF stack with `stack="images"`. Alpha is dropped."""
+    """Yield each page of a TIFF stack, as `read_image` gives it with `stack="images"`. Alpha is dropped."""
     with opened(path) as file:
         if parsed := stacks.parse_stack(file, "images"):
             for page in range(parsed.layout.images):
@@ -89,7 +86,7 @@ def _read(
     if page:
         raise StackError(f"is one picture, and has no page {page}")
     file.seek(0)
-    # tifffile calls the fourth of any four channels alpha.
+    # A TIFF's mark for alpha is not trusted, since tifffile puts it on the fourth of any four channels.
     return _as_rgb(_decode(file.read()), on_white, declared=not is_tiff), None
 
 
@@ -101,7 +98,7 @@ def read_palette_indices(path: str | os.PathLike[str]) -> np.ndarray | None:
 
 
 def _as_rgb(pixels: np.ndarray, on_white: bool, declared: bool = False) -> np.ndarray:
-    """`pixels` are grey or RGB, and may have alpha. `declared` is as for `without_alpha`."""
+    """Convert grey or RGB `pixels`, which may have alpha, to RGB. `without_alpha` explains `declared`."""
     pixels = np.atleast_3d(pixels)
     if pixels.shape[2] in (2, 4):
         pixels = without_alpha(pixels, declared=declared) if on_white else pixels[..., :-1]
@@ -153,7 +150,7 @@ def _decode(data: bytes) -> np.ndarray:
         picture.verify()
         return _upright(_decode_with_opencv(data), orientation)
     if picture.format == "JPEG" and picture.mode == "RGB":
-        # Pillow's pixels without its three copies of them. Any flaw in the file leaves it to Pillow to judge.
+        # simplejpeg gives the same pixels as Pillow, and sooner. A JPEG with any flaw is left to Pillow.
         with suppress(ValueError):
             return _upright(simplejpeg.decode_jpeg(data, strict=True), orientation)
     return _upright(_decode_with_pillow(picture), orientation)
@@ -180,7 +177,7 @@ def _decode_with_opencv(data: bytes) -> np.ndarray:
 
 def _decode_tiff(data: bytes, picture: Image.Image | None) -> np.ndarray:
     """Pillow and OpenCV turn a TIFF upright themselves; tifffile does not."""
-    # Closed, or tifffile's reference cycles would hold each file's bytes until the next collection.
+    # The buffer is closed, or tifffile's reference cycles would hold its bytes until the next garbage collection.
     with io.BytesIO(data) as file, open_tiff(file) as tiff:
         page = tiff.series[0].keyframe
         if picture is not None and np.max(page.bitspersample) <= 8:
@@ -193,12 +190,12 @@ def _decode_tiff(data: bytes, picture: Image.Image | None) -> np.ndarray:
 
 
 def _orientation(picture: Image.Image) -> int:
-    """Not `picture.getexif()`: that decodes a whole PNG, and obeys XMP, which browsers ignore."""
+    """Return the EXIF orientation. `picture.getexif()` would decode a whole PNG, and obey XMP, unlike browsers."""
     exif = Image.Exif()
     try:
         exif.load(picture.info.get("exif", b""))
         value = exif.get(stacks.ORIENTATION_TAG, 1)
-    except Exception:  # viewers show a photo with broken EXIF as it is stored
+    except Exception:  # Viewers show a photo with broken EXIF as it is stored.
         return 1
     return int(value) if value in range(1, 9) else 1
 
@@ -217,7 +214,7 @@ class Plane(NamedTuple):
     """An image that is yet to be read.
 
     Attributes:
-        page: its place among the file's planes, from 0, or None if it is the only one.
+        page: its place among the file's planes, from 0, or None if the file has only one.
         stack: "channels" or "images", if the user said what the pages are.
         guessed_channels: the number of pages, if nothing says what they are, and otherwise None.
     """
@@ -231,7 +228,7 @@ class Plane(NamedTuple):
         return read_image(self.path, page=self.page, stack=self.stack)
 
     def check_guess(self, model_channels: int) -> None:
-        """Pages of unknown meaning are read as channels only by a model that takes exactly so many. `read` warns."""
+        """Raise a ValueError if pages of unknown meaning would be read as more or fewer channels than the model's."""
         if self.guessed_channels not in (None, model_channels):
             raise ValueError(
                 f"{os.fspath(self.path)} has {self.guessed_channels} pages and does not say what they are, and the "
@@ -241,7 +238,7 @@ class Plane(NamedTuple):
 
 
 def planes_of(path: str | os.PathLike[str], stack: str | None) -> list[Plane]:
-    """Reads only the header. A file that cannot be opened gives one plane, whose `read` says why."""
+    """List a file's images from its header. An unreadable file gives one plane, whose `read` reports the cause."""
     try:
         # Opening a pipe would wait for ever.
         found = describe_stack(path, stack) if os.path.isfile(path) else None

@@ -14,7 +14,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_WARNINGS)
 
 
 class StopRequest:
-    """`number` is the signal that has arrived, or 0."""
+    """Records a stop signal. `number` is the signal that has arrived, or 0."""
 
     def __init__(self, message: str) -> None:
         self.number, self._message = 0, message
@@ -23,7 +23,7 @@ class StopRequest:
         if self.number == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.number = number
-        # Not print, whose lock the interrupted code may hold.
+        # print is avoided, since the interrupted code may hold its lock.
         os.write(2, f"\n{self._message}\n".encode())
 
 
@@ -40,7 +40,7 @@ def _would_stop(number: int) -> bool:
 
 @contextlib.contextmanager
 def deferred_stop(message: str) -> Iterator[StopRequest]:
-    """Note the signals instead of acting on them. Only the main thread can.
+    """Record the stop signals instead of acting on them. Outside the main thread, this has no effect.
 
     An ignored signal stays ignored, and SIGUSR1 and SIGUSR2 stay with any handler that the program gave them.
     """
@@ -56,13 +56,13 @@ def deferred_stop(message: str) -> Iterator[StopRequest]:
 
 
 def stop_for(number: int) -> BaseException:
-    """The exception that ends the program as the signal would have."""
+    """Return the exception that ends the program as the signal would have."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextlib.contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """A process started in here inherits the block, so it survives until it has called `ignore_stop_signals`."""
+    """Block the stop signals. A child process inherits that, and so survives until it calls `ignore_stop_signals`."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -74,7 +74,7 @@ def stop_signals_blocked() -> Iterator[None]:
 
 
 def ignore_stop_signals() -> None:
-    """For a helper process, which its parent ends."""
+    """Ignore the stop signals in a helper process, since its parent decides when it ends."""
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "pthread_sigmask"):

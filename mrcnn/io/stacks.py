@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 STACK_VALUES = ("channels", "images")
 STACK_ARGUMENT = "stack= (--stack on the command line)"
 ORIENTATION_TAG = 274
-# tifffile's letters for colour samples, wavelengths and lifetimes, and for axes that the file does not name.
+# These are tifffile's letters for colour samples, wavelengths and lifetimes, and for axes that the file does not name.
 _CHANNEL_AXES, _UNNAMED_AXES = "CSEH", "QI"
 _MOST_CHANNELS_IN_A_ROW = 64
-_ALPHA = (1, 2)  # values of the ExtraSamples tag
+_ALPHA = (1, 2)  # These values of the ExtraSamples tag mark alpha.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Stack:
     """The array in a TIFF file.
 
     Attributes:
-        axes: a letter for each side of `shape`: Y, X, C for channels, and Z, T or another for planes.
+        axes: a letter for each axis of `shape`: Y, X, C for channels, and Z, T or another for planes.
         guessed: whether pages were taken for channels although neither the file nor the user says so.
         colour: whether the channels are red, green, blue and perhaps alpha.
         series: how many of the file's series lie along the first axis.
@@ -59,13 +59,13 @@ class Stack:
 
     @property
     def size(self) -> tuple[int, int]:
-        """Height and width as they are stored."""
+        """The (height, width) as stored, before any EXIF rotation."""
         return self.shape[self.axes.index("Y")], self.shape[self.axes.index("X")]
 
     def page_at(self, z: int, t: int) -> int | None:
-        """The number of the image at this slice and time point, all counted from 0. None if there is none."""
+        """Return the number of the image at slice `z` and time point `t`, or None. All are counted from 0."""
         lengths = dict(self.planes)
-        if len(self.planes) == 1 and not (z and t):  # programs disagree on what the only axis is
+        if len(self.planes) == 1 and not (z and t):  # Programs disagree on whether a single axis is Z or T.
             return z + t if 0 <= z + t < self.images else None
         if not (0 <= z < lengths.get("Z", 1) and 0 <= t < lengths.get("T", 1)):
             return None
@@ -81,7 +81,7 @@ def check_stack_value(stack: str | None) -> None:
 
 
 def describe_stack(path: str | os.PathLike[str], stack: str | None = None) -> Stack | None:
-    """The axes of a TIFF with several pages or channels, or None for an ordinary picture. It reads no pixels.
+    """Return the axes of a TIFF with several pages or channels, or None for an ordinary picture. No pixel is read.
 
     `stack` says what the pages are, "channels" or "images", where the file does not.
     """
@@ -113,7 +113,8 @@ def orientation_of_tiff(tiff: "tifffile.TiffFile") -> int:
 
 
 def stack_in(tiff: "tifffile.TiffFile", stack: str | None) -> Stack | None:
-    # Before tifffile makes a list of that length.
+    """Work out the axes of an open TIFF, or return None if it is an ordinary picture."""
+    # The page count is checked before tifffile makes a list of that length.
     for element in re.findall(r"<(?:\w+:)?Pixels\b[^>]*", tiff.ome_metadata or ""):
         _check_page_count(math.prod(map(int, re.findall(r"Size[ZCT]=.(\d{1,30})", element))))
     first, page = tiff.series[0], tiff.series[0].keyframe
@@ -156,7 +157,7 @@ def stack_in(tiff: "tifffile.TiffFile", stack: str | None) -> Stack | None:
 
 
 def check_last_page(tiff: "tifffile.TiffFile") -> None:
-    """tifffile makes do with the pages that it finds, so one channel of several would pass for a grey image."""
+    """Refuse a file that is cut off. tifffile would read the pages that remain, so one channel could pass for grey."""
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     (next_page,) = struct.unpack(tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize))
     if next_page >= tiff.filehandle.size:

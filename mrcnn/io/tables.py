@@ -1,4 +1,4 @@
-"""A CSV file that is on the disk as it grows, so that a run that is killed leaves its rows."""
+"""Writing CSV files. A growing table is on the disk row by row, so a run that is killed leaves its rows."""
 
 import contextlib
 import csv
@@ -10,7 +10,7 @@ from typing import TextIO
 from mrcnn.io.markup import csv_text
 from mrcnn.io.outputs.folder import OutputFolder
 
-# Each column's name, and its value in each row.
+# A column is its name and its value in each row.
 Columns = Sequence[tuple[str, Sequence[object]]]
 
 
@@ -31,7 +31,7 @@ def _write(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
 
 
 def distinct(names: Iterable[str]) -> list[str]:
-    """A name that is taken gets a number, as in "total (2)". Databases and spreadsheets ignore letter case."""
+    """Number the names that repeat, as in "total (2)". Letter case is ignored, as it is in databases."""
     taken: dict[str, str] = {}
     for name in names:
         unique, number = name, 1
@@ -43,7 +43,7 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 def partial_name(table: str) -> str:
-    """The name that a table has while it is being written."""
+    """Return the name that a table has while it is being written."""
     return table.replace(".csv", ".partial.csv")
 
 
@@ -53,7 +53,7 @@ def write_table(out: OutputFolder, name: str, header: Sequence[str], rows: Itera
 
 
 class GrowingTable:
-    """Rows go to a file with "partial" in its name. A later image may bring columns that the earlier ones lacked."""
+    """A table that is written to a file with "partial" in its name. Later rows may bring new columns."""
 
     def __init__(self, out: OutputFolder, name: str) -> None:
         self._out, self._name, self._header = out, name, list[str]()
@@ -79,14 +79,14 @@ class GrowingTable:
         self._header += new
 
     def finish(self) -> None:
-        """Give the file its proper name, if it has been begun."""
+        """Give the file its final name, unless nothing was ever added."""
         if self._header:
             self._out.copy(self._partial, self._name)
             self._out.remove(self._partial.name)
 
 
 def _raw_rows(lines: Iterable[str]) -> Iterator[str]:
-    """Unparsed, so that numbers stay as they were written. Text in quotes may span lines."""
+    """Yield each row unparsed, so that numbers stay as they were written. Text in quotes may span lines."""
     row = ""
     for line in lines:
         row += line

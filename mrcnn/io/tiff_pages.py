@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # From this many pages on, tifffile's comparison of every series with every other costs more than the parsing.
 _MANY_SERIES = 256
-# The tags that a decoder needs, apart from where the strips or tiles lie: size, sample format and compression.
+# A decoder needs these tags for size, sample format and compression, besides those that locate the strips or tiles.
 _DECODING_TAGS = (256, 257, 258, 259, 262, 266, 277, 278, 284, 292, 293, 317, 320, 322, 323, 338, 339, 347, 530)
 _STRIP_TAGS, _TILE_TAGS = (273, 279), (324, 325)
 _HEADER_BYTES = 8
@@ -29,7 +29,7 @@ class PageTable:
     """Where the pages of a stack lie, through all of its series.
 
     Attributes:
-        shape, dtype: those of one page. The dtype has the file's byte order.
+        shape, dtype: the shape and type of one page. The dtype has the file's byte order.
         offsets: int64 [pages], the position of each page's directory or pixels. It is 0 where only tifffile knows.
         is_raw: bool [pages], whether the position is that of uncompressed pixels.
         series: how many of the file's series the pages make up.
@@ -43,7 +43,7 @@ class PageTable:
 
 
 def open_tiff(file: BinaryIO) -> "tifffile.TiffFile":
-    import tifffile  # late, as few datasets need it
+    import tifffile  # Imported late, since few datasets need it.
 
     file.seek(0)
     tiff = tifffile.TiffFile(file)
@@ -62,7 +62,7 @@ def _is_written_page_by_page(tiff: "tifffile.TiffFile") -> bool:
 
 
 def page_table(tiff: "tifffile.TiffFile", series_count: int) -> PageTable:
-    """The table of the first `series_count` series, which have one shape."""
+    """Build the table of the first `series_count` series, which have one shape."""
     first, offsets, is_raw = tiff.series[0].keyframe, list[int](), list[bool]()
     count = int(np.prod(tiff.series[0].shape)) // max(first.size, 1)
     for series in tiff.series[:series_count]:
@@ -79,7 +79,7 @@ def page_table(tiff: "tifffile.TiffFile", series_count: int) -> PageTable:
 
 
 def read_page(file: BinaryIO, table: PageTable, number: int) -> np.ndarray:
-    """The pixels of a page as they are stored, in the shape `table.shape`."""
+    """Return the pixels of a page as they are stored, in the shape `table.shape`."""
     import tifffile
 
     offset = int(table.offsets[number])
@@ -99,7 +99,7 @@ def read_page(file: BinaryIO, table: PageTable, number: int) -> np.ndarray:
 
 
 def can_decode(page: "tifffile.TiffPage") -> bool:
-    """Without the imagecodecs package, tifffile lacks LZW and JPEG."""
+    """Whether tifffile can decompress the page. Without the imagecodecs package, it lacks LZW and JPEG."""
     import tifffile
 
     return page.compression in tifffile.TIFF.DECOMPRESSORS and page.predictor in tifffile.TIFF.UNPREDICTORS
@@ -118,7 +118,7 @@ def _decoded(page: "tifffile.TiffPage | tifffile.TiffFrame", table: PageTable) -
 
 
 def _as_own_file(page: "tifffile.TiffPage | tifffile.TiffFrame") -> bytes:
-    """A TIFF of this page alone, still compressed. In the whole file, Pillow would walk through every earlier page."""
+    """Copy this page, still compressed, into a TIFF of its own, so that Pillow need not walk the earlier pages."""
     keyframe, handle, order = cast("tifffile.TiffPage", page.keyframe), page.parent.filehandle, page.parent.byteorder
     if sum(page.databytecounts) > handle.size:
         raise ValueError("a page is larger than the whole file")

@@ -1,4 +1,4 @@
-"""Carrying a model's outputs by class over to another list of classes."""
+"""Carrying a model's per-class outputs over to another list of classes."""
 
 import dataclasses
 import math
@@ -10,9 +10,9 @@ from mrcnn.datasets.dataset import match_classes
 from mrcnn.weights.matching import abbreviate
 from mrcnn.weights.stored import StoredWeights, by_layer
 
-# The share of the background's probability that the new classes start with, together.
+# Together, the new classes start with this share of the background's probability.
 NEW_CLASS_PRIOR = 0.01
-# A layer whose name ends so feeds a softmax over the classes.
+# A layer whose name has this ending feeds a softmax over the classes.
 _CLASSIFIER = "class_logits"
 _NAMES_SHOWN = 12
 
@@ -26,10 +26,10 @@ def carry_over_classes(
 
     Args:
         class_count: the model's NUM_CLASSES, which may exceed the number of names.
-        initial: layer -> role -> array: the model's own weights in its layers by class. New classes keep those.
+        initial: the model's initial weights in its per-class layers, as layer -> role -> array. New classes keep them.
 
     Returns:
-        The weights, and the names of the layers by class that cannot be carried over and are to be excluded.
+        The weights, and the names of the per-class layers that cannot be carried over and are to be excluded.
     """
     layers = {name: arrays for group in stored.groups.values() for name, arrays in by_layer(group).items()}
     shared = [name for name in initial if name in layers]
@@ -64,7 +64,7 @@ def _same_but_for_classes(stored: Arrays, stored_count: int, initial: Arrays, cl
 
 
 def _rearranged(stored: np.ndarray, initial: np.ndarray, matches: Mapping[int, int], class_count: int) -> np.ndarray:
-    """`initial` [..., classes * outputs for each], with the outputs of the matched classes from `stored`."""
+    """Copy `initial` [..., classes * outputs per class], and fill in the matched classes from `stored`."""
     result = initial.reshape(*initial.shape[:-1], class_count, -1).copy()
     by_class = stored.reshape(*stored.shape[:-1], -1, result.shape[-1])
     result[..., list(matches), :] = by_class[..., list(matches.values()), :]
@@ -72,7 +72,7 @@ def _rearranged(stored: np.ndarray, initial: np.ndarray, matches: Mapping[int, i
 
 
 def _split_background(classifier: Arrays, new_ids: Collection[int]) -> None:
-    """Make the new classes copies of the background that share its probability, so no other class's changes."""
+    """Make the new classes copies of the background that share its probability. Other classes keep theirs."""
     if new_ids:
         kernel, bias = classifier["kernel"], classifier["bias"]
         kernel[..., list(new_ids)] = kernel[..., :1]
@@ -81,7 +81,7 @@ def _split_background(classifier: Arrays, new_ids: Collection[int]) -> None:
 
 
 def describe_classes(stored: StoredWeights, class_names: Sequence[str]) -> str:
-    """What `carry_over_classes` does to each class, for the user."""
+    """Tell the user what `carry_over_classes` does to each class."""
     if not (known := stored.class_names):
         return (
             f"{stored.source} has no class names, so the outputs of all classes start afresh. To keep some, open it "

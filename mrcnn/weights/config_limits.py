@@ -1,4 +1,4 @@
-"""What is believed of a config that comes from a file, before any memory is spent on it."""
+"""Checking that a config from a file is plausible, before any memory is spent on it."""
 
 import math
 from collections.abc import Collection
@@ -11,11 +11,11 @@ from mrcnn.weights.head_depths import depth_conflicts, replaced_parts
 from mrcnn.weights.inferred_config import ANCHORS_PER_CELL, MASK_DOUBLINGS, sizes_in
 from mrcnn.weights.stored import StoredWeights
 
-# Of any one setting: its items at all depths, with the characters of its texts.
+# One setting may have this many items at all depths. Each character of a text counts as an item.
 MAX_ITEMS = 1_000_000
 MAX_IMAGE_SIDE = 32_768
 MAX_ROI_SAMPLES = 64
-# 32 GiB in float32, and training holds many such tensors and their gradients.
+# This is 32 GiB in float32, and training holds many such tensors and their gradients.
 MAX_TENSOR_VALUES = 2**33
 
 
@@ -33,7 +33,8 @@ def check_value(name: str, value: object, source: str) -> None:
 
 
 def _expected_instead(name: str, value: object) -> str | None:
-    # Level by level, so that neither a long nor a deep value costs much.
+    """Describe what the setting takes, or return None if `value` is acceptable."""
+    # The value is walked level by level, so that neither a long nor a deep value costs much.
     level, items = [value], 0
     for _ in range(MAX_NESTING + 1):
         items += sum(len(item) for item in level if isinstance(item, str | list | dict))
@@ -58,25 +59,27 @@ def _expected_instead(name: str, value: object) -> str | None:
 
 
 class _Factor(NamedTuple):
+    """One factor of a tensor's size, and the settings that determine it."""
+
     size: float
     settings: tuple[str, ...]
 
 
 def _image_side(config: Config) -> _Factor:
-    """That of a small image once it is resized. A size that the mode caps or ignores may be anything."""
+    """Return the side of a small image once it is resized. A setting that the mode caps or ignores is not limited."""
     mode, enlarged = config.IMAGE_RESIZE_MODE, (config.IMAGE_MIN_SCALE or 0) * SIZE_MULTIPLE
     side = _Factor(enlarged, ("IMAGE_MIN_SCALE",))
     side = max(side, _Factor(config.IMAGE_MIN_DIM or 0, ("IMAGE_MIN_DIM",)))
     longest = _Factor(config.IMAGE_MAX_DIM or 0, ("IMAGE_MAX_DIM",))
     if mode == "square" or (mode == "fit" and conventions_of(config).pytorch_resizing and not config.IMAGE_MIN_DIM):
         return longest
-    if mode == "fit" and config.IMAGE_SCALE:  # a tile
+    if mode == "fit" and config.IMAGE_SCALE:  # The network sees one tile at a time.
         return longest
     return _Factor(0, ()) if mode == "none" else min(side, longest) if mode == "fit" else side
 
 
 def check_tensor_sizes(config: Config, given: Collection[str], source: str) -> None:
-    """Raise a ValueError where settings that are each believable are not so together, unless all are `given`."""
+    """Raise a ValueError if stored settings together make a tensor too large. Those `given` by the user are trusted."""
 
     def of(name: str, power: int = 1, times: float = 1) -> _Factor:
         return _Factor((getattr(config, name) or 0) ** power * times, (name,))
@@ -115,7 +118,7 @@ def check_tensor_sizes(config: Config, given: Collection[str], source: str) -> N
 
 
 def check_shapes(config: Config, given: Collection[str], stored: StoredWeights) -> None:
-    """Raise a ValueError where a size that `config` took from the file is not that of the file's weights."""
+    """Raise a ValueError if a size that `config` took from the file disagrees with the file's weights."""
     from_file = stored.config or {}
     for setting, cause in depth_conflicts(stored):
         if setting not in given:

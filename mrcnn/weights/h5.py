@@ -26,7 +26,7 @@ _CLASS_NAMES = "mrcnn_class_names"
 _BACKBONE = "mrcnn_backbone"
 _PROVENANCE = "mrcnn_provenance"
 _TRAINING_STATE = "mrcnn_training_state"
-# HDF5 keeps an array attribute in a 64 KiB header message. Text of variable length lies elsewhere and has no limit.
+# HDF5 keeps an array attribute in a 64 KiB header message. A longer list of names is split over several attributes.
 _NAME_LIST_BYTES = 60_000
 
 
@@ -105,7 +105,7 @@ def read_training_state(path: str | os.PathLike[str]) -> tuple[dict[str, Any], n
 
 
 def _write_weights(file: h5py.File, weights: StoredWeights) -> None:
-    # Keras 2.2.4 calls .decode() on these, and h5py 3 returns bytes only for strings of fixed length.
+    # Keras 2.2.4 calls .decode() on these attributes, and h5py 3 returns bytes only for strings of fixed length.
     file.attrs["backend"] = np.bytes_(b"tensorflow")
     file.attrs["keras_version"] = np.bytes_(b"2.2.4")
     file.attrs[_VERSION] = FORMAT_VERSION
@@ -124,7 +124,7 @@ def _write_weights(file: h5py.File, weights: StoredWeights) -> None:
 
 
 def _keras_position(key: str) -> tuple[bool, int]:
-    """Sort key: Keras fills a group by position, with all trainable weights before the moving statistics."""
+    """Return a sort key. Keras fills a group by position, with trainable weights before the moving statistics."""
     layer, _, role = key.rpartition("/")
     return role.startswith("moving_"), RPN_LAYERS.index(layer) if layer in RPN_LAYERS else 0
 
@@ -187,7 +187,7 @@ def _read_group(group: h5py.Group, name: str, exact: bool) -> dict[str, np.ndarr
     names = _read_names(group, "weight_names")
     keys = [weight.removesuffix(":0") for weight in names] if exact else keys_for(name, names)
     if len(set(keys)) < len(keys):
-        # Tidying merged two names, as it would a custom layer's own `kernel` and `kernel_1`.
+        # Dropping Keras's counters merged two names, such as a custom layer's own `kernel` and `kernel_1`.
         keys = [weight.removesuffix(":0") for weight in names]
     return {key: np.asarray(group[weight]) for key, weight in zip(keys, names, strict=True)}
 
@@ -199,7 +199,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[h5py.File]:
     kind = sniff(path)
     if kind != "hdf5":
         raise ValueError(f"Expected an HDF5 checkpoint, but {source} is {describe(kind)}")
-    # Through a file object HDF5 takes no lock, which network drives often refuse.
+    # Network drives often refuse HDF5's lock, and HDF5 takes no lock on a Python file object.
     with open(path, "rb") as stream:
         try:
             with h5py.File(stream, "r") as file:

@@ -1,4 +1,4 @@
-"""The options that give the built-in RPN and box stage more or fewer layers, and their traces in a file."""
+"""Checking the options that set the depth of the built-in RPN and box stage against a file's layers."""
 
 import re
 import warnings
@@ -13,8 +13,8 @@ from mrcnn.weights.stored import StoredWeights, by_layer
 class _Depth(NamedTuple):
     setting: str
     option: str
-    layers: str  # a regular expression for the layers that the option counts
-    always_there: str  # a layer that the part has with any options
+    layers: str  # This regular expression matches the layers that the option counts.
+    always_there: str  # The part has this layer whatever its options are.
 
 
 _DEPTHS = (
@@ -30,7 +30,7 @@ def _built_in_options(settings: Mapping[str, object], setting: str) -> Mapping[s
 
 
 def replaced_parts(settings: Mapping[str, object]) -> list[str]:
-    """The part settings that name another part than the built-in one, whose layers may then mean anything."""
+    """List the settings that replace a built-in part. Nothing can be inferred from such a part's layers."""
     return [name for name in changed_parts(settings) if not _built_in_options(settings, name)]
 
 
@@ -44,7 +44,7 @@ def depth_conflicts(stored: StoredWeights) -> Iterator[tuple[str, str]]:
 
 
 def warn_of_skipped_depth(stored: StoredWeights, report: LoadReport) -> None:
-    """A head loads into a shallower one without any shape to differ, and then computes something else."""
+    """Warn if a head was loaded into a shallower head. All shapes fit, but the head then computes something else."""
     for depth in _DEPTHS:
         skipped = [layer for layer in report.skipped if re.fullmatch(depth.layers, layer)]
         if skipped and depth.always_there in report.loaded and depth.setting in (stored.config or {}):

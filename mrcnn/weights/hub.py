@@ -12,11 +12,11 @@ from mrcnn.weights.foreign.key_plans import DINOV2_SMALL
 from mrcnn.weights.foreign.resnet import SUPPORTED as SUPPORTED_RESNETS
 from mrcnn.weights.foreign.resnet_designs import IMAGENET_MEAN, IMAGENET_STD, RESNET_DESIGNS
 
-# Only these count: any "folder/file" looks like a hub name, and a typo must not reach the network.
+# Only these names are fetched. Any "folder/file" looks like a hub name, and a mistyped path must not reach the network.
 HUB_NAME = re.compile(r"(timm/\w|microsoft/resnet-|facebook/detr-resnet-|facebook/dinov2-)[\w.-]*")
 SUPPORTED = f"{CONVNEXT.hub_name}, {DINOV2.hub_name}, or {SUPPORTED_RESNETS}"
 
-# Settings of transformers' models that change what the same weights compute, and the values that we build.
+# These settings of transformers' models change what the weights compute. The values are those of our backbones.
 _PLAIN_RESNET = {
     "downsample_in_first_stage": False,
     "downsample_in_bottleneck": False,
@@ -35,7 +35,7 @@ _PLAIN_DINOV2 = {
 
 def fetch_backbone(name: str) -> Path:
     """Return the cached safetensors file of a hub model such as "timm/resnet18.a1_in1k", downloading it if need be."""
-    # The description comes first: it is small, and some variants (anti-aliased ones) differ in nothing else.
+    # config.json is checked first, since it is small. Anti-aliased variants, for example, differ only there.
     description = json.loads(_fetch(name, "config.json").read_text(encoding="utf-8"))
     if name.startswith("timm/"):
         _check_timm(name, description)

@@ -1,4 +1,4 @@
-"""The settings that the shapes of a file's weights tell, for files that store no config and to check those that do."""
+"""Inferring settings from the shapes of a file's weights, to check its config or to supply a missing one."""
 
 import re
 import reprlib
@@ -15,14 +15,14 @@ from mrcnn.weights.stored import HEAD_LAYERS, MATTERPORT_RESNETS, StoredWeights,
 ANCHORS_PER_CELL = "anchors in a cell"
 MASK_DOUBLINGS = "doublings in the mask head"
 
-# The keys of a detector's heads in Detectron, detectron2, maskrcnn-benchmark, MMDetection, torchvision and DETR.
+# This matches the heads' keys in Detectron, detectron2, maskrcnn-benchmark, MMDetection, torchvision and DETR.
 _FOREIGN_HEAD = re.compile(
     r"(^|[._/])(rpn|retnet|cls_score|cls_logits|bbox_(pred|head|embed|predictor)|roi_heads?|proposal_generator"
     r"|classification_head|sem_seg_head)([._]|$)"
 )
 _DEPTH, _BOX_WIDTH = "TOP_DOWN_PYRAMID_SIZE", "FPN_CLASSIF_FC_LAYERS_SIZE"
 _KEYPOINT_WIDTH = "KEYPOINT_HEAD_WIDTH"
-# part -> layer -> the size behind each of its kernel's last axes
+# This maps part -> layer -> the setting that gives each of the kernel's last axes its size.
 _KERNEL_AXES: dict[str, dict[str, tuple[str, ...]]] = {
     "NECK": {
         **{f"fpn_c{level}p{level}": (_DEPTH,) for level in (2, 3, 4, 5)},
@@ -49,14 +49,14 @@ _KERNEL_AXES: dict[str, dict[str, tuple[str, ...]]] = {
         "mrcnn_keypoint": ("NUM_KEYPOINTS", _KEYPOINT_WIDTH),
     },
 }
-# Outputs for each anchor or class.
+# These layers have this many outputs for each anchor or class.
 _OUTPUTS_EACH = {"rpn_class_raw": 2, "rpn_bbox_pred": 4, "mrcnn_bbox_fc": 4}
 _FIRST_LAYERS = {
     **dict.fromkeys(MATTERPORT_RESNETS, "conv1"),
     **dict.fromkeys(RESNET_DESIGNS, "res1_stem"),
     "tiny": "res1_conv1",
 }
-# These change the detections, and leave no trace in the shapes.
+# These settings change the detections, and leave no trace in the shapes.
 _ASSUMED = (
     *("RPN_ANCHOR_SCALES", "RPN_ANCHOR_RATIOS", "RPN_ANCHOR_STRIDE", "IMAGE_RESIZE_MODE", "IMAGE_MIN_DIM"),
     *("IMAGE_MAX_DIM", "MEAN_PIXEL", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV", "MASK_POOL_SIZE"),
@@ -70,9 +70,9 @@ def _kernel_shapes(stored: StoredWeights) -> dict[str, tuple[int, ...]]:
 
 
 def sizes_in(stored: StoredWeights, backbone: object, own_parts: Collection[str] = ()) -> dict[str, int]:
-    """The settings, ANCHORS_PER_CELL and MASK_DOUBLINGS, as far as the layers that the file has tell them.
+    """Return the sizes that the file's layers reveal, keyed by setting, ANCHORS_PER_CELL or MASK_DOUBLINGS.
 
-    `own_parts` names the part settings that are not the built-in ones, whose layers may mean anything.
+    `own_parts` names the settings that replace a built-in part. The layers of those parts are ignored.
 
     Raises:
         ValueError: Two layers disagree, or one has a shape that no setting gives.
@@ -110,7 +110,7 @@ def _not_this_design(stored: StoredWeights, cause: str) -> ValueError:
 
 
 def infer_settings(stored: StoredWeights, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a whole detector that stores none. `given` has those that the caller knows.
+    """Infer the settings of a whole detector whose file has no config. `given` holds those that the caller knows.
 
     Raises:
         ValueError: Layers are missing or contradict each other, or a setting that cannot be guessed is not given.
@@ -154,7 +154,7 @@ def infer_settings(stored: StoredWeights, given: Mapping[str, Any]) -> dict[str,
 
 
 def describe_inference(source: str, read: Collection[str], given: Collection[str], config: Config) -> str:
-    """What `config` took from the shapes, and what it only assumes."""
+    """Tell the user which settings were read from the shapes, and which are only assumed."""
 
     def listed(names: Iterable[str]) -> str:
         return ", ".join(f"{name}={np.asarray(getattr(config, name)).tolist()!r}" for name in names) or "nothing"
@@ -168,11 +168,11 @@ def describe_inference(source: str, read: Collection[str], given: Collection[str
 
 
 def with_background(class_names: Iterable[str], count: int, source: str) -> list[str]:
-    """`count` names, the background first, from names that start with the background's or leave it out."""
+    """Return `count` names, the background first. `class_names` may begin with the background or leave it out."""
     names = list(class_names) if isinstance(class_names, Iterable) and not isinstance(class_names, str) else None
     if names is None or not all(isinstance(name, str) for name in names):
         raise TypeError(f'class_names is {reprlib.repr(class_names)}. Pass a list of names, such as ["cat", "dog"].')
-    # By the name and not by the count, so that one name too many or too few cannot shift them all.
+    # The background is recognised by its name, so that one name too many or too few cannot shift all the others.
     names = list(map(str, names if names and _BACKGROUND.fullmatch(names[0]) else ["BG", *names]))
     if len(names) != count:
         raise ValueError(

@@ -1,9 +1,9 @@
-"""From the weight names that the versions of Keras wrote to "<layer>/<role>" keys."""
+"""Converting the weight names that each version of Keras wrote into "<layer>/<role>" keys."""
 
 import re
 from collections.abc import Collection, Sequence
 
-# In the order of matterport's rpn_model.
+# These are in the order of matterport's rpn_model.
 RPN_LAYERS = ("rpn_conv_shared", "rpn_class_raw", "rpn_bbox_pred")
 
 _ROLES = ("kernel", "bias", "gamma", "beta", "moving_mean", "moving_variance")
@@ -29,16 +29,16 @@ def keys_for(group: str, weight_names: Sequence[str]) -> list[str]:
 def nested_renaming(in_file: Collection[str], in_model: Collection[str]) -> dict[str, str]:
     """Map the layers of a group in a file to their names in the model's group of the same name.
 
-    A nested `block_1` may be that layer, or `block` in a second model; only the model can tell. A second model
-    has a suffix on every layer, so one reading is chosen for the whole group: the one that matches most.
+    A nested `block_1` may be a layer of that name, or `block` with the counter that Keras adds in a second model. Such
+    a model has a counter on every layer, so the whole group is read in the one way that matches the most layers.
     """
     if len(in_file) == len(in_model) == 1:
         return dict(zip(in_file, in_model, strict=True))
     names = list(in_file)
     readings = [
         names,
-        [name.rpartition("/")[2] for name in names],  # behind an enclosing model's name
-        [name.partition("/")[0] for name in names],  # a wrapper, then the layer that it wraps
+        [name.rpartition("/")[2] for name in names],  # An enclosing model's name comes first.
+        [name.partition("/")[0] for name in names],  # A wrapper's name comes before the wrapped layer's.
     ]
     readings += [
         [_without_suffix(name) for name in reading]

@@ -1,7 +1,4 @@
-"""Pairing stored weights with a model's by name. Everything is checked before anything is returned.
-
-What a load did to each layer.
-"""
+"""Pairing stored weights with a model's by name, checking all of them first, and reporting on each layer."""
 
 import difflib
 import json
@@ -25,6 +22,11 @@ from mrcnn.weights.stored import (
     is_backbone_layer,
 )
 
+Shape = tuple[int, ...]
+
+# These layers of matterport's model have no weights, but appear in the `exclude` lists that tutorials pass round.
+_WEIGHTLESS = {"mrcnn_bbox", "mrcnn_class", "rpn_class_logits", "rpn_class", "rpn_bbox", "anchors"}
+
 
 def abbreviate(names: Sequence[str], limit: int = 6) -> str:
     """Join names with commas; of more than `limit`, keep the first few and the last."""
@@ -44,7 +46,7 @@ class LoadReport:
         left_random: In the model and not loaded, the excluded among them. They keep the values that they had.
         adapted: Loaded after fitting an RGB kernel to the model's input channels. Also in `loaded`.
         source: The path or hub name.
-        dropped: Not layers, but the keys of a foreign file that have no place here.
+        dropped: The keys of a foreign file that have no place in the model, such as a classifier's.
     """
 
     loaded: list[str] = field(default_factory=list)
@@ -68,12 +70,6 @@ class LoadReport:
             if names:
                 lines.append(f"  {label} ({len(names)}): {abbreviate(names)}")
         return "\n".join(lines)
-
-
-Shape = tuple[int, ...]
-
-# Layers of matterport's model that have no weights, but appear in the `exclude` lists that tutorials pass round.
-_WEIGHTLESS = {"mrcnn_bbox", "mrcnn_class", "rpn_class_logits", "rpn_class", "rpn_bbox", "anchors"}
 
 
 @dataclass(eq=False)
@@ -104,7 +100,7 @@ def match_weights(
         wanted: The model's weights, as group -> key -> shape.
         exclude: Names of layers or groups to leave alone.
         backbone: The model's BACKBONE, or None for a callable.
-        conventions: The model's.
+        conventions: The model's CONVENTIONS.
 
     Returns:
         key -> array in the wanted shape, for the weights to assign, and the report.
@@ -183,8 +179,8 @@ def _pair(source: str, offered: list[_FileLayer], targets: list[_ModelLayer]) ->
     """Pair layers of one name. Their groups may differ: a backbone can be flat in one model and nested in another."""
     pairs = []
     for target in targets:
-        namesakes = [layer for layer in offered if layer.name == target.name]
-        candidates = [layer for layer in namesakes if layer.group == target.group] or namesakes
+        same_name = [layer for layer in offered if layer.name == target.name]
+        candidates = [layer for layer in same_name if layer.group == target.group] or same_name
         if len(candidates) > 1:
             raise ValueError(
                 f"{source} has a layer named {target.name} in each of {abbreviate([c.group for c in candidates])}; "
@@ -223,14 +219,14 @@ def _warn_of_unknown_names(
             warnings.warn(
                 f'exclude names "{name}", but neither the model nor {stored.source} has weights under that name, '
                 f"so it excludes nothing.{hint}",
-                stacklevel=4,  # the caller of MaskRCNN.load_weights
+                stacklevel=4,  # This points at the caller of MaskRCNN.load_weights.
             )
 
 
 def _check_backbone(
     stored: StoredWeights, offered: list[_FileLayer], in_model: list[_ModelLayer], backbone: str | None
 ) -> None:
-    """Refuse another backbone's file, whose heads alone would load, and look like success."""
+    """Refuse a file for another backbone. Only its heads would load, and that would look like success."""
     needed = stored.backbone
     # A callable may be any network, and matterport's ResNets load into each other and into networks like them.
     in_part = needed in MATTERPORT_RESNETS and backbone in (*MATTERPORT_RESNETS, "tiny", None)
@@ -248,7 +244,7 @@ def _check_backbone(
 
 
 def _check_conventions(stored: StoredWeights, offered: list[_FileLayer], conventions: Conventions) -> None:
-    """Heads that were trained under other conventions would load, and give other boxes."""
+    """Refuse heads that were trained under other conventions. They would load, and then give wrong boxes."""
     settings = stored.config or {}
     needed = as_conventions(settings.get("CONVENTIONS", MATTERPORT))
     if needed != conventions and any(re.fullmatch(HEAD_LAYERS, layer.name) for layer in offered):

@@ -1,4 +1,4 @@
-"""Weight files that are known by name: where they are, how to tell them, and on what terms they come."""
+"""Weight files that are known by name: their addresses, checksums and licences."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mrcnn.keypoint_layout import COCO_PERSON, KeypointLayout
 from mrcnn.weights.downloads import digest_of, download_checked
 
-# COCO's categories by their ids. Ten ids have none.
+# These are COCO's categories in the order of their ids. Ten ids have no category.
 _COCO_CATEGORIES = (
     "BG, person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant, , "
     "stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear, zebra, giraffe, , "
@@ -23,7 +23,7 @@ _TORCHVISION_TERMS = (
     "torchvision is under the BSD 3-Clause licence, and says that its models may carry the terms of their training "
     "data: here COCO's (annotations CC BY 4.0, photos under Flickr's terms) and ImageNet's"
 )
-# The best detector that can be imported, under a name for those who want to see results.
+# This short name stands for the best detector that can be imported.
 COCO = "coco"
 # torchvision keeps detections from a score of 0.05, which suits AP and buries a picture in false ones.
 COCO_MIN_SCORE = 0.5
@@ -34,9 +34,9 @@ _DETECTRON_TERMS = "see MODEL_ZOO.md in the publisher's repository; the network 
 class Published(NamedTuple):
     url: str
     licence: str
-    sha256_start: str = ""  # as much as the publisher gives
+    sha256_start: str = ""  # This is as much of the checksum as the publisher gives.
     class_names: tuple[str, ...] | None = None
-    epsilon: float | None = None  # of its batch norm, where the publisher's loader changes that
+    epsilon: float | None = None  # This is the batch norm's epsilon, if the publisher's loader changes it.
     keypoints: KeypointLayout | None = None
 
 
@@ -64,14 +64,14 @@ PUBLISHED = {
 
 
 def published_name(name: str) -> str | None:
-    """The key in PUBLISHED of a name, which may be "coco", or for torchvision's the model's alone."""
+    """Return the key in PUBLISHED for `name`, which may also be "coco", or may leave out "torchvision/"."""
     if name == COCO:
         return _BEST_ON_COCO
     return next((each for each in (name, f"torchvision/{name}") if each in PUBLISHED), None)
 
 
 def fetch_published(name: str) -> Path:
-    """The file's path in PyTorch's own cache, downloaded if it is absent or fails its hash."""
+    """Return the file's path in PyTorch's own cache. Download the file if it is absent or has a wrong checksum."""
     record = PUBLISHED[name]
     home = os.environ.get("TORCH_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch")
     filename = record.url.rpartition("/")[2] if record.sha256_start else f"{name.replace('/', '-')}.pkl"
@@ -83,6 +83,6 @@ def fetch_published(name: str) -> Path:
 
 
 def recognise_published(path: str | os.PathLike[str]) -> Published | None:
-    """The record of a file, by its content."""
+    """Return the record of the published file that has the same checksum, or None."""
     digest = digest_of(Path(path), "sha256")
     return next((x for x in PUBLISHED.values() if x.sha256_start and digest.startswith(x.sha256_start)), None)

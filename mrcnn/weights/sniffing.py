@@ -35,7 +35,7 @@ def sniff(path: str | os.PathLike[str]) -> str:
         return "empty"
     if _HDF5_SIGNATURE.startswith(head[:8]):
         return "hdf5"
-    # The length of a JSON header, as eight little-endian bytes, then that header.
+    # A safetensors file begins with its JSON header's length, as eight little-endian bytes, and then that header.
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"
     if head.lstrip().startswith(b"<"):
@@ -44,7 +44,7 @@ def sniff(path: str | os.PathLike[str]) -> str:
         return "lfs"
     if head.startswith(b"PK\x03\x04"):
         return "zip"
-    # Protocol 2 and later; then a dict or an OrderedDict in Python 2's protocols 0 and 1.
+    # The first start is that of protocol 2 and later. The others begin a dict or an OrderedDict in protocols 0 and 1.
     if head.startswith((b"\x80", b"(dp", b"}q", b"ccollections\n")):
         return "pickle"
     if head[257:262] == b"ustar":

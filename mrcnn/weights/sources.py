@@ -1,4 +1,4 @@
-"""From whatever a user passes to `load_weights` to arrays."""
+"""Finding and reading the file behind any path or name that a user passes to `load_weights`."""
 
 import os
 import re
@@ -24,14 +24,14 @@ _FILE_SUFFIXES = (".h5", ".hdf5", ".keras", ".safetensors", ".pt", ".pth", ".bin
 
 
 def is_local(name: str, folder: str | os.PathLike[str] = "") -> bool:
-    """Whether `name` is a path from `folder`, which wins over a name to download."""
+    """Whether `name` is an existing path, relative to `folder`. Such a path wins over a name to download."""
     path = os.path.join(folder, name)
     # A folder called coco is the dataset.
     return os.path.exists(path) and not (name == COCO and os.path.isdir(path))
 
 
 def locate_weights(source: str | os.PathLike[str]) -> Path:
-    """The file behind a path, a hub name or a published name, downloaded if need be. A path that exists wins."""
+    """Return the file for a path, a hub name or a published name, downloading it if need be. A local path wins."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f'Expected the path of a weights file, or a name like "timm/resnet18.a1_in1k", got {source!r}.')
     name = os.fspath(source)
@@ -58,9 +58,9 @@ def locate_weights(source: str | os.PathLike[str]) -> Path:
 def open_weights(
     source: str | os.PathLike[str], *, epsilon: float | None = None, family: str | None = None
 ) -> StoredWeights:
-    """Read a checkpoint, a foreign ResNet or a torchvision detector. A file is told by its content, not its name.
+    """Read a checkpoint, a foreign ResNet or a torchvision detector. The content tells the format, not the name.
 
-    `epsilon` is that of a torchvision detector's batch norm, which its file does not record. `family`, one of
+    `epsilon` is a torchvision detector's batch-norm epsilon, which its file does not record. `family`, one of
     "torch", "detectron" and "detectron2", takes the ResNet alone, and overrides what its keys suggest.
     """
     path, name = locate_weights(source), os.fspath(source)

@@ -1,7 +1,4 @@
-"""Weights as a file holds them, whatever its format.
-
-Which built-in backbone a set of layers belongs to.
-"""
+"""Weights as a file holds them, whatever its format, and the built-in backbone that their layers belong to."""
 
 import re
 from collections.abc import Mapping
@@ -15,8 +12,14 @@ from mrcnn.weights.foreign.resnet_designs import RESNET_DESIGNS
 
 T = TypeVar("T")
 
-# Layers whose last axis grows with NUM_CLASSES, and by how much a class.
+# The last axis of each of these layers has this many outputs for each class.
 OUTPUTS_PER_CLASS = {"mrcnn_class_logits": 1, "mrcnn_bbox_fc": 4, "mrcnn_mask": 1}
+
+_MATTERPORT_LAYER = re.compile(r"conv1|bn_conv1|(res|bn)[2-5][a-z]_branch(1|2[abc])")
+_TORCH_LAYER = re.compile(r"(res|bn)(1_stem|[2-5]_\d+_(conv[123]|shortcut))")
+
+MATTERPORT_RESNETS = ("resnet50", "resnet101")
+HEAD_LAYERS = "(mrcnn|rpn|fpn)_.*"
 
 
 class Provenance(msgspec.Struct, frozen=True):
@@ -25,7 +28,7 @@ class Provenance(msgspec.Struct, frozen=True):
     Attributes:
         images: a fingerprint of each image that trained them, in this run and in those that it started from.
         given_settings: the names of the settings that the user gave to `mrcnn.train`, which chose the others.
-        longest_side: that of the run's training images in pixels, if their dataset states their sizes.
+        longest_side: the longest side of any training image in pixels, if the dataset states the images' sizes.
     """
 
     images: tuple[str, ...] = ()
@@ -42,10 +45,10 @@ class StoredWeights:
         groups: group -> key -> array, in order. A key is "<layer>/<role>", such as "conv1/kernel". A group is
             the top-level Keras layer that holds the weight: the layer itself, or a nested model such as "rpn_model".
         config: The model's settings, as JSON values.
-        class_names: One name a class, the background first.
+        class_names: The name of each class, the background first.
         backbone: The BACKBONE that the weights need, where known.
         dropped: The keys of a foreign file that have no place here, such as a classifier's.
-        provenance: None unless `mrcnn.train` wrote the file, in a release that stores it.
+        provenance: How the weights were trained. It is None unless a recent `mrcnn.train` wrote the file.
     """
 
     source: str
@@ -57,7 +60,7 @@ class StoredWeights:
     provenance: Provenance | None = None
 
     def layers_by_class(self) -> list[str]:
-        """The layers whose shapes depend on NUM_CLASSES."""
+        """Return the layers whose shapes depend on NUM_CLASSES."""
         return [name for name in OUTPUTS_PER_CLASS if name in self.groups]
 
 
@@ -73,21 +76,14 @@ def by_layer(group: Mapping[str, T]) -> dict[str, dict[str, T]]:
     """Turn key -> value into layer -> role -> value, in order."""
     layers: dict[str, dict[str, T]] = {}
     for key, value in group.items():
-        # From the right, because Keras 2 allows a slash in a layer's name.
+        # The key is split from the right, because Keras 2 allows a slash in a layer's name.
         layer, _, role = key.rpartition("/")
         layers.setdefault(layer, {})[role] = value
     return layers
 
 
-_MATTERPORT_LAYER = re.compile(r"conv1|bn_conv1|(res|bn)[2-5][a-z]_branch(1|2[abc])")
-_TORCH_LAYER = re.compile(r"(res|bn)(1_stem|[2-5]_\d+_(conv[123]|shortcut))")
-
-MATTERPORT_RESNETS = ("resnet50", "resnet101")
-HEAD_LAYERS = "(mrcnn|rpn|fpn)_.*"
-
-
 def is_backbone_layer(layer: str, backbone: str) -> bool:
-    """Say whether a layer is named as those of a backbone's family are."""
+    """Whether `layer` has the name of a layer in `backbone`, or in another size of that network."""
     if backbone in RESNET_DESIGNS or backbone in MATTERPORT_RESNETS:
         return bool((_TORCH_LAYER if backbone in RESNET_DESIGNS else _MATTERPORT_LAYER).fullmatch(layer))
     return not re.fullmatch(HEAD_LAYERS, layer)
@@ -100,6 +96,6 @@ def recognise_backbone(layers: Mapping[str, Mapping[str, np.ndarray]]) -> str | 
         return {6: "resnet50", 23: "resnet101"}.get(blocks)
     widths = {name: arrays["kernel"].shape[-1] for name, arrays in layers.items() if "kernel" in arrays}
     widths = {name: width for name, width in widths.items() if _TORCH_LAYER.fullmatch(name)}
-    # Detectron's have the layers of PyTorch's, which come first. A file that we wrote names its backbone.
+    # Detectron's ResNets have the same layers as PyTorch's, which match first. Our own files name their backbone.
     designs = RESNET_DESIGNS.items()
     return next((name for name, x in designs if widths == {f"res{c.label}": c.outputs for c in x.convolutions()}), None)

@@ -32,20 +32,20 @@ def _plain(value: Any) -> Any:
 
 
 def config_to_json(config: Config) -> dict[str, Any]:
-    """The settings alone: a subclass's own attributes may hold paths or secrets. A function leaves only its name."""
+    """Return the settings alone, since other attributes may hold paths or secrets. A function is stored by name."""
     settings = {name: getattr(config, name) for name in SETTINGS}
     return _plain(settings | {"CONVENTIONS": conventions_of(config).to_stored()})
 
 
 def replaced_resizing(overrides: Mapping[str, object]) -> list[str]:
-    """The settings to clear where `overrides` resize in another way. They would be refused, or win over it."""
+    """List the stored settings that would conflict with the resizing in `overrides`, and so have to be cleared."""
     if overrides.get("IMAGE_RESIZE_MODE", "fit") != "fit":
         return ["IMAGE_SCALE", "TRAIN_CROP_DIM"]
     return ["IMAGE_SCALE"] if overrides.keys() & {"IMAGE_MIN_DIM", "IMAGE_MIN_SCALE"} else []
 
 
 def config_from_json(stored: dict[str, Any], overrides: dict[str, Any], source: str) -> Config:
-    """The stored settings, changed by `overrides`. Only the stored ones are held to the limits of `config_limits`.
+    """Build a Config from the stored settings and `overrides`. Only stored settings are held to `config_limits`.
 
     Raises:
         ValueError: A setting cannot work, or is too large to be believed.
@@ -57,7 +57,7 @@ def config_from_json(stored: dict[str, Any], overrides: dict[str, Any], source: 
         if name not in stored or name in overruled or setting.scope is Scope.MACHINE:
             continue
         value = stored[name]
-        # Whether the setting takes a function: any will do to ask.
+        # `print` stands for any function here, to ask whether the setting takes one.
         if not (isinstance(value, dict) and set(value) == {_FUNCTION} and setting.accepts(print)):
             check_value(name, value, source)
             setattr(config, name, value)
@@ -83,10 +83,10 @@ def config_from_json(stored: dict[str, Any], overrides: dict[str, Any], source: 
 
 
 def pixel_defaults(settings: Mapping[str, object]) -> dict[str, object]:
-    """The settings to change so that detection takes any image as the model's training images were taken.
+    """Return the settings to change so that detection scales any image as the training images were scaled.
 
-    `settings` are a checkpoint's, or `config.to_dict()`. A model that learned from 8-bit images gets deeper ones
-    brought to 8 bits, and one that learned with percentiles does not get a frame of noise stretched.
+    `settings` are a checkpoint's, or `config.to_dict()`. For a model that was trained on 8-bit images, deeper images
+    are reduced to 8 bits. For a model that was trained with percentiles, a frame of noise is not stretched.
     """
     scaling = settings.get("INTENSITY_SCALING")
     if scaling is None:
@@ -97,7 +97,7 @@ def pixel_defaults(settings: Mapping[str, object]) -> dict[str, object]:
 
 
 def _is_for_8_bits(settings: Mapping[str, object]) -> bool:
-    """For a model without INTENSITY_SCALING. Before TRAINED_UNSCALED was stored, only the mean could tell."""
+    """Whether a model without INTENSITY_SCALING saw 8-bit images. In older files, only MEAN_PIXEL tells that."""
     # Further channels, such as depth, often have a scale of their own.
     if settings.get("TRAINED_UNSCALED") or settings.get("IMAGE_CHANNEL_COUNT", 3) not in (1, 3):
         return False
@@ -106,9 +106,9 @@ def _is_for_8_bits(settings: Mapping[str, object]) -> bool:
 
 
 def warn_of_other_scaling(stored: StoredWeights, config: Config) -> None:
-    """Such weights load without a fault, and then see pixels unlike those that they were trained on."""
+    """Warn if the weights were trained on scaled pixels and `config` scales none. Nothing else would show that."""
     trained = (stored.config or {}).get("INTENSITY_SCALING")
-    # "bit_depth" leaves 8-bit images as they are, and deeper ones get a warning of their own.
+    # "bit_depth" leaves 8-bit images as they are, and deeper images get a warning of their own.
     if config.INTENSITY_SCALING is None and trained not in (None, "bit_depth"):
         warnings.warn(
             f"{stored.source} was trained with INTENSITY_SCALING = {brief(trained)}, and this model has none. "
@@ -118,7 +118,7 @@ def warn_of_other_scaling(stored: StoredWeights, config: Config) -> None:
 
 
 def config_of(stored: StoredWeights, overrides: dict[str, Any]) -> Config:
-    """The config of the model in a file, changed by `overrides`. Where it must be inferred, that is printed."""
+    """Return the file's config, changed by `overrides`. If the file has none, infer one and print what was assumed."""
     if stored.config is not None:
         config = config_from_json(stored.config, overrides, stored.source)
         check_shapes(config, overrides, stored)

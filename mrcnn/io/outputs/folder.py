@@ -14,15 +14,15 @@ from mrcnn.io.outputs.manifest import Entry, add_to_manifest, entry_for, manifes
 
 FilePath = str | os.PathLike[str]
 # File managers leave these in a folder that was only looked at.
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+_FILE_MANAGER_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")
 _NAMES_SHOWN = 5
-SECONDS_TO_WAIT = 60  # for a process that holds a folder only while it writes a few files
+SECONDS_TO_WAIT = 60  # This is long enough for another process to write a few files and release the folder.
 
 
 class OutputFolder:
     """A folder in which `command` replaces or deletes only the files that it wrote and that nobody has changed.
 
-    The methods that check can be called at once. Those that write need the folder to be `claimed`.
+    The methods that check can be called at any time. The methods that write must be called inside `claimed`.
 
         with OutputFolder("results", "evaluate").claimed() as out, out.writing("metrics.json") as path:
             path.write_text("{}")
@@ -42,7 +42,7 @@ class OutputFolder:
 
     @classmethod
     def new(cls, parent: Path, name: str, command: str) -> "OutputFolder":
-        """Make a folder called `name` in `parent`, with a number if that is taken. Two processes never get the same."""
+        """Make a folder called `name` in `parent`, with a number if that is taken. Each caller gets its own."""
         parent.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
             with contextlib.suppress(FileExistsError):
@@ -85,7 +85,7 @@ class OutputFolder:
             self._manifest.unlink(missing_ok=True)
 
     def _present_entry(self, name: str) -> Entry:
-        """A run that is killed between listing a file and moving it in leaves the version before the latest."""
+        """Return the entry that matches the file. A run that was killed may have listed a version it never wrote."""
         entries = self._entries[name]
         matching = (entry for entry in reversed(entries) if len(entries) > 1 and entry.describes(self.path / name))
         return next(matching, entries[-1])
@@ -98,8 +98,12 @@ class OutputFolder:
         return not os.path.lexists(file) or any(entry.describes(file) for entry in self._entries.get(name, ()))
 
     def names(self, pattern: str) -> list[str]:
-        """The files and links in the folder that match a glob pattern."""
-        files = (x for x in self.path.glob(pattern) if x.name not in _LITTER and (x.is_symlink() or not x.is_dir()))
+        """List the files and links in the folder that match a glob pattern."""
+        files = (
+            x
+            for x in self.path.glob(pattern)
+            if x.name not in _FILE_MANAGER_FILES and (x.is_symlink() or not x.is_dir())
+        )
         return sorted(file.relative_to(self.path).as_posix() for file in files)
 
     def check(self, names: Iterable[str]) -> None:
@@ -153,7 +157,7 @@ class OutputFolder:
             scratch.unlink(missing_ok=True)
 
     def mark_as_growing(self, name: str) -> None:
-        """Say that a written file will be added to in place. From now on it counts as ours whatever it holds."""
+        """Declare that a written file will be appended to. From now on it counts as unchanged, whatever it holds."""
         self.check([name])
         self._list(Entry(name))
 
@@ -174,7 +178,7 @@ class OutputFolder:
     def replacing(self, source: str | None = None) -> Iterator[Path]:
         """Yield a scratch folder, which atomically takes this folder's place if the block ends without an error.
 
-        It needs no claim. An earlier result from another `source` is not replaced.
+        This method is called without `claimed`. An earlier result from another `source` is not replaced.
         """
         self.check_whole(source)
         with atomic_folder(self.path) as scratch:
@@ -186,7 +190,7 @@ class OutputFolder:
 
 
 def check_file(path: FilePath, command: str) -> OutputFolder:
-    """Raise a FileExistsError unless `command` may write the file `path`. Returns the folder that holds the file."""
+    """Raise a FileExistsError unless `command` may write the file `path`. Return the folder that holds the file."""
     path = Path(path).expanduser()
     folder = OutputFolder(path.parent, command, "choose another name")
     if not _is_placeholder(path):
@@ -215,7 +219,7 @@ def output_file(path: FilePath, command: str) -> Iterator[Path]:
 
 
 def copy_latest(folder: OutputFolder, names: Iterable[str]) -> list[str]:
-    """Copy results to the folder above, which shows the latest run's. Returns the names that are taken there."""
+    """Copy results to the parent folder, which shows the latest run. Return the names that could not be replaced."""
     with OutputFolder(folder.path.parent, folder.command).claimed(SECONDS_TO_WAIT) as above:
         taken = []
         for name in names:

@@ -4,9 +4,7 @@ Each command has a manifest of its own, `.written-by-mrcnn-<command>`, so one co
 A manifest has a line of JSON for each file. The line is added before the file appears, so a run that is killed leaves
 no file unlisted.
 
-Which files of a folder each command wrote.
-
-The manifests say so. The first two releases wrote none, and in their folders the documented files count as ours.
+The first two releases wrote no manifests. In their folders, the files that they documented count as written by them.
 """
 
 import contextlib
@@ -23,13 +21,30 @@ from mrcnn.io.files import atomic_path
 
 MANIFEST_PREFIX = ".written-by-mrcnn-"
 
+# These commands write a whole folder that is meant to be read again. The others write results.
+DATASET, EXPORT = "dataset", "export"
+
+_SCORES = ("report.html", "errors.csv", "metrics.json", "detections.png", "precision_recall.png", "confusion.png")
+_DIGESTS, _FRAMES_MARK, _MODEL_NAMES = ".written-by-mrcnn", ".saved-frames", "assets.extra/names.json"
+_RUN_FOLDER = re.compile(r".*\d{8}T\d{4}")
+# A table of `mrcnn detect` begins with these bytes. A file of the same name that begins otherwise is somebody's own.
+_TABLE_STARTS: dict[str, bytes | tuple[bytes, ...]] = {
+    "detections.json": b'{"info": {"description": "Predictions of a model, by mask-rcnn',
+    "INCOMPLETE.txt": b"These results of mrcnn detect are incomplete.",
+    **dict.fromkeys(("detections.csv", "detections.partial.csv"), b'"image","class_id","class","score","x1"'),
+    **dict.fromkeys(("counts.csv", "counts.partial.csv"), (b'"image","total","capped"', b'"image","frame","time"')),
+    "label_next.csv": b"image,doubt,objects,",
+    "tracks.csv": b'"track_id","class_id","class","first_frame"',
+    "track_counts.csv": b'"class_id","class","count"\r',
+}
+
 
 class Entry(NamedTuple):
     """A file as a command wrote it.
 
     Attributes:
         name: its path from the manifest's folder, with forward slashes.
-        size, sha256: None where the content is not known, as for a table that is still growing.
+        size, sha256: these are None where the content is not known, as for a table that is still growing.
         source: what it was made from, for a command that replaces only its results from the same source.
     """
 
@@ -66,7 +81,7 @@ def manifest_path(folder: str | os.PathLike[str], command: str) -> Path:
 
 
 def read_manifest(path: Path) -> list[Entry]:
-    """The entries, oldest first. A damaged line is passed over, so that its file counts as somebody else's."""
+    """Return the entries, oldest first. A damaged line is passed over, so that its file counts as somebody else's."""
     entries = []
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         with contextlib.suppress(ValueError, TypeError):
@@ -89,26 +104,8 @@ def _line(entry: Entry) -> str:
     return json.dumps({key: value for key, value in entry._asdict().items() if value is not None}) + "\n"
 
 
-# These commands write a whole folder that is meant to be read again. The others write results.
-DATASET, EXPORT = "dataset", "export"
-
-_SCORES = ("report.html", "errors.csv", "metrics.json", "detections.png", "precision_recall.png", "confusion.png")
-_DIGESTS, _FRAMES_MARK, _MODEL_NAMES = ".written-by-mrcnn", ".saved-frames", "assets.extra/names.json"
-_RUN_FOLDER = re.compile(r".*\d{8}T\d{4}")
-# A table of `mrcnn detect` begins with these bytes. A file of the same name that begins otherwise is somebody's own.
-_TABLE_STARTS: dict[str, bytes | tuple[bytes, ...]] = {
-    "detections.json": b'{"info": {"description": "Predictions of a model, by mask-rcnn',
-    "INCOMPLETE.txt": b"These results of mrcnn detect are incomplete.",
-    **dict.fromkeys(("detections.csv", "detections.partial.csv"), b'"image","class_id","class","score","x1"'),
-    **dict.fromkeys(("counts.csv", "counts.partial.csv"), (b'"image","total","capped"', b'"image","frame","time"')),
-    "label_next.csv": b"image,doubt,objects,",
-    "tracks.csv": b'"track_id","class_id","class","first_frame"',
-    "track_counts.csv": b'"class_id","class","count"\r',
-}
-
-
 def written_files(folder: Path, names: Collection[str] | None = None) -> dict[str, list[Entry]]:
-    """The entries of each command that has written to `folder`. `names` is its listing, if the caller has that."""
+    """Return the entries of each command that has written to `folder`. `names` saves listing the folder again."""
     if names is None:
         names = os.listdir(folder) if folder.is_dir() else ()
     commands = [name.removeprefix(MANIFEST_PREFIX) for name in names if name.startswith(MANIFEST_PREFIX)]
@@ -121,7 +118,7 @@ def written_files(folder: Path, names: Collection[str] | None = None) -> dict[st
 
 
 def results_in(folder: Path, names: Collection[str] | None = None) -> set[str]:
-    """The paths from `folder` of our pictures and tables, which are no part of a dataset that they lie in."""
+    """Return the relative paths of mrcnn's pictures and tables in `folder`, which dataset readers pass over."""
     results = (entries for command, entries in written_files(folder, names).items() if command != DATASET)
     return {entry.name for entries in results for entry in entries if entry.may_describe(folder / entry.name)}
 
@@ -142,7 +139,7 @@ def is_as_written(file: Path) -> bool:
 
 
 def untouched_in_early_export(folder: Path) -> set[str]:
-    """The stems of the photos whose labels are still as an earlier release exported them to `folder`."""
+    """Return the stems of the photos whose labels are still as an earlier release exported them to `folder`."""
     entries = written_files(folder).get(DATASET, ()) if (folder / _DIGESTS).is_file() else ()
     # A photo is not read, as no tool changes it. The only pictures that hold labels are in masks/.
     labels = (x for x in entries if x.name.startswith("masks/") or x.name.endswith((".json", ".xml", ".txt")))
@@ -157,7 +154,7 @@ def untouched_in_early_export(folder: Path) -> set[str]:
 
 
 def _without_manifest(folder: Path, names: Collection[str]) -> dict[str, list[Entry]]:
-    """What a release without manifests has left in `folder`, by command."""
+    """Return the files that a release without manifests has left in `folder`, by the command that wrote them."""
     found: dict[str, list[str]] = {}
     if "history.json" in names and _RUN_FOLDER.fullmatch(folder.name):
         found["train"] = [*_SCORES, "curves.png", "best.h5", "config.yaml", "evaluations.json"]

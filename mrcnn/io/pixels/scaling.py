@@ -1,8 +1,7 @@
-"""Telling a frame of camera noise from a dim one with objects, so that percentiles do not stretch the noise.
+"""Bringing pixels of any type to the scale of 0 to 255 that the network expects.
 
-No test depends on the pixels' unit, so a dimmer exposure, or a copy at another depth, is judged as the original is.
-
-Bringing pixels of any type to the scale of 0 to 255 that the network expects.
+Percentiles would stretch a frame of camera noise over the whole scale, so such a blank frame is told from a dim frame
+with objects. That does not depend on the pixels' unit, so a dimmer exposure or a deeper copy is judged the same way.
 """
 
 import functools
@@ -26,6 +25,7 @@ from mrcnn.io.pixels.levels import (
 from mrcnn.io.pixels.settings import IntensityScaling, UsualImage
 
 # A step is the difference between two pixels that lie this far apart, both down and across.
+# The grain is the median step, the edge is a step near the largest, and the span is high - low (see Statistics).
 STEP_LENGTH = 3
 STEP_PERCENTILES = (50.0, 99.9)
 # Rounding to whole numbers can hide this much of a step.
@@ -38,13 +38,75 @@ _GRAINS_IN_NOISE = 10
 _ROOM_FOR_NOISE = 16
 # Objects that are too few to move the percentiles lie at least this many spans from the median.
 _STANDING_OUT = 3
-# Smooth noise spans at least this many grains, at most this share of its median, and at least this share of the
-# range between its solid extremes.
+# Smooth noise, or mottle, has span > 7 * grain, span < 0.25 * median and span >= 0.7 * (solid_high - solid_low).
 _GRAINS_IN_MOTTLE, _MOTTLE_CONTRAST, _MOTTLE_FILL = 7, 0.25, 0.7
 
 
+class ScaledImage(np.ndarray):
+    """Marks uint8 pixels that have been scaled, and the tiles cut from them, so that they are not scaled again."""
+
+
+def is_scaled(image: object, scaling: IntensityScaling) -> bool:
+    """Whether `image` is on the network's scale already."""
+    is_uint8 = isinstance(image, np.ndarray) and image.dtype == np.uint8
+    return is_uint8 and (scaling.keeps_uint8 or isinstance(image, ScaledImage))
+
+
+def marked_as_scaled(image: np.ndarray, scaling: IntensityScaling | None) -> np.ndarray:
+    """Return a view that `is_scaled` recognises, or `image` itself if it needs no mark."""
+    return image if scaling is None or scaling.keeps_uint8 else image.view(ScaledImage)
+
+
+def scale_intensity(pixels: np.ndarray, scaling: IntensityScaling) -> np.ndarray:
+    """Return uint8 [H, W, C] from `pixels` of that shape. Values past the range are clipped, and NaN is black."""
+    if is_scaled(pixels, scaling):
+        return pixels
+    return scale_between(pixels, *black_and_white(pixels, scaling))
+
+
+def scale_between(pixels: np.ndarray, black: ArrayLike, white: ArrayLike) -> np.ndarray:
+    """Map `black` to 0 and `white` to 255, as uint8. Each is a number or an array [C]."""
+    precision = np.result_type(pixels.dtype, np.float32)
+    start, end = np.asarray(black, precision), np.asarray(white, precision)
+    # A constant image has no range, and comes out black.
+    span = np.where(end > start, end - start, np.inf).astype(precision)
+    scaled = np.empty(pixels.shape, np.uint8)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for rows in bands(pixels):
+            band = (pixels[rows].astype(precision) - start) / span * 255
+            scaled[rows] = np.rint(np.fmin(np.fmax(band, 0), 255))
+    return scaled
+
+
+def black_and_white(pixels: np.ndarray, scaling: IntensityScaling) -> np.ndarray:
+    """Return the values of `pixels` [H, W, C] that become 0 and 255, as float [2], [2, 1] or [2, C]."""
+    if scaling.method == "range":
+        return np.transpose(scaling.ranges)
+    if scaling.method == "type":
+        return np.array(type_range(pixels.dtype), float)
+    if scaling.method == "bit_depth":
+        return np.array(bit_depth_range(pixels), float)
+    planes = scaled_together(pixels, scaling)
+    ranges = [percentile_range(plane, scaling.percentiles) for plane in planes]
+    if scaling.keep_blank:
+        ranges = keeping_blank(ranges, [statistics_of(plane, scaling.percentiles) for plane in planes], scaling.usual)
+    return np.transpose(ranges)
+
+
+def scaled_together(pixels: np.ndarray, scaling: IntensityScaling) -> list[np.ndarray]:
+    """Return the parts of `pixels` [H, W, C] that have percentiles of their own: each channel, or the whole image."""
+    return list(np.moveaxis(pixels, 2, 0)) if scaling.per_channel else [pixels]
+
+
+def percentile_range(pixels: np.ndarray, percentiles: tuple[float, float]) -> tuple[float, float]:
+    """Return (black, white). Both are values that the image has, so scaling a scaled image changes nothing."""
+    low, high = percentiles_of(grid_of(pixels), percentiles)
+    # The objects may be so few that both percentiles lie in a flat background.
+    return (low, high) if high > low else own_range(pixels)
+
+
 class Statistics(NamedTuple):
-    """These describe an image or a channel in its own units. In an exported graph they are scalar tensors.
+    """The statistics of an image or a channel, in its own units. In an exported graph they are scalar tensors.
 
     Attributes:
         low, high: the percentiles that would become black and white.
@@ -85,7 +147,7 @@ def keeping_blank(
     if usual:
         verdicts = [_widened(plane, like, ops) for plane, like in zip(planes, usual, strict=True)]
     else:
-        # Such a model has learned from stretched noise in the empty channels of other images.
+        # This model was trained on stretched noise in empty channels, so only a wholly blank image keeps its contrast.
         is_blank = functools.reduce(operator.and_, [_is_white_noise(x) | _is_faint_mottle(x) for x in planes])
         rooms = [(plane.high - plane.low) * _ROOM_FOR_NOISE for plane in planes]
         verdicts = [(is_blank, x.low, x.low + room) for x, room in zip(planes, rooms, strict=True)]
@@ -110,7 +172,7 @@ def _is_faint_mottle(plane: Statistics) -> bool:
 
 
 def _widened(plane: Statistics, usual: UsualImage, ops: ModuleType) -> tuple[bool, float, float]:
-    """Whether the plane is blank or nearly so, and the range that makes it look like a training image's background."""
+    """Return whether the plane is nearly blank, and the (black, white) that make it look like usual background."""
     span, is_noise = plane.high - plane.low, _is_white_noise(plane)
     reach = ops.maximum(plane.solid_high - plane.median, plane.median - plane.solid_low)
     has_few_objects = (span <= _GRAINS_IN_NOISE * plane.grain) & (reach > _STANDING_OUT * span)
@@ -119,66 +181,3 @@ def _widened(plane: Statistics, usual: UsualImage, ops: ModuleType) -> tuple[boo
     black = ops.minimum(plane.median - usual.below * gain, plane.low)
     white = ops.maximum(plane.median + usual.above * gain, plane.high)
     return is_noise | has_few_objects | (plane.edge <= usual.edges * plane.grain), black, white
-
-
-class ScaledImage(np.ndarray):
-    """Marks uint8 pixels that have been scaled, and the tiles cut from them, so that they are not scaled again."""
-
-
-def is_scaled(image: object, scaling: IntensityScaling) -> bool:
-    """Whether `image` is on the network's scale already."""
-    is_uint8 = isinstance(image, np.ndarray) and image.dtype == np.uint8
-    return is_uint8 and (scaling.keeps_uint8 or isinstance(image, ScaledImage))
-
-
-def marked_as_scaled(image: np.ndarray, scaling: IntensityScaling | None) -> np.ndarray:
-    """A view that `is_scaled` recognises. Where it needs no mark, `image` itself."""
-    return image if scaling is None or scaling.keeps_uint8 else image.view(ScaledImage)
-
-
-def scale_intensity(pixels: np.ndarray, scaling: IntensityScaling) -> np.ndarray:
-    """Return uint8 [H, W, C] from `pixels` of that shape. Values past the range are clipped, and NaN is black."""
-    if is_scaled(pixels, scaling):
-        return pixels
-    return scale_between(pixels, *black_and_white(pixels, scaling))
-
-
-def scale_between(pixels: np.ndarray, black: ArrayLike, white: ArrayLike) -> np.ndarray:
-    """`scale_intensity` for a known black and white, which are numbers or [C] each."""
-    precision = np.result_type(pixels.dtype, np.float32)
-    start, end = np.asarray(black, precision), np.asarray(white, precision)
-    # A constant image has no range, and comes out black.
-    span = np.where(end > start, end - start, np.inf).astype(precision)
-    scaled = np.empty(pixels.shape, np.uint8)
-    with np.errstate(invalid="ignore", over="ignore"):
-        for rows in bands(pixels):
-            band = (pixels[rows].astype(precision) - start) / span * 255
-            scaled[rows] = np.rint(np.fmin(np.fmax(band, 0), 255))
-    return scaled
-
-
-def black_and_white(pixels: np.ndarray, scaling: IntensityScaling) -> np.ndarray:
-    """The values of `pixels` [H, W, C] that become 0 and 255: float [2], [2, 1] or [2, C]."""
-    if scaling.method == "range":
-        return np.transpose(scaling.ranges)
-    if scaling.method == "type":
-        return np.array(type_range(pixels.dtype), float)
-    if scaling.method == "bit_depth":
-        return np.array(bit_depth_range(pixels), float)
-    planes = scaled_together(pixels, scaling)
-    ranges = [percentile_range(plane, scaling.percentiles) for plane in planes]
-    if scaling.keep_blank:
-        ranges = keeping_blank(ranges, [statistics_of(plane, scaling.percentiles) for plane in planes], scaling.usual)
-    return np.transpose(ranges)
-
-
-def scaled_together(pixels: np.ndarray, scaling: IntensityScaling) -> list[np.ndarray]:
-    """The parts of `pixels` [H, W, C] that have percentiles of their own: each channel, or the whole image."""
-    return list(np.moveaxis(pixels, 2, 0)) if scaling.per_channel else [pixels]
-
-
-def percentile_range(pixels: np.ndarray, percentiles: tuple[float, float]) -> tuple[float, float]:
-    """These are values of the image itself, so scaling a scaled image changes nothing."""
-    low, high = percentiles_of(grid_of(pixels), percentiles)
-    # The objects may be so few that both percentiles lie in a flat background.
-    return (low, high) if high > low else own_range(pixels)

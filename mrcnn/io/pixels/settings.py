@@ -1,4 +1,4 @@
-"""What the setting INTENSITY_SCALING says. `geometry.intensity` applies it, and the export does so in its graph."""
+"""Parsing the setting INTENSITY_SCALING, which `mrcnn.io.pixels.scaling` and the exported graph apply."""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ class UsualImage(NamedTuple):
     """What the training images, or one of their channels, looked like.
 
     Attributes:
-        below, above: how far black and white lay from the median in a typical one, in the images' own units.
+        below, above: how far black and white lay from the median in a typical image, in its own units.
         edges: an image is blank if the ratio of its strongest edges to its grain is no more than this.
     """
 
@@ -35,11 +35,11 @@ class IntensityScaling:
     """How the pixel values that stand for black and white are found.
 
     Attributes:
-        percentiles: those of each image that become black and white, from 0 to 100.
+        percentiles: the percentiles of each image that become black and white, from 0 to 100.
         per_channel: whether each channel has percentiles of its own.
-        ranges: the fixed (black, white): one for all channels, or one for each.
+        ranges: one fixed (black, white) for all channels, or a pair for each channel.
         keep_blank: whether a frame that holds only noise keeps its low contrast, whatever its percentiles are.
-        usual: for `keep_blank`, one for the whole image or one for each channel. It is empty if nothing was measured.
+        usual: what `keep_blank` compares with, for the whole image or for each channel. It is empty if not measured.
     """
 
     method: Literal["bit_depth", "type", "percentiles", "range"]
@@ -59,7 +59,7 @@ def scaling_of(config: Config) -> IntensityScaling | None:
 
 
 def as_scaling(value: object, channels: int) -> IntensityScaling | None:
-    """Read a value of INTENSITY_SCALING for images of so many `channels`. Raises a ValueError for a wrong one."""
+    """Read a value of INTENSITY_SCALING for images with this many `channels`. A wrong value raises a ValueError."""
 
     def refusal(expected: str) -> ValueError:
         return ValueError(f"Config.INTENSITY_SCALING is {brief(value)}. Set it to {expected}.")
@@ -89,7 +89,7 @@ def as_scaling(value: object, channels: int) -> IntensityScaling | None:
 
 
 def _usual_images(value: object) -> tuple[UsualImage, ...]:
-    """From a list of dicts that have UsualImage's fields. Anything else gives none."""
+    """Parse a list of dicts that have UsualImage's fields. Any other value gives an empty tuple."""
     if not isinstance(value, list | tuple):
         return ()
     try:
@@ -100,7 +100,7 @@ def _usual_images(value: object) -> tuple[UsualImage, ...]:
 
 
 def _rising_pairs(value: object) -> tuple[tuple[float, float], ...]:
-    """From one pair of numbers or a list of pairs. Anything else gives none."""
+    """Parse one rising pair of numbers, or a list of such pairs. Any other value gives an empty tuple."""
     if not is_of_type(value, np.ndarray):
         return ()
     try:

@@ -27,10 +27,10 @@ class Architecture(NamedTuple):
 
     title: str
     backbone: str
-    hub_name: str  # of its default weights
-    mark: str  # a key that it and its variants have, after any prefix
+    hub_name: str  # This names the default weights.
+    marker_key: str  # The backbone and its variants have this key, after any prefix.
     plan: Plan
-    unwanted: str  # a regular expression for the keys that have no place in a backbone
+    unwanted: str  # This regular expression matches the keys that have no place in a backbone.
     rename: Callable[[str], str] = str
 
 
@@ -56,14 +56,16 @@ DINOV2 = Architecture(
 def convert_backbone(
     state: Mapping[str, np.ndarray], source: str, author: str | None = None, family: str | None = None
 ) -> StoredWeights:
-    """The backbone in a state dict. A ResNet comes first, and `author` and `family` concern only that.
+    """Convert the backbone in a state dict. A ResNet is looked for first. `author` and `family` concern only ResNets.
 
     A classifier, and whatever lies outside the backbone's prefix, is listed as dropped. Any other key or shape that
     the backbone lacks, and any that is missing, is a ValueError.
     """
     if family or holds_resnet(state):
         return convert_torch_resnet(state, source, author, family)
-    found = [(x, key.removesuffix(x.mark)) for x in (CONVNEXT, DINOV2) for key in state if key.endswith(x.mark)]
+    found = [
+        (x, key.removesuffix(x.marker_key)) for x in (CONVNEXT, DINOV2) for key in state if key.endswith(x.marker_key)
+    ]
     if not found:
         raise ValueError(
             f"{source} holds no ResNet of PyTorch, transformers, Detectron or detectron2, no ConvNeXt with timm's keys "

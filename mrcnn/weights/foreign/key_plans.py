@@ -1,8 +1,6 @@
 """Converting a PyTorch state dict by a plan that lists every key, so that none can be missed or misread.
 
-ConvNeXt's sizes, and timm's keys for its weights.
-
-DINOv2's sizes, and transformers' keys for its weights.
+The plans here are for timm's ConvNeXt and transformers' DINOv2. `resnet` has the plans for the ResNets.
 """
 
 import re
@@ -13,15 +11,17 @@ import numpy as np
 
 from mrcnn.weights.matching import abbreviate
 
-# Their key: (our key, their shape)
+# A plan maps PyTorch's key to (our key, PyTorch's shape).
 Plan = dict[str, tuple[str, tuple[int, ...]]]
 
-# The order of PyTorch's axes in Keras, by role and rank.
+# These transpositions turn PyTorch's axes into Keras's, by a weight's role and rank.
 _AXES = {("kernel", 2): (1, 0), ("kernel", 4): (2, 3, 1, 0), ("depthwise_kernel", 4): (2, 3, 0, 1)}
+
+_PROJECTIONS = {"q": "attention.query", "k": "attention.key", "v": "attention.value", "o": "output.dense"}
 
 
 def kernel_and_bias(theirs: str, ours: str, *shape: int, role: str = "kernel") -> Plan:
-    """A linear layer or a convolution. `shape` is PyTorch's: outputs, inputs, and any height and width."""
+    """Plan a linear layer or a convolution. `shape` is PyTorch's: outputs, inputs, and any height and width."""
     return {f"{theirs}.weight": (f"{ours}/{role}", shape), f"{theirs}.bias": (f"{ours}/bias", shape[:1])}
 
 
@@ -30,7 +30,7 @@ def layer_norm(theirs: str, ours: str, width: int) -> Plan:
 
 
 def find_faults(arrays: Mapping[str, np.ndarray], plan: Plan) -> dict[str, list[str]]:
-    """The keys that do not fit, by the kind of fault. Empty if all do."""
+    """Return the keys that do not fit the plan, by the kind of fault. The result is empty if all keys fit."""
     faults = {
         "unknown keys": [name for name in arrays if name not in plan],
         "missing keys": [name for name in plan if name not in arrays],
@@ -48,7 +48,7 @@ def describe_faults(faults: Mapping[str, list[str]]) -> str:
 
 
 def follow_plan(arrays: Mapping[str, np.ndarray], plan: Plan) -> dict[str, np.ndarray]:
-    """Our key -> float32 array with Keras's axes, in the plan's order."""
+    """Return our key -> float32 array with Keras's axes, in the plan's order."""
     converted = {}
     for theirs, (ours, shape) in plan.items():
         axes = _AXES.get((ours.rpartition("/")[2], len(shape)), range(len(shape)))
@@ -57,7 +57,7 @@ def follow_plan(arrays: Mapping[str, np.ndarray], plan: Plan) -> dict[str, np.nd
 
 
 class ConvNeXtDesign(NamedTuple):
-    depths: tuple[int, int, int, int]  # blocks in each stage
+    depths: tuple[int, int, int, int]  # Each stage has this many blocks.
     widths: tuple[int, int, int, int]
 
 
@@ -84,20 +84,18 @@ def convnext_plan(design: ConvNeXtDesign) -> Plan:
 
 
 class ViTDesign(NamedTuple):
-    depth: int  # blocks; a multiple of 4
+    depth: int  # This is the number of blocks, a multiple of 4.
     width: int
     heads: int
-    patch: int = 14  # a patch's side, in pixels
-    grid: int = 37  # the position embedding's side, in patches
+    patch: int = 14  # This is a patch's side in pixels.
+    grid: int = 37  # This is the position embedding's side in patches.
 
 
 DINOV2_SMALL = ViTDesign(12, 384, 6)
 
-_PROJECTIONS = {"q": "attention.query", "k": "attention.key", "v": "attention.value", "o": "output.dense"}
-
 
 def published_key(key: str) -> str:
-    """In a `state_dict()`, transformers 5 names the attention's layers otherwise than in the files that it writes."""
+    """Rename an attention key from a `state_dict()` of transformers 5 to the key that its saved files have."""
     return re.sub(r"(?<=\.attention\.)([qkvo])_proj", lambda found: _PROJECTIONS[found[1]], key)
 
 

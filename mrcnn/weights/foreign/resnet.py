@@ -1,6 +1,6 @@
-"""Finding the ResNet among a file's keys, and renaming its weights as PyTorch does.
+"""Converting the ResNet in a foreign file to the weights of one of RESNET_DESIGNS.
 
-From the ResNet in a foreign file to the weights of one of RESNET_DESIGNS.
+The keys of transformers, Detectron and detectron2 are first renamed to torchvision's, so one plan serves them all.
 """
 
 import re
@@ -22,14 +22,23 @@ _CAFFE_ROLES = {
     **{"s": "weight", "b": "bias", "rm": "running_mean", "riv": "running_var"},
     **{"gamma": "weight", "beta": "bias", "running_mean": "running_mean", "running_var": "running_var"},
 }
-# The authors of detectron2 pickles that hold a PyTorch ResNet under detectron2's keys.
+# detectron2 pickles by these authors hold a PyTorch ResNet under detectron2's keys.
 _TORCH_AUTHORS = ("torchvision", "moco")
+
+SUPPORTED = "a plain ResNet-18, 34, 50 or 101, ResNeXt-50 32x4d or ResNeXt-101 32x8d, such as timm/resnet50.a1_in1k"
+
+_NORM_ROLES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
+# Classifiers, batch counters and an optimiser's state are dropped. In Detectron's flat keys, so are a detector's heads.
+_UNWANTED = re.compile(r"(fc|head|classifier|(last_)?linear)\..*|.*\.num_batches_tracked|.*_momentum")
+_UNWANTED_IN_CAFFE2 = re.compile(
+    r"(fc\d+|pred|cls_score|bbox_pred|conv_rpn|rpn|fpn|_\[mask\]|conv5_mask|mask|kps|conv_fcn\d)_.*"
+)
 
 
 class FoundResNet(NamedTuple):
-    family: str  # "torch", "detectron" or "detectron2"
-    arrays: dict[str, np.ndarray]  # all that lies under the ResNet's prefix, by torchvision's keys
-    outside: list[str]  # the file's other keys, as it has them
+    family: str  # This is "torch", "detectron" or "detectron2".
+    arrays: dict[str, np.ndarray]  # These are the arrays under the ResNet's prefix, by torchvision's keys.
+    outside: list[str]  # These are the file's other keys, unchanged.
 
 
 def _from_transformers(key: str) -> str:
@@ -55,7 +64,7 @@ def _from_caffe2(key: str) -> str:
     return f"{f'layer{int(stage) - 1}.{block}.' if stage else ''}{layer}.{role}"
 
 
-# By a key that every ResNet of the form has, after any prefix.
+# Each library's ResNet is recognised by one key, after any prefix, and has a function that renames its keys.
 _FORMS: dict[str, Callable[[str], str]] = {
     "layer1.0.conv1.weight": str,
     "encoder.stages.0.layers.0.layer.0.convolution.weight": _from_transformers,
@@ -69,7 +78,7 @@ def holds_resnet(arrays: Arrays) -> bool:
 
 
 def find_resnet(arrays: Arrays, source: str, author: str | None = None, family: str | None = None) -> FoundResNet:
-    """`family` overrides the one that the keys and the `author` suggest."""
+    """Find the file's only ResNet. `family` overrides the family that the keys and the `author` suggest."""
     found = [
         (key.removesuffix(mark), rename) for mark, rename in _FORMS.items() for key in arrays if key.endswith(mark)
     ]
@@ -108,16 +117,6 @@ def _family(rename: Callable[[str], str], arrays: Arrays, source: str, author: s
     return "detectron2"
 
 
-SUPPORTED = "a plain ResNet-18, 34, 50 or 101, ResNeXt-50 32x4d or ResNeXt-101 32x8d, such as timm/resnet50.a1_in1k"
-
-_NORM_ROLES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
-# Classifiers, batch counters and an optimiser's state; and in Detectron's flat keys, a detector's own layers.
-_UNWANTED = re.compile(r"(fc|head|classifier|(last_)?linear)\..*|.*\.num_batches_tracked|.*_momentum")
-_UNWANTED_IN_CAFFE2 = re.compile(
-    r"(fc\d+|pred|cls_score|bbox_pred|conv_rpn|rpn|fpn|_\[mask\]|conv5_mask|mask|kps|conv_fcn\d)_.*"
-)
-
-
 def convert_torch_resnet(
     state: Mapping[str, np.ndarray], source: str, author: str | None = None, family: str | None = None
 ) -> StoredWeights:
@@ -138,13 +137,13 @@ def convert_torch_resnet(
             f'The "d", wide and group-norm variants are other architectures. Use {SUPPORTED}.'
         )
     converted = follow_plan(arrays, plans[backbone])
-    if found.family != "torch":  # trained on BGR
+    if found.family != "torch":  # Detectron's ResNets were trained on BGR images.
         converted["res1_stem/kernel"] = converted["res1_stem/kernel"][:, :, ::-1].copy()
     return StoredWeights(source, in_groups(converted), backbone=backbone, dropped=dropped + found.outside)
 
 
 def _without_extras(found: FoundResNet, source: str) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The arrays that a design should have, and the keys of the others."""
+    """Return the arrays that belong to the ResNet itself, and the keys of the others."""
     dropped = [key for key in found.arrays if _UNWANTED.fullmatch(key)]
     arrays = dict(found.arrays)
     if found.family != "torch":
@@ -156,7 +155,7 @@ def _without_extras(found: FoundResNet, source: str) -> tuple[dict[str, np.ndarr
             )
         dropped += biases + [key for key in arrays if _UNWANTED_IN_CAFFE2.fullmatch(key) and key not in dropped]
         if not any(".running_" in key for key in arrays):
-            # The statistics are folded into the scale and the shift, so these must do nothing.
+            # The statistics are folded into the scale and the shift, so the stand-ins for them must change nothing.
             for key in [key for key in arrays if re.fullmatch(r"(.*\.)?(bn\d|downsample\.1)\.weight", key)]:
                 arrays[key.replace("weight", "running_mean")] = np.zeros(arrays[key].shape)
                 arrays[key.replace("weight", "running_var")] = np.full(arrays[key].shape, 1 - EPSILON)
@@ -164,7 +163,7 @@ def _without_extras(found: FoundResNet, source: str) -> tuple[dict[str, np.ndarr
 
 
 def _their_names(convolution: Convolution) -> tuple[str, str]:
-    """PyTorch's names for a convolution and its batch norm."""
+    """Return PyTorch's names for a convolution and its batch norm."""
     if convolution.label == "1_stem":
         return "conv1", "bn1"
     stage, number, part = convolution.label.split("_")

@@ -10,7 +10,7 @@ IMAGENET_STD: Colour = (58.395, 57.12, 57.375)
 
 
 class Convolution(NamedTuple):
-    """One with its batch norm. Their layers are named "res" and "bn", followed by `label`."""
+    """A convolution with its batch norm. Their layers are named "res" and "bn", followed by `label`."""
 
     label: str
     inputs: int
@@ -21,8 +21,8 @@ class Convolution(NamedTuple):
 
 
 class Block(NamedTuple):
-    stage: int  # 2 to 5
-    number: int  # from 0
+    stage: int  # Stages are numbered from 2 to 5.
+    number: int  # A stage's blocks are numbered from 0.
     path: list[Convolution]
     shortcut: Convolution | None
 
@@ -31,13 +31,13 @@ STEM = Convolution("1_stem", 3, 64, 7, 2)
 
 
 class ResNetDesign(NamedTuple):
-    depths: tuple[int, int, int, int]  # blocks in each stage
-    imagenet: str  # what load_weights takes
+    depths: tuple[int, int, int, int]  # Each stage has this many blocks.
+    imagenet: str  # load_weights fetches the ImageNet weights by this name.
     bottleneck: bool = True
     groups: int = 1
-    inner_width: int = 64  # of the first stage's blocks
+    inner_width: int = 64  # This is the width inside the first stage's blocks.
     stride_in_1x1: bool = False
-    mean: Colour = IMAGENET_MEAN  # RGB from 0 to 255
+    mean: Colour = IMAGENET_MEAN  # The mean and the deviation are RGB, on the scale of 0 to 255.
     std: Colour = IMAGENET_STD
 
     def blocks(self) -> Iterator[Block]:

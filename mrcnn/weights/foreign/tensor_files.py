@@ -12,7 +12,7 @@ import safetensors
 
 from mrcnn.weights.foreign import unpickling
 
-# Where training code keeps the weights, the likeliest first.
+# Training code keeps the weights under one of these keys. The likeliest comes first.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "blobs", "net", "module")
 _DEEPEST_WRAPPER = 4
 _SAFETENSORS_TYPES = {"BF16": "bfloat16", "BOOL": "?"}
@@ -21,13 +21,13 @@ _SAFETENSORS_TYPES = {"BF16": "bfloat16", "BOOL": "?"}
 @dataclass
 class TensorFile:
     arrays: dict[str, np.ndarray]
-    # The names of all else: an optimiser's state, an epoch, entries that are not numbers.
+    # These are the names of the other entries, such as an optimiser's state or an epoch.
     others: list[str] = field(default_factory=list)
-    author: str | None = None  # detectron2's "__author__"
+    author: str | None = None  # This is detectron2's "__author__".
 
 
 def read_tensor_file(path: str | os.PathLike[str], kind: str) -> TensorFile:
-    """`kind` is one of TENSOR_FILES. Raises ValueError for a file that is damaged or asks for code."""
+    """Read a file whose `kind` is in TENSOR_FILES. A file that is damaged or asks for code raises a ValueError."""
     source = os.fspath(path)
     try:
         if kind == "safetensors":
@@ -44,7 +44,7 @@ def read_tensor_file(path: str | os.PathLike[str], kind: str) -> TensorFile:
         raise ValueError(f"{source} cannot be read: {cause}. Load it where it was made, and save it again.") from None
     except PermissionError:
         raise
-    except Exception as error:  # a damaged pickle raises every kind
+    except Exception as error:  # A damaged pickle can raise any type of error.
         raise ValueError(
             f"{source} is damaged or cut off ({type(error).__name__}: {error}). Delete it and fetch it again."
         ) from error
@@ -69,7 +69,7 @@ def _read_safetensors(source: str) -> TensorFile:
 
 
 def _read_zip(file: Any) -> Any:
-    """Returns the archive's listing if it is not PyTorch's."""
+    """Return the unpickled content, or the archive's listing if PyTorch did not write the archive."""
     with zipfile.ZipFile(file) as archive:
         names = archive.namelist()
         if (main := next((name for name in names if name.endswith("/data.pkl")), None)) is None:
@@ -87,7 +87,7 @@ def _read_zip(file: Any) -> Any:
 
 
 def _read_tar(file: Any) -> Any:
-    """Returns the archive's listing if it is not PyTorch's."""
+    """Return the unpickled content, or the archive's listing if PyTorch did not write the archive."""
     with tarfile.open(fileobj=file) as archive:
         if not set(members := ("storages", "tensors", "pickle")) <= set(names := archive.getnames()):
             return dict.fromkeys(names)

@@ -1,4 +1,4 @@
-"""From a state dict of torchvision's Mask R-CNN, of either version, or of its Keypoint R-CNN to our layers."""
+"""Converting a state dict of torchvision's Mask R-CNN (either version) or Keypoint R-CNN to our layers."""
 
 import re
 import warnings
@@ -13,12 +13,12 @@ from mrcnn.weights.foreign.resnet import EPSILON, convert_torch_resnet
 from mrcnn.weights.matching import abbreviate
 from mrcnn.weights.stored import StoredWeights, in_groups
 
-_MARK = "rpn.head.cls_logits.weight"
+_DETECTOR_KEY = "rpn.head.cls_logits.weight"
 _BODY = "backbone.body."
 # Only the second version has batch norm outside the ResNet.
-_V2_MARK = "backbone.fpn.inner_blocks.0.1.running_var"
+_V2_KEY = "backbone.fpn.inner_blocks.0.1.running_var"
 _YX_FROM_XY = [1, 0, 3, 2]
-# torchvision's defaults, which a state dict does not record.
+# These are torchvision's defaults, which a state dict does not record.
 _SETTINGS = {
     "CONVENTIONS": TORCHVISION.to_stored(),
     "IMAGE_RESIZE_MODE": "fit",
@@ -35,7 +35,7 @@ _SETTINGS = {
 
 
 def is_detector(state: Mapping[str, np.ndarray]) -> bool:
-    return any(key.endswith(_MARK) for key in state)
+    return any(key.endswith(_DETECTOR_KEY) for key in state)
 
 
 class _Heads:
@@ -50,7 +50,7 @@ class _Heads:
         return f"{theirs}.weight" in self.left
 
     def take(self, theirs: str, *shape: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """The kernel, with its axes reversed to [..., in, out], and the bias. `shape` is theirs; None is any size."""
+        """Return a layer's kernel as [..., in, out], and its bias. `shape` is PyTorch's, with None for any size."""
         return self._kernel(theirs, *shape), self._pop(f"{theirs}.bias", None)
 
     def _kernel(self, theirs: str, *shape: int | None) -> np.ndarray:
@@ -69,12 +69,12 @@ class _Heads:
         self.converted[f"{ours}/bias"] = np.ascontiguousarray(bias, np.float32)
 
     def move(self, theirs: str, ours: str, *shape: int | None) -> int:
-        """Returns the number of outputs."""
+        """Convert one layer, and return its number of outputs."""
         self.put(ours, *self.take(theirs, *shape))
         return len(self.converted[f"{ours}/bias"])
 
     def move_block(self, theirs: str, ours: str, *shape: int | None) -> int:
-        """`move` for a block of a convolution and perhaps its batch norm, which is folded in."""
+        """Convert a convolution, fold in any batch norm that follows it, and return its number of outputs."""
         if not self.has(f"{theirs}.1"):
             return self.move(f"{theirs}.0", ours, *shape)
         kernel = self._kernel(f"{theirs}.0", *shape)
@@ -87,7 +87,7 @@ class _Heads:
         return len(scale)
 
     def count(self, pattern: str) -> int:
-        """How many layers are left whose names match."""
+        """Count the remaining layers whose names match `pattern`."""
         return sum(bool(re.fullmatch(rf"{pattern}\.weight", key)) for key in self.left)
 
     def unsupported(self, cause: str) -> ValueError:
@@ -103,19 +103,19 @@ def _deviation(variance: np.ndarray, epsilon: float) -> np.ndarray:
 
 
 def _current_name(key: str) -> str:
-    """The first version's published files are from before torchvision wrapped these convolutions in blocks."""
+    """Update a key of the first version's files, which predate the blocks around these convolutions."""
     key = re.sub(r"(_blocks\.\d)\.(weight|bias)$", r"\1.0.\2", key)
     key = re.sub(r"rpn\.head\.conv\.(weight|bias)$", r"rpn.head.conv.0.0.\1", key)
     return re.sub(r"mask_head\.mask_fcn(\d)", lambda x: f"mask_head.{int(x[1]) - 1}.0", key)
 
 
 def convert_detector(state: Mapping[str, np.ndarray], source: str, epsilon: float | None = None) -> StoredWeights:
-    """Convert every key, or raise ValueError. `epsilon` is that of the batch norm, where it is known."""
-    prefix = next(key for key in state if key.endswith(_MARK)).removesuffix(_MARK)
+    """Convert every key, or raise ValueError. `epsilon` is the batch norm's epsilon, if that is known."""
+    prefix = next(key for key in state if key.endswith(_DETECTOR_KEY)).removesuffix(_DETECTOR_KEY)
     own = {key.removeprefix(prefix): array for key, array in state.items() if key.startswith(prefix)}
     in_heads = {key: array for key, array in own.items() if not key.startswith(_BODY)}
     counters = [key for key in in_heads if key.endswith(".num_batches_tracked")]
-    if epsilon is None and _V2_MARK in own:  # torchvision changes the epsilon only in the first version
+    if epsilon is None and _V2_KEY in own:  # torchvision changes the epsilon only in the first version.
         epsilon = EPSILON
     weights = {key: array for key, array in in_heads.items() if key not in counters}
     heads = _Heads(weights, source, EPSILON if epsilon is None else epsilon)
@@ -142,7 +142,7 @@ def _convert_pyramid_and_rpn(heads: _Heads) -> dict[str, Any]:
         heads.move_block(f"rpn.head.conv.{number - 1}", f"rpn_conv{number}", depth, depth, 3, 3)
     width = heads.move_block(f"rpn.head.conv.{convolutions - 1}", "rpn_conv_shared", None, depth, 3, 3)
 
-    # Their ratios are heights over widths, so the three anchors come in the other order.
+    # torchvision's ratios are height / width and ours are width / height, so the three anchors are reversed.
     def as_softmax(logits: np.ndarray) -> np.ndarray:
         return np.stack([np.zeros_like(logits), logits[..., ::-1]], -1).reshape(*logits.shape[:-1], 6)
 
@@ -184,7 +184,7 @@ def _convert_mask_head(heads: _Heads, classes: int) -> dict[str, Any]:
     width = None
     for number in (1, 2, 3, 4):
         width = heads.move_block(f"roi_heads.mask_head.{number - 1}", f"mrcnn_mask_conv{number}", width, width, 3, 3)
-    # A transposed convolution is [in, out, h, w] there and [h, w, out, in] here: the same reversal.
+    # A transposed convolution is [in, out, h, w] in PyTorch and [h, w, out, in] in Keras, so `move` fits it too.
     heads.move("roi_heads.mask_predictor.conv5_mask", "mrcnn_mask_deconv", width, width, 2, 2)
     heads.move("roi_heads.mask_predictor.mask_fcn_logits", "mrcnn_mask", classes, width, 1, 1)
     return {"MASK_HEAD_WIDTH": width}

@@ -31,7 +31,7 @@ class RefusedError(ValueError):
 
 
 def numbers_from(data: Any, number_type: str) -> np.ndarray:
-    """A flat array over little-endian `data`. bfloat16, which NumPy lacks, becomes float32."""
+    """Return a flat array over little-endian `data`. bfloat16, which NumPy lacks, becomes float32."""
     if number_type == "bfloat16":
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(data, number_type)
@@ -79,7 +79,7 @@ class _NumpyType:
 
 
 class NumpyArray:
-    """`array` gives None for anything but numbers."""
+    """Stands in for a pickled NumPy array. `array` gives None unless the array holds numbers."""
 
     def __init__(self, data: Any = b"", kind: Any = None, shape: Any = (), order: str = "C", axes: Any = None) -> None:
         self.data, self.kind, self.shape, self.order, self.axes = data, kind, shape, order, axes
@@ -105,12 +105,12 @@ class _IgnoredObject:
 
 
 def _stand_in(name: str) -> Any:
-    """A new class or function each time, since a pickle can set attributes on whatever it is given."""
+    """Return a stand-in for `name`. It is new each time, since a pickle can set attributes on what it is given."""
     if torch_class := _TORCH_CLASS.fullmatch(name):
         base = Storage if torch_class[2] == "Storage" else Tensor
         return type(base.__name__, (base,), {"number_type": _TORCH_TYPES[torch_class[1]]})
     if _IGNORED_TYPES.fullmatch(name):
-        return type("Bystander", (_IgnoredObject,), {})
+        return type("IgnoredObject", (_IgnoredObject,), {})
     functions: dict[str, Callable[..., Any]] = {
         "collections.OrderedDict": lambda items=(): collections.OrderedDict(items),
         "collections.defaultdict": lambda *_: {},
@@ -142,9 +142,9 @@ class _Unpickler(pickle.Unpickler):
         return _stand_in(f"{module}.{name}")
 
     def persistent_load(self, identity: Any) -> Any:
-        if isinstance(identity, str):  # in a tar file, a tensor
+        if isinstance(identity, str):  # In a tar file, a string is the key of a tensor.
             return self.storages[identity]
-        if identity[0] == "module":  # a class, with its source
+        if identity[0] == "module":  # This is a class, saved with its source.
             return identity[1]
         _, kind, key, _, _, *view = identity
         if any(view):
@@ -155,12 +155,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_pickle(file: IO[bytes], storages: dict[str, Any]) -> Any:
-    """The next pickle in `file`. `storages` collects, by key, those that it refers to, for the caller to fill."""
+    """Load the next pickle in `file`. The storages that it refers to are added to `storages` for the caller to fill."""
     return _Unpickler(file, storages).load()
 
 
 def load_stream(file: IO[bytes]) -> Any:
-    """A plain pickle, or the older `torch.save` format: five pickles, then each storage's length and bytes."""
+    """Load a plain pickle, or the older `torch.save` format: five pickles, then each storage's length and bytes."""
     storages: dict[str, Any] = {}
     first = load_pickle(file, storages)
     if type(first) is not int or first != _LEGACY_MAGIC:
@@ -185,7 +185,7 @@ def _fill(storage: Storage, file: IO[bytes]) -> Storage:
 
 
 def load_tar_members(storages: IO[bytes], tensors: IO[bytes], content: IO[bytes]) -> Any:
-    """PyTorch's first format, which torchvision's oldest ResNet files have."""
+    """Load PyTorch's first format, which torchvision's oldest ResNet files have."""
     known: dict[str, Any] = {}
     for _ in range(load_pickle(storages, {})):
         key, _, kind = load_pickle(storages, {})
