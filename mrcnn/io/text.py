@@ -21,8 +21,9 @@ _PHRASE = re.compile(rb'[^"<>,:/\r\n]+')
 
 def decode(data: bytes) -> tuple[str, str]:
     """Return the text and the name of its encoding. The code page of text that is not Unicode is chardet's guess."""
+    encoding: str = json.detect_encoding(data)
     with contextlib.suppress(UnicodeDecodeError):
-        return data.decode(encoding := json.detect_encoding(data)), encoding
+        return data.decode(encoding), encoding
     import chardet  # Imported late, since nearly all files are Unicode.
 
     # chardet guesses the language too, and English keys and tags would mislead it.
