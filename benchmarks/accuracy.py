@@ -25,7 +25,7 @@ from pathlib import Path
 import accuracy_scores
 import accuracy_sets
 
-from mrcnn.inference.evaluate import SCORING
+from mrcnn.inference.scoring_model import SCORING
 from mrcnn.io.files import write_json
 from mrcnn.training import recipe
 

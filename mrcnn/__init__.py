@@ -31,9 +31,10 @@ if TYPE_CHECKING:
     from mrcnn.detections import Detections
     from mrcnn.evaluation.report import Evaluation
     from mrcnn.inference.detect.job import detect
-    from mrcnn.inference.detect.recording import Detected
+    from mrcnn.inference.detect.request import Detected
     from mrcnn.inference.evaluate import evaluate
-    from mrcnn.inference.model import Model, load
+    from mrcnn.inference.loading import load
+    from mrcnn.inference.model import Model
     from mrcnn.training.check import check
     from mrcnn.training.checking.report import Report
     from mrcnn.training.results import Run
@@ -45,10 +46,10 @@ else:
         "Detections": "detections",
         "check": "training.check",
         "detect": "inference.detect.job",
-        "Detected": "inference.detect.recording",
+        "Detected": "inference.detect.request",
         "train": "training.train",
         "Model": "inference.model",
-        "load": "inference.model",
+        "load": "inference.loading",
         "evaluate": "inference.evaluate",
         "Run": "training.results",
     }

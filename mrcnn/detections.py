@@ -1,12 +1,14 @@
 """The objects found in one image."""
 
+import contextlib
+import copy
 import functools
 import io
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,11 +20,21 @@ from mrcnn.io.calibration import Calibration, PixelSize, as_pixel_size, read_cal
 from mrcnn.io.files import atomic_path
 from mrcnn.keypoint_layout import KeypointLayout
 from mrcnn.measuring import label_image, measure
-from mrcnn.structures.patches import Patches
+from mrcnn.structures.patches import Patches, Placed
 
 _SHOWN_ROWS, _SHOWN_SIDE = 20, 1024
-# (dtype kind, dimensions). NumPy would take a lone bool too, and add an axis.
+# The (dtype kind, dimensions) that an index may have. NumPy would also take a lone bool, and add an axis.
 _INDEX_KINDS = {("b", 1), ("i", 0), ("i", 1), ("u", 0), ("u", 1)}
+
+
+class MaskSource(Protocol):
+    """The N masks of an image of `size` (height, width), which may be computed only when they are read."""
+
+    @property
+    def size(self) -> tuple[int, int]: ...
+
+    def placed(self) -> Iterable[Placed]:
+        """Yield (top, left, bool [h, w]) for each mask."""
 
 
 class Detections:
@@ -38,13 +50,22 @@ class Detections:
         class_names: the name of each class id, the background first.
         keypoint_layout: gives the skeleton that `plot` draws.
         path: the image's file, if it has one.
-        page: which of a stack's Z or T planes it is, from 0, if the file has several.
+        page: the image's position from 0 among a stack's Z or T planes, or among a video's frames.
         capped: whether a limit that was set, such as DETECTION_MAX_INSTANCES, may have left objects out.
         stack: what the file's pages were said to be, "channels" or "images".
 
     Attributes:
         outputs: every array but the masks, under its key in `MaskRCNN.detect`'s dicts.
+        track_ids: int [N] once the objects have been tracked, with 0 for an object that is in no track.
+        size_warning: advice on tiles, if the image was shrunk so far that its objects may have vanished.
+        image_name: what the tables of `mrcnn detect` call the image.
+        frame_time: the time of a video's frame or of a stack's plane, in seconds.
     """
+
+    track_ids: np.ndarray | None = None
+    size_warning: str | None = None
+    image_name: str | None = None
+    frame_time: float | None = None
 
     def __init__(
         self,
@@ -58,10 +79,10 @@ class Detections:
         stack: str | None = None,
     ) -> None:
         self.image, self.class_names, self.keypoint_layout, self.path = image, list(class_names), keypoint_layout, path
-        self.page, self.capped, self._stack = page, capped, stack
+        self.page, self.capped, self.stack = page, capped, stack
         self.outputs = {name: np.asarray(values) for name, values in found.items() if name != "masks"}
         masks = found.get("masks")
-        self._patches: Patches | None = Patches.from_dense(masks) if isinstance(masks, np.ndarray) else masks
+        self.mask_source: MaskSource | None = Patches.from_dense(masks) if isinstance(masks, np.ndarray) else masks
 
     @property
     def boxes(self) -> np.ndarray:
@@ -86,12 +107,14 @@ class Detections:
     @property
     def patches(self) -> Patches | None:
         """The masks inside their boxes, which take little memory, or None without a mask head."""
-        return self._patches
+        if not (self.mask_source is None or isinstance(self.mask_source, Patches)):
+            self.mask_source = Patches.trimmed(self.mask_source.size, self.mask_source.placed())
+        return self.mask_source
 
     @functools.cached_property
     def masks(self) -> np.ndarray | None:
         """bool [N, H, W], or None without a mask head. They take their full size only when they are first read."""
-        return None if self._patches is None else self._patches.dense().transpose(2, 0, 1)
+        return None if self.patches is None else self.patches.dense().transpose(2, 0, 1)
 
     @property
     def keypoints(self) -> np.ndarray | None:
@@ -100,7 +123,7 @@ class Detections:
 
     @property
     def keypoint_scores(self) -> np.ndarray | None:
-        """float32 [N, K] from 0 to 1: how sure each place is if the point is there. None without a keypoint head."""
+        """float32 [N, K] from 0 to 1: how sure each position is if the point is there. None without a keypoint head."""
         return self.outputs.get("keypoint_scores")
 
     @property
@@ -109,7 +132,7 @@ class Detections:
         return self.outputs.get("keypoint_visibility")
 
     def __getattr__(self, name: str) -> np.ndarray:
-        outputs = vars(self).get("outputs", {})  # a copy that is being unpickled has none yet
+        outputs = vars(self).get("outputs", {})  # An object that is being unpickled has none yet.
         if name not in outputs:
             raise AttributeError(f"These Detections have no {name!r}. The model's outputs are {', '.join(outputs)}.")
         return outputs[name]
@@ -125,10 +148,12 @@ class Detections:
 
     def __getitem__(self, index: int | slice | ArrayLike) -> "Detections":
         rows = self._rows(index)
-        found: dict[str, Any] = {name: values[rows] for name, values in self.outputs.items()}
-        found["masks"] = None if self._patches is None else self._patches.select(rows)
-        origin = self.path, self.page, self.capped, self._stack
-        return Detections(self.image, found, self.class_names, self.keypoint_layout, *origin)
+        chosen = copy.copy(self)
+        vars(chosen).pop("masks", None)
+        chosen.outputs = {name: values[rows] for name, values in self.outputs.items()}
+        chosen.mask_source = self.patches and self.patches.select(rows)
+        chosen.track_ids = None if self.track_ids is None else self.track_ids[rows]
+        return chosen
 
     def _rows(self, index: int | slice | ArrayLike) -> np.ndarray:
         rows = np.arange(len(self))
@@ -162,18 +187,20 @@ class Detections:
             pixel_size: a number or (width, height) in micrometres, or text such as "2 mm" or "0.2x0.25um". By default
                 it is the file's own, if that has one.
         """
-        has_file = self.path and os.path.isfile(self.path)
-        stated = read_calibration(self.path, self._stack) if self.path and has_file else Calibration()
+        stated = Calibration()
+        with contextlib.suppress(OSError):  # The file may be gone by now.
+            if self.path and os.path.isfile(self.path):
+                status = os.stat(self.path)
+                stated = _calibration(os.path.abspath(self.path), self.stack, (status.st_mtime_ns, status.st_size))
         size = stated.pixel_size(self.page) if pixel_size is None else as_pixel_size(pixel_size)
         return measure(self._regions(), stated.own_channels(self.image), size)
 
     def _regions(self) -> Patches:
-        return self._patches or Patches.from_boxes(self.image.shape, self.boxes)
+        return self.patches or Patches.from_boxes(self.image.shape, self.boxes)
 
     def plot(self) -> Image.Image:
         """Return the image with the objects drawn on it. A notebook shows it; elsewhere, call its `show`."""
-        found = {**self.outputs, "masks": self._patches}
-        return Image.fromarray(draw_detections(self.image, found, self.class_names, self.keypoint_layout))
+        return Image.fromarray(draw_detections(self))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write `plot`'s picture in the format that the name ends in, such as .jpg or .png, and return its path."""
@@ -206,3 +233,9 @@ class Detections:
         if len(self) > _SHOWN_ROWS:
             parts.append(markup.paragraph(f"and {len(self) - _SHOWN_ROWS} more"))
         return "".join(parts)
+
+
+@functools.lru_cache(1)
+def _calibration(path: str, stack: str | None, _version: tuple[int, int]) -> Calibration:
+    """The planes of a stack are measured one after another, so its header is read once for all of them."""
+    return read_calibration(path, stack)

@@ -11,7 +11,7 @@ from mrcnn.scripting import options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 
 if TYPE_CHECKING:
-    from mrcnn.matterport.mask_rcnn import MaskRCNN
+    from mrcnn.inference.model import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,18 +39,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings_option(parser)
 
 
-def _open_model(arguments: argparse.Namespace, settings: dict[str, Any]) -> "MaskRCNN":
-    from mrcnn.inference.detect.job import open_detector
+def _open_model(arguments: argparse.Namespace, settings: dict[str, Any]) -> "Model":
+    from mrcnn.inference.detect.job import load_on_all_devices
 
     flags = {"DEVICE": arguments.device, "GPU_COUNT": arguments.replicas}
     given = {name: value for name, value in flags.items() if value}
-    return open_detector(arguments.checkpoint, arguments.class_names, given | settings)
+    return load_on_all_devices(arguments.checkpoint, arguments.class_names, given | settings)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from mrcnn.inference.detect.job import Request, run_detection
+    from mrcnn.inference.detect.job import run_detection
+    from mrcnn.inference.detect.request import Request
 
     settings = options.min_score_setting(arguments) | parse_settings(arguments.settings, Config())
     given: dict[str, Any] = vars(arguments) | {"pictures": not arguments.no_pictures}

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from mrcnn import datasets
 from mrcnn.config import Config
-from mrcnn.inference.evaluate import images_to_score
+from mrcnn.evaluation.scoring import SCORE_FILES, show_latest
+from mrcnn.inference.evaluate import evaluate, images_to_score
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.scripting.options import add_checkpoint_arguments, add_data_arguments, add_device_option, data_options
-from mrcnn.scripting.printing import score_and_write
+from mrcnn.scripting.printing import print_scores
 from mrcnn.scripting.settings import add_settings_option, parse_settings
-from mrcnn.training.results import SCORE_FILES, show_latest
 
 _RUNS = Path("runs/evaluate")
 
@@ -41,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Scoring {chosen.num_images} of {total} images. --split chooses among train, val, test and all.")
     options = {name: getattr(arguments, name) for name in ("split", "include_trained", "class_names")}
     out = arguments.out or OutputFolder.new(_RUNS, Path(arguments.checkpoint).stem, "evaluate")
-    score_and_write(arguments.checkpoint, splits, out, arguments.min_score, **options, **settings)
+    result = evaluate(arguments.checkpoint, splits, min_score=arguments.min_score, out=out, **options, **settings)
+    print_scores(result, arguments.out or out.path)
     if not arguments.out:
         show_latest(out, SCORE_FILES)
     return 0

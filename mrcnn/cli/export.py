@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from mrcnn.config import Config
-from mrcnn.inference.model import load
+from mrcnn.inference.loading import load
 from mrcnn.scripting.options import add_checkpoint_arguments, add_min_score_option, min_score_setting
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 

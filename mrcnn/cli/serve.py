@@ -5,7 +5,7 @@ import dataclasses
 import math
 
 from mrcnn.config import Config
-from mrcnn.inference.model import load
+from mrcnn.inference.loading import load
 from mrcnn.scripting import options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 from mrcnn.serving.launch import HOST, PORT, serve

@@ -1,7 +1,6 @@
-"""Drawing a result of `detect` with all that it holds."""
+"""Drawing Detections with all that they hold."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,51 +8,57 @@ from mrcnn.drawing import sheets
 from mrcnn.drawing.colors import class_color
 from mrcnn.drawing.fonts import render_text
 from mrcnn.drawing.images import viewable
-from mrcnn.drawing.inputs import ClassNames, class_name
+from mrcnn.drawing.inputs import class_name
 from mrcnn.drawing.overlay import draw_instances, line_and_text_size
 from mrcnn.keypoint_layout import KeypointLayout
+from mrcnn.structures.patches import Patches
 
-# For a model without a learned visibility. A hidden point often spreads its probability over the box.
+# If a model has no learned visibility, points with a lower score are not drawn, since they are often hidden ones.
 _LEAST_KEYPOINT_SCORE = 0.3
 _UNTRACKED = (0.6, 0.6, 0.6)
 _FEWEST_IN_A_CROWD = 10
 
 
-def draw_detections(
-    image: np.ndarray,
-    found: Mapping[str, Any],
-    class_names: ClassNames,
-    layout: KeypointLayout | None = None,
-    count: int | None = None,
-    *,
-    track_ids: np.ndarray | None = None,
-) -> np.ndarray:
-    """Return uint8 [H, W, 3] with the first `count` detections, or all. Masks are full, Patches or None.
+class Drawable(Protocol):
+    """The parts of `mrcnn.Detections` that are drawn."""
 
-    In a crowd each object has a colour of its own and no caption. With `track_ids` [N], each has its track's colour
-    and number, and those of id 0 are grey.
+    image: np.ndarray
+    outputs: dict[str, np.ndarray]
+    class_names: list[str]
+    keypoint_layout: KeypointLayout | None
+    track_ids: np.ndarray | None
+
+    @property
+    def patches(self) -> Patches | None: ...
+
+
+def draw_detections(found: Drawable) -> np.ndarray:
+    """Return uint8 [H, W, 3], the image with the detections drawn on it.
+
+    In a crowd each object has a colour of its own and no caption. A tracked object has its track's colour and number,
+    and an object that is in no track is grey.
     """
-    boxes, class_ids, scores = (found[key][:count] for key in ("rois", "class_ids", "scores"))
-    masks = found["masks"][..., :count] if isinstance(found["masks"], np.ndarray) else found["masks"]
-    names = [class_name(class_names, class_id) for class_id in class_ids]
+    outputs, layout = found.outputs, found.keypoint_layout
+    boxes, class_ids, scores = (outputs[key] for key in ("rois", "class_ids", "scores"))
+    names = [class_name(found.class_names, class_id) for class_id in class_ids]
     style: dict[str, Any] = {}
-    if track_ids is not None:
-        ids = track_ids[:count].tolist()
+    if found.track_ids is not None:
+        ids = found.track_ids.tolist()
         style["colors"] = [class_color(x) if x else _UNTRACKED for x in ids]
         style["captions"] = [f"#{x} {name}" if x else "" for x, name in zip(ids, names, strict=True)]
-    if _is_crowded(np.shape(image), boxes, style.get("captions") or [f"{name} 0.000" for name in names]):
+    if _is_crowded(np.shape(found.image), boxes, style.get("captions") or [f"{name} 0.000" for name in names]):
         style.setdefault("colors", [class_color(number) for number in range(1, len(boxes) + 1)])
-        style |= {"captions": [""] * len(boxes), "show_bbox": found["masks"] is None}
-    if "keypoints" in found:
-        points = found["keypoints"][:count]  # those under KEYPOINT_MIN_VISIBILITY are marked as absent already
-        if "keypoint_visibility" not in found:
-            points = points * (found["keypoint_scores"][:count, :, None] >= _LEAST_KEYPOINT_SCORE)
+        style |= {"captions": [""] * len(boxes), "show_bbox": found.patches is None}
+    if "keypoints" in outputs:
+        points = outputs["keypoints"]  # Points under KEYPOINT_MIN_VISIBILITY are marked as absent already.
+        if "keypoint_visibility" not in outputs and "keypoint_scores" in outputs:
+            points = points * (outputs["keypoint_scores"][..., None] >= _LEAST_KEYPOINT_SCORE)
         style |= {"keypoints": points, "skeleton": layout and layout.skeleton}
-    return draw_instances(viewable(image), boxes, masks, class_ids, class_names, scores, **style)
+    return draw_instances(viewable(found.image), boxes, found.patches, class_ids, found.class_names, scores, **style)
 
 
 def _is_crowded(shape: tuple[int, ...], boxes: np.ndarray, captions: list[str]) -> bool:
-    """Whether there are very many objects, or many whose captions would cover more than half as much as they do."""
+    """Whether there are very many objects, or many whose captions would cover over half the area of their boxes."""
     if len(boxes) < _FEWEST_IN_A_CROWD:
         return False
     if sheets.uncluttered(len(boxes)):

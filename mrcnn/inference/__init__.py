@@ -1,1 +1,1 @@
-"""Model and its engine, and what is built on them: tiles, detection jobs, scoring, tracking and export."""
+"""Detecting with a trained model. Only `tensorflow_engine` and `export` import TensorFlow."""

@@ -1,60 +1,84 @@
-"""`mrcnn.load`, and the model that it returns. TensorFlow is imported by the first call."""
+"""Model: from an image, through an engine, to Detections. Nothing here needs TensorFlow."""
 
-import gc
+import contextlib
 import itertools
+import operator
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, overload
 
 import numpy as np
 from PIL import Image
 
-from mrcnn.arguments import FilePath, check_setting_names
+from mrcnn.arguments import FilePath
 from mrcnn.config import Config
+from mrcnn.datasets.dataset import DatasetError
 from mrcnn.detections import Detections
+from mrcnn.inference.counting import Counting, Rules
+from mrcnn.inference.engine import Engine, Prediction
+from mrcnn.inference.limit import warn_of_limits
+from mrcnn.inference.molding import Molded, mold_inputs
+from mrcnn.inference.oversize import SURE, OversizeWatch
+from mrcnn.inference.unmolding import unmold
 from mrcnn.io.animations import AnimationReader, is_animation
 from mrcnn.io.images import pixels_of, planes_of
+from mrcnn.io.pixels.scaling import ScaledImage
 from mrcnn.io.stacks import check_stack_value
-from mrcnn.startup import start_tensorflow
-from mrcnn.weights.stored_config import pixel_defaults
+from mrcnn.keypoint_layout import layout_of
+from mrcnn.loader.contract import check_finite, conform_image, range_warning, scaled_once
+from mrcnn.loader.placement import tile_side
+from mrcnn.structures.masks import SAME_BOX_IOU, SAME_MASK_IOU
+from mrcnn.structures.tiles import merge_tiles, tile_boxes
 
 if TYPE_CHECKING:
-    from mrcnn.inference.counting import Counting
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
 OneImage = str | os.PathLike[str] | np.ndarray | Image.Image
-_SINGLE = (str, os.PathLike, np.ndarray, Image.Image)
-
-
-class _Pixels(NamedTuple):
-    """An image, and the file and the plane that it came from."""
-
-    values: np.ndarray
-    path: str | None = None
-    page: int | None = None
-    stack: str | None = None
+Item = TypeVar("Item")
+_SINGLE = (str, bytes, os.PathLike, np.ndarray, Image.Image)
 
 
 class Model:
     """A trained model. Call it on an image, or on a list of them.
 
-    Args:
-        mask_rcnn: a MaskRCNN in inference mode, which stays available under this name.
+    `mrcnn.load` returns one. `Model(mask_rcnn)` makes one that detects as a MaskRCNN in inference mode does.
+
+    Attributes:
+        config: the settings. To change one, pass it to `load`.
     """
 
-    def __init__(self, mask_rcnn: "MaskRCNN") -> None:
-        self.mask_rcnn = mask_rcnn
+    config: Config
+    engine: Engine
+    known_names: list[str] | None = None  # The class names, or None if the checkpoint has none.
+    checkpoint: str | None = None  # The file that the weights came from.
+    given_settings: tuple[str, ...] | None = None  # The settings passed to `load`, or None for a user's own Config.
+    counting: Counting | None = None  # Without one, the results are matterport's.
+    in_training = False  # Whether `config` holds the settings of training, with which the model cannot detect.
+    warned: set[str]  # The warnings that this model has given, and does not repeat.
+    oversize: OversizeWatch
+    _mask_rcnn: "MaskRCNN | None" = None
 
-    @property
-    def config(self) -> Config:
-        """The settings. To change one, pass it to `load`."""
-        return self.mask_rcnn.config
+    def __new__(cls, mask_rcnn: "MaskRCNN | None" = None) -> "Model":
+        return super().__new__(cls) if mask_rcnn is None else as_model(mask_rcnn)
+
+    @staticmethod
+    def around(engine: Engine, config: Config) -> "Model":
+        """Return a model that prepares images as `config` says, and finds their objects with `engine`."""
+        model = Model()
+        model.engine, model.config, model.warned, model.oversize = engine, config, set(), OversizeWatch()
+        return model
 
     @property
     def class_names(self) -> list[str]:
         """The name of each class id, the background first. Where they are not known, they are the ids as text."""
-        return self.mask_rcnn.known_class_names()
+        return self.known_names or ["BG", *map(str, range(1, self.config.NUM_CLASSES))]
+
+    @property
+    def rules(self) -> Rules | None:
+        """What `counting` asks of the engine."""
+        return self.counting.rules(self.engine.config) if self.counting else None
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
@@ -88,36 +112,126 @@ class Model:
                 has INTENSITY_SCALING. Files and PIL images are turned upright by their EXIF tag. The images of a list
                 may differ in size.
             tile: cut each image into squares with this many pixels a side, and join the objects across the seams.
-            overlap: the fewest pixels that neighbouring tiles share. A quarter of `tile` by default.
+            overlap: the fewest pixels that neighbouring tiles share. The default is a quarter of `tile`.
             stack: what a TIFF's pages are, "channels" or "images", where the file does not say.
         """
-        from mrcnn.inference.counting import held_limits  # late: its package checks TensorFlow
-        from mrcnn.inference.limit import report_capped
-
         check_stack_value(stack)
         if isinstance(images, np.ndarray) and images.ndim == 4:
             raise ValueError(f"Expected one image, received a stack of shape {images.shape}. Pass list(stack).")
-        is_single = isinstance(images, (*_SINGLE, bytes)) or not isinstance(images, Iterable)
+        is_single = isinstance(images, _SINGLE) or not isinstance(images, Iterable)
         given = images if isinstance(images, Iterable) and not is_single else [images]
-        remaining = (each for image in given for each in _read(image, stack, self.config.IMAGE_CHANNEL_COUNT))
-        found: list[Detections] = []
+        read = (each for image in given for each in _read(image, stack, self.config.IMAGE_CHANNEL_COUNT))
+        results: list[Detections] = []
+        for batch in self._batches(read):
+            found = self.find([image.pixels for image in batch], tile=tile, overlap=overlap)
+            for each, image in zip(found, batch, strict=True):
+                each.path, each.page, each.stack = image.path, image.page, stack
+            results += found
+        self.warn_if_capped(results, tiled=bool(tile or self.config.IMAGE_SCALE), stacklevel=2)
+        return results[0] if is_single and len(results) == 1 else results
+
+    def find(
+        self, images: Iterable[np.ndarray], *, tile: int | None = None, overlap: int | None = None, paste: bool = True
+    ) -> list[Detections]:
+        """Find the objects in arrays. A result that reached a limit is marked as `capped`, without a warning.
+
+        With `paste=False`, the masks stay at the network's small size until they are read.
+        """
+        if self.config.IMAGE_RESIZE_MODE == "crop":
+            raise ValueError("IMAGE_RESIZE_MODE 'crop' looks at a random part of the image. Detect with 'pad64'.")
+        side, several = tile_side(self.config) if tile is None else tile, operator.length_hint(images) > 1
+        if side is None and overlap is not None:
+            raise ValueError("overlap is that of tiles. Give their side too, as in tile=1024.")
+        results: list[Detections] = []
+        if side is not None:
+            for number, image in enumerate(images):
+                with _naming(number, several):
+                    results.append(self._find_in_tiles(image, side, overlap))
+            return results
+        for batch in self._batches(images):
+            molded = []
+            for number, image in enumerate(batch, len(results)):
+                with _naming(number, several):
+                    molded.append(self._mold(scaled_once(image, self.config, "the image")))
+                self._warn_of_range(np.asarray(image))
+            for image, each, prediction in zip(batch, molded, self._predict(molded, len(results)), strict=True):
+                results.append(found := self._unmold(prediction, each, np.asanyarray(image), paste))
+                found.size_warning = self._check_size(found, each)
+        return results
+
+    def warn_if_capped(self, results: Sequence[Detections], *, tiled: bool, stacklevel: int) -> None:
+        """Give one InstanceLimitWarning for all `results`. `stacklevel` counts from the caller."""
+        # Under the rules for AP, unsure detections always fill the slots, so a warning would say nothing.
+        if any(each.capped for each in results) and not (self.counting and self.counting.for_ap):
+            warn_of_limits(self.engine.config, self.rules, tiled=tiled, stacklevel=stacklevel + 1)
+
+    def _mold(self, image: np.ndarray) -> Molded:
+        pixels, metas, windows = mold_inputs([image], self.config)
+        return Molded(pixels[0], metas[0], windows[0], np.shape(image))
+
+    def _predict(self, batch: Sequence[Molded], first_number: int) -> list[Prediction]:
+        for number, molded in enumerate(batch, first_number):
+            check_finite(molded.image, f"molded image {number}")
+        return self.engine.run(batch, self.rules)
+
+    def _unmold(self, prediction: Prediction, molded: Molded, image: np.ndarray, paste: bool) -> Detections:
+        outputs, masks = unmold(prediction, molded, self.engine.config, to_borders=self._tidies)
+        found = {**outputs, "masks": masks.pasted() if masks and paste else masks}
+        return Detections(image, found, self.class_names, layout_of(self.config), capped=prediction.capped)
+
+    def _find_in_tiles(self, image: np.ndarray, side: int, overlap: int | None) -> Detections:
+        if np.ndim(image) not in (2, 3) or not np.size(image):
+            conform_image(image, self.config, "the image")  # This raises an error that says what is wrong.
+        # The intensities are scaled before the image is cut, or each tile would have percentiles of its own.
+        pixels = scaled_once(image if isinstance(image, ScaledImage) else np.asarray(image), self.config, "the image")
+        self._warn_of_range(pixels)
+        size = pixels.shape[0], pixels.shape[1]
+        tiles = tile_boxes(size, side, overlap)
+        parts = self._search_tiles(pixels, tiles, paste=True)
+        same_object = SAME_BOX_IOU if parts[0].patches is None else SAME_MASK_IOU
+        outputs = [{**each.outputs, "masks": each.patches} for each in parts]
+        merged = merge_tiles(size, tiles, outputs, "patches", same_object if self._tidies else None)
+        capped = any(each.capped for each in parts)
+        return Detections(np.asanyarray(image), merged, self.class_names, layout_of(self.config), capped=capped)
+
+    def _search_tiles(self, pixels: np.ndarray, tiles: np.ndarray, paste: bool) -> list[Detections]:
+        """Return the objects in each of `tiles` [T, 4], in that tile's pixels."""
+        results: list[Detections] = []
+        for batch in self._batches(tiles):
+            crops = [pixels[y1:y2, x1:x2] for y1, x1, y2, x2 in batch]
+            molded = [
+                self._mold(crop)._replace(origin=tuple(box[:2]), whole_size=pixels.shape[:2])
+                for crop, box in zip(crops, batch, strict=True)
+            ]
+            predictions = self._predict(molded, len(results))
+            results += [self._unmold(*each, paste) for each in zip(predictions, molded, crops, strict=True)]
+        return results
+
+    def _check_size(self, found: Detections, molded: Molded) -> str | None:
+        """Return a sentence of advice if the image was shrunk so far that its objects may have vanished."""
+
+        def search(tiles: np.ndarray) -> list[np.ndarray]:
+            parts = self._search_tiles(scaled_once(found.image, self.config, "the image"), tiles, paste=False)
+            return [each.boxes[each.scores >= SURE] for each in parts]
+
+        if not (self.counting and self._tidies):
+            return None
+        borders, sure = molded.borders, found.boxes[found.scores >= SURE]
+        return self.oversize.check(self.config, self.counting.trained_side, borders.size, borders.pixel, sure, search)
+
+    def _warn_of_range(self, pixels: np.ndarray) -> None:
+        if (message := range_warning(pixels, self.config)) and message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, stacklevel=1)
+
+    @property
+    def _tidies(self) -> bool:
+        return bool((rules := self.rules) and rules.tidy)
+
+    def _batches(self, items: Iterable[Item]) -> Iterator[list[Item]]:
+        remaining = iter(items)
         while batch := list(itertools.islice(remaining, max(self.config.BATCH_SIZE, 1))):
-            found += self._detect(batch, tile, overlap)
-        limits, tiled = held_limits(self.config, self.mask_rcnn.counting), bool(tile or self.config.IMAGE_SCALE)
-        report_capped([each.capped for each in found], limits, tiled=tiled, stacklevel=2)
-        return found[0] if is_single and len(found) == 1 else found
-
-    def _detect(self, images: Sequence[_Pixels], tile: int | None, overlap: int | None) -> list[Detections]:
-        from mrcnn.inference.limit import for_each_image, recording_capped
-
-        pixels = [image.values for image in images]
-        with recording_capped(warn=False) as capped:
-            results = self.mask_rcnn.detect(pixels, masks="patches", tile=tile, overlap=overlap)
-        names, layout = self.class_names, self.mask_rcnn.keypoint_layout
-        return [
-            Detections(image.values, found, names, layout, image.path, image.page, is_capped, image.stack)
-            for image, found, is_capped in zip(images, results, for_each_image(capped, len(images)), strict=True)
-        ]
+            yield batch
 
     def export(self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None) -> None:
         """Write a SavedModel folder, or ONNX if `path` ends in .onnx, that takes an image and needs no mrcnn.
@@ -125,87 +239,88 @@ class Model:
         `masks` is "full" for bool [N, H, W], "small" for each box's probabilities [N, *MASK_SHAPE], or None.
         `input_type` is "uint8", "uint16", "int16" or "float32", for a model with INTENSITY_SCALING.
         """
-        self.mask_rcnn.export(path, masks=masks, input_type=input_type)
+        from mrcnn.inference.export import writing
+        from mrcnn.inference.tensorflow_engine import weights_of
+
+        config, target = writing.export_config(self.engine.config, self.config, self.in_training), Path(path)
+        rules = self.counting.rules(config) if self.counting else None
+        writing.check_request(target.expanduser(), config, masks, rules)
+        input_type = writing.input_type_for(config, input_type)
+        names = {"class_names": self.class_names}
+        if (layout := layout_of(self.config)) and layout.names:
+            names["keypoint_names"] = list(layout.names)
+        # The export is traced from a copy in float32 on one CPU, so that it holds nothing of this machine.
+        weights, twin = weights_of(self.engine), weights_of(self.rebuilt(config).engine)
+        writing.write_export(target.expanduser(), weights, twin, masks, names, input_type, rules)
+
+    def rebuilt(self, config: Config) -> "Model":
+        """Return a model of the same kind with a new network for `config`, whose weights still have to be assigned."""
+        from mrcnn.inference.tensorflow_engine import TensorFlowEngine
+
+        return Model.around(TensorFlowEngine.build(config), config)
+
+    @property
+    def mask_rcnn(self) -> "MaskRCNN":
+        """matterport's class over this model's own layers, with this model's results. It is built when first read."""
+        from mrcnn.matterport.mask_rcnn import MaskRCNN
+
+        if self._mask_rcnn is None:
+            self._mask_rcnn = MaskRCNN.over(self)
+        return self._mask_rcnn
 
     def __repr__(self) -> str:
         backbone = getattr(self.config.BACKBONE, "__name__", self.config.BACKBONE)
-        return f"<Model: {backbone}, {len(self.class_names) - 1} class(es), from {self.mask_rcnn.last_good_checkpoint}>"
+        return f"<Model: {backbone}, {len(self.class_names) - 1} class(es), from {self.checkpoint}>"
 
 
-def _read(image: object, stack: str | None, model_channels: int) -> Iterator[_Pixels]:
-    """The image, or each plane of a stack when it is asked for."""
+class HasModel(Protocol):
+    """A MaskRCNN, which this package does not import."""
+
+    def as_model(self) -> Model: ...
+
+
+def as_model(model: object) -> Model:
+    """Return a Model itself, or the Model that detects as a MaskRCNN does."""
+    if isinstance(model, Model):
+        return model
+    if not hasattr(model, "as_model"):
+        raise TypeError(f"Expected a model, received {type(model).__name__}. Pass what mrcnn.load returns.")
+    return model.as_model()
+
+
+class _ReadImage(NamedTuple):
+    pixels: np.ndarray
+    path: str | None = None
+    page: int | None = None
+
+
+def _read(image: object, stack: str | None, model_channels: int) -> Iterator[_ReadImage]:
+    """Yield the image, or each plane of a stack or frame of an animation. Each is read when it is asked for."""
     if isinstance(image, np.ndarray):
-        yield _Pixels(image)
+        yield _ReadImage(image)
     elif isinstance(image, str | os.PathLike):
         path = os.path.expanduser(image)
         if is_animation(Path(path)):
             animation = AnimationReader(Path(path))
-            yield from (_Pixels(pixels, path, number) for number, _, pixels in animation.timed_frames())
+            yield from (_ReadImage(pixels, path, number) for number, _, pixels in animation.timed_frames())
             if fault := animation.shortfall():
                 raise OSError(fault)
             return
         for plane in planes_of(path, stack):
             plane.check_guess(model_channels)
-            yield _Pixels(plane.read(), path, plane.page, stack)
+            yield _ReadImage(plane.read(), path, plane.page)
     elif isinstance(image, Image.Image):
-        yield _Pixels(pixels_of(image), os.fsdecode(getattr(image, "filename", "")) or None)
+        yield _ReadImage(pixels_of(image), os.fsdecode(getattr(image, "filename", "")) or None)
     else:
         raise TypeError(f"Expected a path, a NumPy array or a PIL image, received {type(image).__name__}.")
 
 
-def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **settings: Any) -> Model:
-    """Open a trained model for detection.
-
-    The model makes room for a crowded image, unless DETECTION_MAX_INSTANCES, POST_NMS_ROIS_INFERENCE or PRE_NMS_LIMIT
-    is set here or was given to `mrcnn.train`. It returns an object under one class only.
-
-    Args:
-        checkpoint: a .h5 file, such as `run.best`, or the name of a published detector. "coco" is one for COCO's 80
-            classes, and is downloaded once. For a file from matterport's code, which stores no settings, it reads
-            what the shapes tell and prints what it assumed.
-        class_names: the names of the classes, with or without the background first, for a file that has none.
-        settings: any of Config's, in capitals, such as DETECTION_MIN_CONFIDENCE=0.5, GPU_COUNT=2 or DEVICE="cpu".
-            A BACKBONE that is a function has to be passed again, and custom parts have to be registered first.
-    """
-    check_setting_names("load", settings)
-    start_tensorflow(settings.get("DEVICE"))
-    from mrcnn.matterport.mask_rcnn import MaskRCNN
-
-    # Keras models are full of reference cycles. Python would let several dropped ones pile up before it freed them.
-    gc.collect()
-    model = MaskRCNN.from_checkpoint(os.path.expanduser(checkpoint), class_names=class_names, **settings)
-    model.counting = counting_of(model)
-    if "INTENSITY_SCALING" not in settings:
-        vars(model.config).update(pixel_defaults(model.config.to_dict()))
-    return Model(model)
-
-
-def counting_of(model: "MaskRCNN") -> "Counting":
-    """The model's own Counting, or else one that frees each limit which the user did not set."""
-    from mrcnn.inference.counting import LIMITS, Counting
-
-    if model.counting:
-        return model.counting
-    config, provenance = model.config, model.inner_model.provenance
-    if model.given_settings is None:
-        given = [name for name in LIMITS if getattr(config, name) != getattr(Config, name)]
-    elif provenance:
-        given = [*model.given_settings, *provenance.given_settings]
-    else:
-        given = [*model.given_settings, *_given_to_its_run(Path(model.last_good_checkpoint or ""), config)]
-    return Counting.of(config, given, provenance.longest_side if provenance else None)
-
-
-def _given_to_its_run(checkpoint: Path, config: Config) -> list[str]:
-    """The settings that the user gave to `mrcnn.train`, for a checkpoint that does not name them itself."""
-    from mrcnn.training.run_record import read_record
-
+@contextlib.contextmanager
+def _naming(number: int, several: bool) -> Iterator[None]:
+    """Put the image's number before an error's message. Images are molded one by one, so the error cannot know it."""
     try:
-        record = read_record(checkpoint.parent) if checkpoint.is_file() else None
-    except (OSError, ValueError):  # A damaged record is no reason not to detect.
-        return []
-    # A setting with another value is that of a run which the checkpoint was only copied into.
-    asked = record.settings if record else {}
-    return [
-        name for name, value in asked.items() if isinstance(value, int) and np.all(getattr(config, name, None) == value)
-    ]
+        yield
+    except DatasetError as error:
+        if several:
+            error.args = (f"Image {number}: {error}",)
+        raise

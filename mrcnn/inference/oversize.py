@@ -4,46 +4,31 @@ A large image may equally show large objects, which tiles would cut to pieces. S
 tiles are searched to see whether they hold objects that the whole image did not show.
 """
 
-import contextlib
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from mrcnn.config import Config
 
-# An image is much larger from this many times the side of the training images, or of the network's input.
+# An image is suspect if it is at least this many times as long as the training images and as the network's input.
 _MUCH_LARGER = 2
-# The tiles' places, as shares of the room that they have in the image. The second set settles a doubtful case.
+# The sample tiles' corners (y, x), from 0 to 1 of how far a tile can move. The second set settles a doubtful case.
 _PLACES = (
     np.array([(0.5, 0.5), (0.15, 0.15), (0.15, 0.85), (0.85, 0.15), (0.85, 0.85)]),
     np.array([(0, 0), (0, 0.5), (0, 1), (0.5, 0), (0.5, 1), (1, 0), (1, 0.5), (1, 1)]),
 )
 # The tiles have to hold this many small objects, and this many times as many as the whole image showed in them.
 _FEWEST_OBJECTS, _GAIN = 3, 2
+# Only detections with at least this score are counted.
 SURE = 0.5
 
 
 class LargeImageWarning(UserWarning):
     """An image was shrunk so far that its objects may have vanished."""
-
-
-_recording: ContextVar[list[str] | None] = ContextVar("recording", default=None)
-
-
-@contextlib.contextmanager
-def recording_oversize() -> Iterator[list[str]]:
-    """Yield a list that gets a message for the sender of each such image, even after the model's one warning."""
-    messages: list[str] = []
-    token = _recording.set(messages)
-    try:
-        yield messages
-    finally:
-        _recording.reset(token)
 
 
 @dataclass
@@ -61,35 +46,36 @@ class OversizeWatch:
         shrinking: float,
         boxes: np.ndarray,
         search: Callable[[np.ndarray], list[np.ndarray]],
-    ) -> None:
+    ) -> str | None:
         """Warn if tiles would suit an image of `size`, in which `boxes` [N, 4] were found.
+
+        Returns advice for whoever sent such an image, even after the one warning, and None for any other image.
 
         Args:
             trained_side: the longest side of the training images, if it is known.
             shrinking: the factor by which the image's sides were divided.
-            search: takes tiles [T, 4], and gives the boxes of the sure detections in each, in the tile's pixels.
+            search: a function from tiles [T, 4] to the boxes of the sure detections in each, in the tile's pixels.
         """
         side, group = max(trained_side or config.IMAGE_MAX_DIM, 32), round(math.log2(max(size)))
         if min(shrinking, max(size) / side) < _MUCH_LARGER:
-            return
+            return None
         # Objects are easily found from the size of the second level's anchors.
         small = 2 * min(config.RPN_ANCHOR_SCALES) * shrinking
         if len(boxes) and np.median(_sides(boxes)) >= small:
-            return
-        recorded = _recording.get()
+            return None
         fact = (
             f"An image of {size[1]} x {size[0]} pixels was shrunk {shrinking:.2g} times, and its objects may have "
             "vanished"
         )
         if group in self._warned:
             # No tiles are searched again, so the image has to show nothing, or objects that are hard to find.
-            if recorded is not None and (not len(boxes) or np.median(_sides(boxes)) < small / 2):
-                recorded.append(f"{fact}, as they did in an earlier image. Send it in tiles of {side} pixels.")
-            return
+            if not len(boxes) or np.median(_sides(boxes)) < small / 2:
+                return f"{fact}, as they did in an earlier image. Send it in tiles of {side} pixels."
+            return None
         # Only the 1st, 2nd, 4th, 8th... such image is searched, so that a folder or a video costs next to nothing more.
         self._suspects[group] += 1
         if self._suspects[group].bit_count() > 1:
-            return
+            return None
         extent = np.minimum(side, size)
         sampled = in_tiles = before = 0
         for places in _PLACES:
@@ -106,12 +92,11 @@ class OversizeWatch:
         elif trained_side and not len(boxes):
             evidence = f"nothing was found, and the training images were {trained_side} pixels long at most"
         else:
-            return
+            return None
         self._warned.add(group)
-        if recorded is not None:
-            recorded.append(f"{fact}: {evidence}. Send it in tiles of {side} pixels.")
         advice = f"To count them, cut such images into tiles with --tile {side}, or with tile={side} in Python."
         warnings.warn(f"{fact}: {evidence}. {advice}", LargeImageWarning, stacklevel=1)
+        return f"{fact}: {evidence}. Send it in tiles of {side} pixels."
 
 
 def _sides(boxes: np.ndarray) -> np.ndarray:

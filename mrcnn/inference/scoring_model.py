@@ -1,50 +1,74 @@
-"""A copy of a model that detects under the rules for AP."""
+"""A copy of a model that detects under the rules for AP. TensorFlow is imported by the first call."""
 
 import copy
-import dataclasses
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any
 
-from mrcnn.inference import evaluate
-from mrcnn.inference.model import Model, counting_of
-from mrcnn.weights.stored_config import pixel_defaults
+from mrcnn.config import BUILT_IN_NAMES, Config
+from mrcnn.inference.loading import counting_for, detection_defaults, load
+from mrcnn.inference.model import Model, as_model
+from mrcnn.weights.stored_config import config_to_json, pixel_defaults, replaced_resizing
 
-_twins = weakref.WeakKeyDictionary[Any, Any]()
-
-
-class _Quiet(Model):
-    def __call__(self, image: Any, **_: Any) -> Any:  # type: ignore[override]
-        from mrcnn.inference.model import _Pixels
-
-        return self._detect([_Pixels(image)], None, None)[0]
+# AP needs the unsure detections too. These are Detectron's and torchvision's rules.
+SCORING = {"DETECTION_MIN_CONFIDENCE": 0.05, "DETECTION_CLASSES": "every"}
+# A model is scored after every epoch, so its latest copy is kept, with what that copy was built for.
+_copies = weakref.WeakKeyDictionary[object, tuple[object, Model]]()
 
 
-def scoring_model(source: Any, settings: Mapping[str, object], *, tidy: bool = False) -> Model:
-    """Return a Model with the present weights of `source`, which detects under the rules for AP."""
-    from mrcnn.matterport.mask_rcnn import MaskRCNN
-    from mrcnn.network.model import NetworkModel
+def scoring_model(source: object, settings: Mapping[str, object], *, tidy: bool = False) -> Model:
+    """Return a Model with the present weights of `source`, whose settings are changed by SCORING and then `settings`.
+
+    The result never warns of limits. A later call for the same source and settings reuses the result's network, and
+    only copies the weights into it again.
+
+    Args:
+        source: a checkpoint's path, a Model, a MaskRCNN in either mode, or a NetworkModel that is being trained. It is
+            left as it is. A NetworkModel is scored as its checkpoint would be.
+        settings: any of Config's. With a path, they may also hold `class_names` for `load`.
+        tidy: drop repeats and extend objects to the borders, as the models of `load` do for users.
+    """
+    if isinstance(source, str | os.PathLike):
+        model = load(source, **{**SCORING, **settings})  # type: ignore[arg-type]
+        model.counting = counting_for(model).for_scoring(settings, tidy)
+        return model
+
+    from mrcnn.inference.tensorflow_engine import weights_of
     from mrcnn.network.variables import copy_weights
 
-    if isinstance(source, NetworkModel):
-        if source not in _twins:
-            config = copy.copy(source.settings)
-            vars(config).pop("BATCH_SIZE", None)
-            vars(config).update(evaluate._for_detection(config.IMAGE_RESIZE_MODE), GPU_COUNT=1, IMAGES_PER_GPU=1)
-            vars(config).update({**pixel_defaults(config.to_dict()), **evaluate.SCORING, **settings})
-            _twins[source] = MaskRCNN("inference", config, None)
-        model = _twins[source]
-        copy_weights(source, model.inner_model)
-        model.class_names, model.inner_model.provenance, model.given_settings = (
-            source.class_names,
-            source.provenance,
-            (),
-        )
-        model.counting = counting_of(model).for_scoring(settings)
-    elif isinstance(source, str | os.PathLike):
-        model = evaluate.open_for_scoring(source, **settings)
-    else:
-        model = evaluate.copy_for_scoring(source.mask_rcnn if isinstance(source, Model) else source, settings)
-    model.counting = dataclasses.replace(counting_of(model), always_tidy=tidy)
-    return _Quiet(model)
+    original = _as_model(source)
+    config, weights = _scoring_config(original, settings), weights_of(original.engine)
+    wanted = type(source), config_to_json(config)
+    if weights not in _copies or _copies[weights][0] != wanted:
+        _copies[weights] = wanted, original.rebuilt(config)
+    model = copy.copy(_copies[weights][1])
+    copy_weights(weights, weights_of(model.engine))
+    weights_of(model.engine).provenance = weights.provenance
+    model.known_names, model.checkpoint = original.known_names, original.checkpoint
+    model.counting = counting_for(original).for_scoring(settings, tidy)
+    return model
+
+
+def _as_model(source: object) -> Model:
+    """Like `as_model`, but a NetworkModel also becomes a Model, with the settings that its checkpoint would give."""
+    from mrcnn.inference.tensorflow_engine import TensorFlowEngine
+    from mrcnn.network.model import NetworkModel
+
+    if not isinstance(source, NetworkModel):
+        return as_model(source)
+    config = copy.copy(source.settings)
+    vars(config).update({name: getattr(source.network.config, name) for name in BUILT_IN_NAMES}, IMAGES_PER_GPU=1)
+    model = Model.around(TensorFlowEngine(source), config)
+    model.known_names, model.given_settings, model.in_training = list(source.class_names or ()) or None, (), True
+    return model
+
+
+def _scoring_config(model: Model, settings: Mapping[str, object]) -> Config:
+    config = copy.copy(model.config)
+    if model.given_settings is not None and "INTENSITY_SCALING" not in model.given_settings:
+        vars(config).update(pixel_defaults(config.to_dict()))
+    if model.in_training:
+        vars(config).pop("BATCH_SIZE", None)
+        vars(config).update(detection_defaults(config.to_dict()), GPU_COUNT=min(config.GPU_COUNT, 1))
+    vars(config).update({**dict.fromkeys(replaced_resizing(settings)), **SCORING, **settings})
+    return config

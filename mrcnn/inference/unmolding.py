@@ -1,22 +1,63 @@
 """From the network's outputs to the pixels of the original image."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from mrcnn.conventions import Conventions
+from mrcnn.config import Config
+from mrcnn.conventions import Conventions, conventions_of
+from mrcnn.inference.engine import Prediction
+from mrcnn.inference.molding import Molded
+from mrcnn.structures.borders import Borders
 from mrcnn.structures.boxes import denorm_boxes, norm_boxes
 from mrcnn.structures.masks import stretch_mask
-from mrcnn.structures.patches import Placed
+from mrcnn.structures.patches import Patches, Placed
+
+
+def unmold(
+    prediction: Prediction, molded: Molded, config: Config, to_borders: bool
+) -> tuple[dict[str, np.ndarray], "SmallMasks | None"]:
+    """Return the arrays of `Detections.outputs`, and the masks if the network has any. Empty slots are dropped.
+
+    With `to_borders`, the box and the mask of an object that the image's border cuts are extended to that border.
+    """
+    place = molded.original_shape, molded.image.shape, molded.window
+    found = unmolder_for(conventions_of(config))(prediction.detections, *place)
+    borders = molded.borders if to_borders else None
+    boxes = borders.boxes(found.boxes) if borders else found.boxes
+    outputs = {"rois": boxes, "class_ids": found.class_ids, "scores": found.scores}
+    outputs |= {name: values[found.rows] for name, values in prediction.others.items()}
+    return outputs, None if prediction.masks is None else SmallMasks(found, prediction.masks[found.rows], borders)
+
+
+@dataclass(frozen=True)
+class SmallMasks:
+    """The network's mask `probabilities` [N, h, w], which are stretched to their boxes only when they are read."""
+
+    unmolder: "Unmolder"
+    probabilities: np.ndarray
+    borders: Borders | None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.unmolder.size
+
+    def placed(self) -> Iterator[Placed]:
+        placed = self.unmolder.masks(self.probabilities)
+        return self.borders.masks(self.unmolder.boxes, placed) if self.borders else placed
+
+    def pasted(self) -> Patches:
+        return Patches.trimmed(self.size, self.placed())
 
 
 class Unmolder:
-    """One image's N detections, in matterport's coordinates.
+    """One image's N detections in its own pixels, computed as matterport's code computes them.
 
     Attributes:
         size: (height, width) of the original image.
-        rows: int [N], their places among the network's slots.
+        rows: int [N], the slot of the network's output that each detection came from.
         boxes: int32 [N, 4], in pixels of the original image.
     """
 
@@ -25,7 +66,7 @@ class Unmolder:
     def __init__(
         self, detections: np.ndarray, original_shape: Sequence[int], molded_shape: Sequence[int], window: Sequence[int]
     ) -> None:
-        """Takes the padded detections [slots, 6], and the pixel `window` that the image fills in the molded one."""
+        """`detections` are the network's [slots, 6]. `window` is the pixel box that the image fills once molded."""
         self.size = int(original_shape[0]), int(original_shape[1])
         count = int(np.cumprod(detections[:, 4] > 0).sum())
         corners = norm_boxes(window, molded_shape[:2], continuous=self._continuous).reshape(2, 2)
@@ -39,13 +80,13 @@ class Unmolder:
         return denorm_boxes(self._within, self.size)
 
     def masks(self, probabilities: np.ndarray) -> Iterator[Placed]:
-        """From [N, h, w], each made when it is asked for."""
+        """Stretch the `probabilities` [N, h, w] to their boxes. Each mask is made when it is asked for."""
         pairs = zip(probabilities, self.boxes.tolist(), strict=True)
         return (stretch_mask(mask, box, self.size, 0.5) for mask, box in pairs)
 
 
 class ContinuousUnmolder(Unmolder):
-    """In torchvision's coordinates."""
+    """Computes boxes and masks as torchvision does, where a coordinate is a position between pixels."""
 
     _continuous = True
 
@@ -67,10 +108,10 @@ class ContinuousUnmolder(Unmolder):
 
 
 class ExactUnmolder(ContinuousUnmolder):
-    """A mask's cells tile its box to the fraction of a pixel, which small objects need."""
+    """Places a mask's cells on its box to a fraction of a pixel, which small objects need."""
 
     def _stretch(self, mask: np.ndarray, box: np.ndarray) -> Placed:
-        # The pixels whose centres lie in the box.
+        # The mask covers the pixels whose centres lie in the box.
         y1, x1, y2, x2 = np.ceil(box - 0.5).clip(0, np.tile(self.size, 2)).astype(int).tolist()
         down, across = (
             _blending((np.arange(start, end) + 0.5 - box[axis]) / (box[axis + 2] - box[axis]), mask.shape[axis])
@@ -80,7 +121,7 @@ class ExactUnmolder(ContinuousUnmolder):
 
 
 def _blending(shares: np.ndarray, cells: int) -> np.ndarray:
-    """[len(shares), cells]: interpolates linearly at `shares`, from 0 to 1, of a row of cells."""
+    """Return the weights [len(shares), cells] that interpolate a row of cells linearly at `shares`, from 0 to 1."""
     places = (shares * cells - 0.5).clip(0, cells - 1)
     return (1 - np.abs(places[:, None] - np.arange(cells))).clip(0).astype(np.float32)
 

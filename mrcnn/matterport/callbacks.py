@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from mrcnn.inference.limit import recording_capped
 from mrcnn.loader.example import load_image_gt
 from mrcnn.matterport.mask_rcnn import MaskRCNN
 from mrcnn.network.variables import copy_weights, flat_variables
@@ -18,7 +17,7 @@ class MeanAveragePrecisionCallback(keras.callbacks.Callback):
 
     Args:
         inference_model: the same network in inference mode. It is given the weights of `train_model`.
-        dataset: the images to score. Those without objects have no AP, and crowds do not count.
+        dataset: the images to score. An image without objects has no AP, and crowds do not count.
         calculate_map_at_every_X_epoch: also spelled `calculate_at_every_X_epoch`.
         dataset_limit: score only this many images, the same ones each time.
     """
@@ -48,7 +47,7 @@ class MeanAveragePrecisionCallback(keras.callbacks.Callback):
             raise ValueError(f"Expected 1 or more epochs between calculations, received {self.interval!r}.")
         if not inference_model.config.USE_MASKS:
             raise ValueError("This callback scores masks, and USE_MASKS is False. Call mrcnn.model.evaluate instead.")
-        # Now, rather than after hours of training.
+        # These are refused now, rather than after hours of training.
         if inference_model.config.IMAGE_RESIZE_MODE == "crop":
             raise ValueError("The inference model has IMAGE_RESIZE_MODE 'crop', which cannot detect. Use 'pad64'.")
         shapes = [{key: v.shape for key, v in flat_variables(x.inner_model).items()} for x in self._models()]
@@ -74,13 +73,13 @@ class MeanAveragePrecisionCallback(keras.callbacks.Callback):
 
     def _score(self, image_id: int) -> float | None:
         config = self.inference_model.config
-        if config.IMAGE_SCALE:  # or `detect` would scale the image a second time
+        if config.IMAGE_SCALE:  # Otherwise detection would scale the image a second time.
             config = copy.copy(config)
             config.IMAGE_SCALE = 1
         image, _, class_ids, boxes, masks = load_image_gt(self.dataset, config, image_id)
         if not (real := class_ids > 0).any():
             return None
-        with recording_capped(warn=False):  # an early epoch's model fills every slot
-            found = self.inference_model.detect([image])[0]
+        # An early epoch's model fills every slot, and `find` does not warn of that.
+        found = self.inference_model.as_model().find([image])[0].to_dict()
         detected: list[Any] = [found[key] for key in ("rois", "class_ids", "scores", "masks")]
         return compute_ap(boxes[real], class_ids[real], masks[..., real], *detected)[0]

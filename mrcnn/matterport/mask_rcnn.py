@@ -1,34 +1,32 @@
-"""MaskRCNN: matterport's class, over the network, the Trainer and the detector."""
+"""MaskRCNN: matterport's class, which wraps a Model for detection and a Trainer for training."""
 
+import copy
 import os
 import re
 import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from mrcnn.config import Config, validate
+from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
-from mrcnn.inference import predictor
+from mrcnn.inference import molding
 from mrcnn.inference.counting import Counting
-from mrcnn.inference.detector import Detections, Detector, Molded
-from mrcnn.inference.export.writing import check_request, export_config, input_type_for, write_export
+from mrcnn.inference.loading import detection_defaults
+from mrcnn.inference.model import Model
 from mrcnn.inference.oversize import OversizeWatch
-from mrcnn.inference.predictor import Predictor
+from mrcnn.inference.tensorflow_engine import TensorFlowEngine, check_buildable, weights_of
 from mrcnn.inference.unmolding import unmolder_for
-from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.keypoint_layout import KeypointLayout, layout_of
 from mrcnn.loader.contract import check_finite
-from mrcnn.loader.placement import tile_side
 from mrcnn.matterport import fit, inspection
+from mrcnn.matterport.as_model import MaskRCNNModel, Result
 from mrcnn.matterport.inspection import log
-from mrcnn.matterport.keras_model import KerasModel, build_keras_model
+from mrcnn.matterport.keras_model import KerasModel, build_keras_model, keras_model_over
 from mrcnn.matterport.parallel_model import ParallelModel
 from mrcnn.matterport.replacements import refuse_replaced_functions
 from mrcnn.network.backbones.declaration import layers_from_stage
@@ -38,7 +36,7 @@ from mrcnn.network.model import FilePath
 from mrcnn.network.pretrained import imagenet_weights_for
 from mrcnn.network.pyramid import normalised_anchors
 from mrcnn.network.rcnn import RCNN
-from mrcnn.network.variables import copy_weights, flat_variables, leaf_layers, top_layers
+from mrcnn.network.variables import leaf_layers, top_layers
 from mrcnn.structures.anchors import image_anchors
 from mrcnn.structures.patches import check_form, in_form
 from mrcnn.training import runs
@@ -75,33 +73,53 @@ class MaskRCNN:
         model_dir: where run folders, with checkpoints and TensorBoard logs, are made and looked for.
 
     Attributes:
-        class_names: those of the training set or of the loaded checkpoint, the background first, if known.
-        counting: None gives matterport's results. `mrcnn.load` sets it, so that no limit of ours cuts a count.
+        counting: None gives matterport's results. The `mask_rcnn` of a model from `mrcnn.load` has that model's.
         given_settings: the names of the settings that were passed to `from_checkpoint`; None for a user's own Config.
     """
 
     counting: Counting | None = None
     given_settings: tuple[str, ...] | None = None
-    class_names: list[str] | None = None
+    anchors: np.ndarray
     training_state: TrainingState | None = None
     model_dir = OfRunFolder[str]("model_dir")
     log_dir = OfRunFolder[str]("path")
     checkpoint_path = OfRunFolder[str]("checkpoint_path")
     epoch = OfRunFolder[int]("epoch")
     last_good_checkpoint = OfRunFolder[str | None]("last_good_checkpoint")
+    _class_names: list[str] | None = None
+    _loaded: Model | None = None  # The model from `mrcnn.load` whose `mask_rcnn` this is.
 
     def __init__(self, mode: str, config: Config, model_dir: FilePath | None) -> None:
-        self.mode = mode
-        self.config = config
-        self.run_folder = RunFolder(os.fspath(model_dir) if model_dir is not None else "logs", runs.run_name(config))
-        self._predictor: Predictor | None = None
-        self._warned: set[str] = set()
-        self._oversize = OversizeWatch()
-        self._predictor_lock = threading.Lock()
-        self.set_log_dir()
+        self._set_up(mode, config, model_dir)
         self.keras_model = self.build(mode=mode, config=config)
         if mode == "training":
             self.keras_model.fit = self.keras_model.fit_generator = self._fit_generator
+
+    def _set_up(self, mode: str, config: Config, model_dir: FilePath | None) -> None:
+        self.mode = mode
+        self.config = config
+        self.run_folder = RunFolder(os.fspath(model_dir) if model_dir is not None else "logs", runs.run_name(config))
+        self._engine: TensorFlowEngine | None = None
+        self._engine_lock = threading.Lock()
+        self._warned: set[str] = set()
+        self._oversize = OversizeWatch()
+        self.set_log_dir()
+
+    @staticmethod
+    def over(model: Model) -> "MaskRCNN":
+        """Return a MaskRCNN with the layers, the traces and the results of a model from `mrcnn.load`."""
+        weights, engine = weights_of(model.engine), cast(TensorFlowEngine, model.engine)
+        refuse_replaced_functions("inference")
+        self = MaskRCNN.__new__(MaskRCNN)
+        self._set_up("inference", model.config, _model_dir_of(model.checkpoint) if model.checkpoint else None)
+        # The engine takes the new Keras model too, so that weights loaded through either class bring their provenance.
+        engine.weights = keras_model_over(weights)
+        self.keras_model = _on_all_replicas(engine.weights)
+        self.set_log_dir(model.checkpoint and os.path.abspath(model.checkpoint))
+        self.class_names, self.last_good_checkpoint = model.known_names, model.checkpoint
+        self.counting, self.given_settings = model.counting, model.given_settings
+        self._engine, self._warned, self._oversize, self._loaded = engine, model.warned, model.oversize, model
+        return self
 
     @classmethod
     def from_checkpoint(
@@ -115,24 +133,30 @@ class MaskRCNN:
     ) -> "MaskRCNN":
         """Rebuild a model from the config in a checkpoint, changed by `settings` such as GPU_COUNT=2, and load it.
 
-        For a file without a config, as matterport's code writes, it reads what the weights' shapes tell and prints
-        what it assumed. `class_names`, with or without the background first, replace any that the file has.
-        `model_dir` defaults to the one that holds the checkpoint's run folder, or else to the file's own folder.
+        A file from matterport's code has no config, so the settings are inferred from the shapes of its weights, and
+        what was assumed is printed. `class_names`, with or without the background first, replace the file's own.
+        `model_dir` defaults to the folder that holds the checkpoint's run folder, or else to the file's own folder.
         """
         stored = open_weights(path)
-        if model_dir is None:
-            model_dir = os.path.dirname(os.path.abspath(path))
-            model_dir = os.path.dirname(model_dir) if runs.parse_checkpoint_path(os.path.abspath(path)) else model_dir
-        defaults = {"IMAGES_PER_GPU": 1, "PRECISION": "float32"} if mode == "inference" else {}
-        if mode == "inference" and (stored.config or {}).get("IMAGE_RESIZE_MODE") == "crop":
-            defaults["IMAGE_RESIZE_MODE"] = "pad64"
+        defaults = {"IMAGES_PER_GPU": 1, **detection_defaults(stored.config or {})} if mode == "inference" else {}
         config = config_of(stored, defaults | settings)
         if class_names is not None:
             stored.class_names = with_background(class_names, config.NUM_CLASSES, stored.source)
-        model = cls(mode, config, model_dir)
+        model = cls(mode, config, _model_dir_of(path) if model_dir is None else model_dir)
         model.given_settings = tuple(settings)
         model._load(stored, path, None)
         return model
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The names from the training set or from the loaded checkpoint, the background first, if they are known."""
+        return self._class_names
+
+    @class_names.setter
+    def class_names(self, names: list[str] | None) -> None:
+        self._class_names = names
+        if self._loaded:
+            self._loaded.known_names = names
 
     @property
     def inner_model(self) -> KerasModel:
@@ -159,25 +183,14 @@ class MaskRCNN:
         """The keypoints' names, flip pairs, skeleton and sigmas, by number; None without keypoints."""
         return layout_of(self.config)
 
-    def known_class_names(self) -> list[str]:
-        """`class_names` or, where they are not known, the class ids as text."""
-        return self.class_names or ["BG", *map(str, range(1, self.config.NUM_CLASSES))]
-
     def build(self, mode: str, config: Config) -> Any:
         """Return a new Keras model for `mode`, inside a ParallelModel if there are several replicas."""
         if mode not in ("training", "inference"):
             raise ValueError(f"Expected the mode 'training' or 'inference', received {mode!r}.")
-        validate(config)
-        scaling_of(config)  # refuses one that cannot work
+        check_buildable(config)
         refuse_replaced_functions(mode)
-        if not tf.executing_eagerly():
-            raise RuntimeError(
-                "MaskRCNN cannot be built in TensorFlow 1's graph mode. Delete disable_eager_execution() or "
-                "disable_v2_behavior(), and build it outside `with graph.as_default()` and `with Session()`."
-            )
         replicas = training_replicas(config) if mode == "training" else local_replicas(config.GPU_COUNT, config.DEVICE)
-        model = build_keras_model(mode, config, replicas)
-        return model if replicas.count == 1 else ParallelModel(model, len(replicas.devices), replicas=replicas)
+        return _on_all_replicas(build_keras_model(mode, config, replicas))
 
     # Weights and runs
 
@@ -208,6 +221,8 @@ class MaskRCNN:
         self.class_names = list(self.inner_model.class_names or ()) or self.class_names
         self.set_log_dir(path)
         self.last_good_checkpoint = os.fspath(filepath)
+        if self._loaded:
+            self._loaded.checkpoint = self.last_good_checkpoint
         if saved and not report.left_random:
             self.training_state = TrainingState.from_stored(*saved)
             self.epoch = self.training_state.epoch
@@ -341,7 +356,7 @@ class MaskRCNN:
 
     def mold_inputs(self, images: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Scale, resize and subtract the mean. Returns images [N, H, W, C], metas, and pixel windows [N, 4]."""
-        return predictor.mold_inputs(images, self.config)
+        return molding.mold_inputs(images, self.config)
 
     def unmold_detections(
         self, detections: np.ndarray, mrcnn_mask: np.ndarray, original_image_shape: Any, image_shape: Any, window: Any
@@ -359,7 +374,7 @@ class MaskRCNN:
         masks: str | None = "full",
         tile: int | None = None,
         overlap: int | None = None,
-    ) -> list[Detections]:
+    ) -> list[Result]:
         """Find the objects in any number of images, of any sizes, from 0 to 255 unless INTENSITY_SCALING is set.
 
         Returns a dict for each image, best first: "rois" int32 [N, (y1, x1, y2, x2)] in pixels, "class_ids" [N],
@@ -374,50 +389,20 @@ class MaskRCNN:
                 With IMAGE_SCALE, large images are cut unasked.
             overlap: the fewest pixels that neighbouring tiles share. A quarter of `tile` by default.
         """
-        self._require_mode("inference", "detect")
-        channels = self.config.IMAGE_CHANNEL_COUNT
-        if isinstance(images, str) or (isinstance(images, np.ndarray) and predictor.is_one_image(images, channels)):
+        self.check_can_detect("detect")
+        if isinstance(images, str) or _is_one_image(images, self.config.IMAGE_CHANNEL_COUNT):
             raise ValueError("Expected a list of images, received one image or a path. Call detect([image]).")
-        if self.config.IMAGE_RESIZE_MODE == "crop":
-            raise ValueError("IMAGE_RESIZE_MODE 'crop' looks at a random part of the image. Detect with 'pad64'.")
         check_form(masks)
-        if (tile := tile_side(self.config) if tile is None else tile) is not None:
-            return self._detector(masks, verbose).tiled(images, tile, overlap)
-        if overlap is not None:
-            raise ValueError("overlap is that of tiles. Give their side too, as in tile=1024.")
-        return self._detector(masks, verbose).whole(images)
+        return MaskRCNNModel.of(self, verbose=verbose, full_masks=masks == "full").detect(images, masks, tile, overlap)
 
-    def detect_molded(
-        self, molded_images: Sequence[np.ndarray], image_metas: Any, verbose: int = 0
-    ) -> list[Detections]:
+    def detect_molded(self, molded_images: Sequence[np.ndarray], image_metas: Any, verbose: int = 0) -> list[Result]:
         """`detect` for images that are resized and have the mean subtracted already. Results keep that size."""
-        self._require_mode("inference", "detect_molded")
+        self.check_can_detect("detect_molded")
         if len(molded_images) != len(image_metas):
             raise ValueError(f"Expected a meta for each of {len(molded_images)} images, received {len(image_metas)}.")
         pairs = zip(molded_images, image_metas, strict=True)
-        molded = (Molded(image, meta, (0, 0, *image.shape[:2]), image.shape) for image, meta in pairs)
-        return self._detector("full", verbose).molded(molded, "full")
-
-    def _warn_if_untrained(self, stacklevel: int) -> None:
-        if _UNTRAINED not in self._warned and self.inner_model.is_untrained():
-            self._warned.add(_UNTRAINED)
-            warnings.warn(_UNTRAINED, stacklevel=stacklevel + 1)
-
-    def _detector(self, masks: str | None, verbose: int) -> Detector:
-        self._warn_if_untrained(stacklevel=3)
-        rules = self.counting.rules(self.network.config) if self.counting else None
-        with self._predictor_lock:
-            if self._predictor is None or self._predictor.network is not self.network or self._predictor.rules != rules:
-                self._predictor = Predictor(self.network, self.replicas, rules)
-
-        def observe(molded: Molded) -> None:
-            self.anchors = image_anchors(self.network.config, molded.image.shape)
-            if verbose:
-                log("molded_image", molded.image)
-                log("image_meta", molded.meta)
-
-        hooks = self.mold_inputs, self.unmold_detections, observe
-        return Detector(self._predictor, self.config, *hooks, masks, self._warned, self.counting, self._oversize)
+        molded = (molding.Molded(image, meta, (0, 0, *image.shape[:2]), image.shape) for image, meta in pairs)
+        return MaskRCNNModel.of(self, verbose=verbose, full_masks=True).detect_molded(molded)
 
     def export(self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None) -> None:
         """Write a SavedModel folder, or ONNX if `path` ends in .onnx, that does what `detect` does to one image.
@@ -426,21 +411,45 @@ class MaskRCNN:
         `input_type` is "uint8", "uint16", "int16" or "float32", for a model with INTENSITY_SCALING.
         """
         for name in ("mold_inputs", "unmold_detections"):
-            if getattr(type(self), name) is not getattr(MaskRCNN, name):
+            if self.overrides(name):
                 warnings.warn(f"An export holds no Python, so it does not follow your own {name}.", stacklevel=2)
-        # From a twin in float32 on one CPU, so that the graph holds nothing of this machine or of training.
-        config, target = export_config(self.network.config, self.config, self.mode), Path(path).expanduser()
-        rules = self.counting.rules(config) if self.counting else None
-        check_request(target, config, masks, rules)
-        input_type = input_type_for(config, input_type)
         self._warn_if_untrained(stacklevel=2)
-        twin = self.build("inference", config)
-        copy_weights(self.inner_model, twin)
-        twin.network.target = "portable"
-        names = {"class_names": self.known_class_names()}
-        if self.keypoint_layout and self.keypoint_layout.names:
-            names["keypoint_names"] = list(self.keypoint_layout.names)
-        write_export(target, twin.network, list(flat_variables(twin).values()), masks, names, input_type, rules)
+        Model.export(self.as_model(), path, masks=masks, input_type=input_type)
+
+    # What the Model behind this class uses
+
+    def as_model(self) -> Model:
+        """Return the Model that detects as this MaskRCNN does. It follows later changes to this object."""
+        return MaskRCNNModel.of(self)
+
+    @property
+    def engine(self) -> TensorFlowEngine:
+        """The engine that runs the layers of `keras_model`."""
+        with self._engine_lock:
+            if self._engine is None or self._engine.weights is not self.inner_model:
+                self._engine = TensorFlowEngine(self.inner_model)
+            return self._engine
+
+    def overrides(self, method: str) -> bool:
+        """Whether a subclass or a script has replaced one of the methods of detection."""
+        return getattr(getattr(self, method), "__func__", None) is not _DETECTION_METHODS[method]
+
+    def rebuilt(self, config: Config) -> "MaskRCNN":
+        """Return a copy for inference, with a new network for `config`."""
+        # It is a copy and not a new instance, since a subclass's constructor may take other arguments.
+        twin = copy.copy(self)
+        twin._loaded = None
+        MaskRCNN.__init__(twin, "inference", config, self.model_dir)
+        return twin
+
+    def check_can_detect(self, method: str) -> None:
+        self._require_mode("inference", method)
+        self._warn_if_untrained(stacklevel=3)
+
+    def _warn_if_untrained(self, stacklevel: int) -> None:
+        if _UNTRAINED not in self._warned and self.inner_model.is_untrained():
+            self._warned.add(_UNTRAINED)
+            warnings.warn(_UNTRAINED, stacklevel=stacklevel + 1)
 
     # Inspection
 
@@ -479,6 +488,27 @@ class MaskRCNN:
         for name, value in zip(tensors, values, strict=True):
             log(name, value)
         return OrderedDict(zip(tensors, values, strict=True))
+
+
+_DETECTION_METHODS = {name: getattr(MaskRCNN, name) for name in ("detect", "mold_inputs", "unmold_detections")}
+
+
+def _on_all_replicas(model: KerasModel) -> KerasModel | ParallelModel:
+    replicas = model.replicas
+    return model if replicas.count == 1 else ParallelModel(model, len(replicas.devices), replicas=replicas)
+
+
+def _model_dir_of(checkpoint: FilePath) -> str:
+    """Return the folder that holds the checkpoint's run folder, or the file's own folder if it is in no run."""
+    folder = os.path.dirname(path := os.path.abspath(checkpoint))
+    return os.path.dirname(folder) if runs.parse_checkpoint_path(path) else folder
+
+
+def _is_one_image(images: object, channels: int) -> bool:
+    """Whether `images` is an array [H, W] or [H, W, C], where C is at most 4 or is the model's `channels`."""
+    if not isinstance(images, np.ndarray):
+        return False
+    return images.ndim == 2 or (images.ndim == 3 and (images.shape[2] <= 4 or images.shape[2] == channels))
 
 
 class ModeError(AssertionError, ValueError):

@@ -1,19 +1,19 @@
-"""Scoring a model for a command: the table on the terminal, and the files in a folder.
-
-How a command reports warnings and bad input: in a line, without a traceback.
-"""
+"""What the commands and the samples print: errors in one line, and a model's scores."""
 
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mrcnn.datasets import Dataset
+from mrcnn.evaluation.report import Evaluation
+from mrcnn.evaluation.scoring import ERRORS_FILE, METRICS_FILE, PICTURE_FILES, REPORT_FILE
 from mrcnn.inference.evaluate import evaluate
-from mrcnn.io.outputs.folder import OutputFolder
-from mrcnn.training.results import ERRORS_FILE, METRICS_FILE, PICTURE_FILES, REPORT_FILE
+
+if TYPE_CHECKING:
+    from mrcnn.matterport.mask_rcnn import MaskRCNN
 
 
 def run_reporting_errors(job: Callable[[], int], name: str) -> int:
@@ -31,20 +31,9 @@ def run_reporting_errors(job: Callable[[], int], name: str) -> int:
             return 1
 
 
-if TYPE_CHECKING:
-    from mrcnn.matterport.mask_rcnn import MaskRCNN
-
-
-def score_and_write(
-    model: "MaskRCNN | str",
-    data: Dataset | Mapping[str, Dataset],
-    out: Path | OutputFolder,
-    min_score: float = 0.5,
-    **options: Any,
-) -> None:
-    """Call `mrcnn.evaluate` with these arguments, and print the table and what was written to `out`."""
-    print(f"\n{evaluate(model, data, min_score=min_score, out=out, **options)}\n")
-    out = out.path if isinstance(out, OutputFolder) else out
+def print_scores(result: Evaluation, out: Path) -> None:
+    """Print the table of scores, and name the files that `mrcnn.evaluate` wrote to `out`."""
+    print(f"\n{result}\n")
     print(f"Wrote {METRICS_FILE}, {ERRORS_FILE}, {', '.join(PICTURE_FILES)} to {out}")
     print(f"Where it is wrong: {Path(out, REPORT_FILE)}")
 
@@ -53,5 +42,5 @@ def write_results(trained: "MaskRCNN", dataset: Dataset, out: Path) -> None:
     """Reopen the last checkpoint as a user would, and score it on `dataset`."""
     if trained.replicas.is_chief:
         checkpoint = trained.checkpoint_for(trained.epoch)
-        score_and_write(checkpoint, dataset, out, DEVICE=trained.config.DEVICE)
+        print_scores(evaluate(checkpoint, dataset, out=out, DEVICE=trained.config.DEVICE), out)
         print(f"Checkpoint: {checkpoint}")

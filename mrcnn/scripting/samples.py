@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from mrcnn.config import ARCHITECTURE_NAMES, Config, validate
-from mrcnn.inference.model import load
+from mrcnn.inference.loading import load
 from mrcnn.scripting.options import add_device_option, positive_int
 from mrcnn.scripting.printing import run_reporting_errors
 from mrcnn.scripting.settings import add_settings_option, apply_settings, parse_settings

@@ -122,13 +122,11 @@ def _check_parameter_names(request: Request) -> None:
 
 
 def _detect(model: Model, upload: io.BytesIO, limits: Limits, min_score: float | None, preview: bool) -> str:
-    from tensorflow import errors
-
     try:
         answer = answer_for(model, decode(upload, limits), min_score, preview)
     except ValueError as error:
         raise HTTPException(422, f"The model cannot take this image. {error}") from None
-    except (MemoryError, errors.ResourceExhaustedError):
+    except model.engine.memory_errors:
         raise HTTPException(413, "The server has too little memory for this image. Send a smaller one.") from None
     return answer.model_dump_json(by_alias=True, exclude_unset=True)
 

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from mrcnn.inference.model import Model
+from mrcnn.inference.model import Model, as_model
 from mrcnn.serving.heap import keep_large_blocks_out_of_heap
 from mrcnn.serving.limits import Limits
 from mrcnn.serving.sites import host_names, is_loopback
@@ -29,11 +29,9 @@ def create_app(model: Model, limits: Limits | None = None, *, allow_hosts: Seque
 
 
 def _app_for(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_public: bool) -> "FastAPI":
-    if not isinstance(model, Model):
-        raise TypeError(f"Expected a Model, received {type(model).__name__}. Pass what mrcnn.load returns.")
     from mrcnn.serving.app import build_app
 
-    return build_app(model, limits, allowed_hosts, is_public)
+    return build_app(as_model(model), limits, allowed_hosts, is_public)
 
 
 def serve(

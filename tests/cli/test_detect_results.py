@@ -49,7 +49,7 @@ def out(tmp_path):
 @pytest.fixture
 def detect(model, monkeypatch, out):
     """The command, spared the building of its model."""
-    monkeypatch.setattr(command, "_open_model", lambda *_: model.mask_rcnn)
+    monkeypatch.setattr(command, "_open_model", lambda *_: model)
     return lambda source, *more: main(["detect", *map(str, [TRAINED_BY_RECIPE, source, "--out", out, *more])])
 
 
@@ -82,7 +82,7 @@ def document(out):
 
 
 def test_every_image_is_counted_and_awkward_class_names_keep_their_own_columns(model, photos, out, monkeypatch):
-    monkeypatch.setattr(model.mask_rcnn, "known_class_names", lambda: ["BG", "Total", "=x", "=x"])
+    monkeypatch.setattr(model, "known_names", ["BG", "Total", "=x", "=x"])
     run, found = mrcnn.detect(model, photos, out), model([*PHOTOS, BLANK])
     rows = rows_of(out / "counts.csv")
     assert list(rows[0]) == ["image", "total", "capped", "Total (2)", "'=x", "'=x (2)"]
@@ -247,7 +247,7 @@ def test_a_videos_export_is_read_by_its_own_path_and_not_as_part_of_a_dataset(mo
 def test_a_run_that_ends_early_is_kept_and_marked_until_one_finishes(
     detect, model, tmp_path, out, monkeypatch, capsys, ending, status
 ):
-    clip, real, calls = write_clip(tmp_path / "a.mp4", PHOTOS[:1] * 6), model.mask_rcnn.detect, []
+    clip, real, calls = write_clip(tmp_path / "a.mp4", PHOTOS[:1] * 6), model.find, []
 
     def ends(*arguments, **options):
         calls.append(None)
@@ -257,7 +257,7 @@ def test_a_run_that_ends_early_is_kept_and_marked_until_one_finishes(
             raise ending
         return real(*arguments, **options)
 
-    monkeypatch.setattr(model.mask_rcnn, "detect", ends)
+    monkeypatch.setattr(model, "find", ends)
     assert detect(clip, "--track") == status
     assert "incomplete" in "".join(capsys.readouterr())
     assert "3 of 6" in (out / "INCOMPLETE.txt").read_text()
@@ -272,8 +272,8 @@ def test_a_run_that_ends_early_is_kept_and_marked_until_one_finishes(
 
 
 def test_from_python_ctrl_c_is_raised_once_the_results_are_safe(model, photos, out, monkeypatch):
-    real = model.mask_rcnn.detect
-    monkeypatch.setattr(model.mask_rcnn, "detect", lambda *x, **y: signal.raise_signal(signal.SIGINT) or real(*x, **y))
+    real = model.find
+    monkeypatch.setattr(model, "find", lambda *x, **y: signal.raise_signal(signal.SIGINT) or real(*x, **y))
     with pytest.raises(KeyboardInterrupt):
         mrcnn.detect(model, photos, out)
     assert len(document(out)["images"]) == 1
@@ -288,9 +288,9 @@ def test_two_runs_do_not_share_a_folder(model, photos, out):
 
 KILLED = """
 import itertools, signal, sys, mrcnn
-model, calls = mrcnn.load(sys.argv[1], DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.7).mask_rcnn, itertools.count()
-real = model.detect
-model.detect = lambda *x, **y: real(*x, **y) if next(calls) < 2 else signal.raise_signal(signal.SIGKILL)
+model, calls = mrcnn.load(sys.argv[1], DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.7), itertools.count()
+real = model.find
+model.find = lambda *x, **y: real(*x, **y) if next(calls) < 2 else signal.raise_signal(signal.SIGKILL)
 mrcnn.detect(model, *sys.argv[2:])
 """
 

@@ -25,7 +25,7 @@ def model():
 @pytest.fixture
 def detect(model, monkeypatch, tmp_path):
     """The command, spared the building of its model."""
-    monkeypatch.setattr(command, "_open_model", lambda *_: model.mask_rcnn)
+    monkeypatch.setattr(command, "_open_model", lambda *_: model)
     return lambda source, *more: main(["detect", *map(str, [TRAINED, source, "--out", tmp_path / "out", *more])])
 
 

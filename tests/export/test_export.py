@@ -12,7 +12,7 @@ from mrcnn import load
 from mrcnn.cli import main
 from mrcnn.conventions import TORCHVISION
 from mrcnn.inference.export.molding import anchors_for, mold
-from mrcnn.inference.predictor import mold_inputs
+from mrcnn.inference.molding import mold_inputs
 from mrcnn.model import MaskRCNN
 from mrcnn.network.pyramid import normalised_anchors
 from mrcnn.network.variables import flat_variables

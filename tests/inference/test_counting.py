@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import mrcnn
 from mrcnn.inference.limit import InstanceLimitWarning
-from mrcnn.inference.model import counting_of
+from mrcnn.inference.loading import counting_for
 from mrcnn.inference.oversize import LargeImageWarning
 from mrcnn.model import MaskRCNN
 from mrcnn.network.ops.detections import repeats
@@ -80,7 +80,7 @@ def test_crowds_of_any_size_are_counted_whole_by_two_traces(unscaled):
         assert each_is_found_once(each.masks, centres)
         assert not each.capped
         assert (np.diff(each.scores) <= 0).all()
-    assert len(unscaled.mask_rcnn._predictor._traced) == 2
+    assert len(unscaled.engine._traced) == 2
     image, centres = scenes[-1]
     assert each_is_found_once(unscaled(image, tile=256).masks, centres)
 
@@ -116,7 +116,7 @@ def test_proposals_that_the_user_set_hold_and_are_reported():
 
 def test_a_limit_that_was_given_to_train_holds(tmp_path, monkeypatch):
     def free(path):
-        return set(mrcnn.load(path, DEVICE="cpu").mask_rcnn.counting.chosen)
+        return set(mrcnn.load(path, DEVICE="cpu").counting.unset)
 
     record = {"format": 1, "size": 64, "layers": "all", "epochs": 1, "batch_size": 1}
     record["settings"] = {"DETECTION_MAX_INSTANCES": 7, "PRE_NMS_LIMIT": 5, "MEAN_PIXEL": [1, 2, 3]}
@@ -124,14 +124,14 @@ def test_a_limit_that_was_given_to_train_holds(tmp_path, monkeypatch):
     assert free(shutil.copy(TRAINED_BY_RECIPE, tmp_path)) == {"PRE_NMS_LIMIT", "POST_NMS_ROIS_INFERENCE"}
     stored = read_h5(TRAINED_BY_RECIPE)
     stored.provenance = Provenance(given_settings=("PRE_NMS_LIMIT",))
-    monkeypatch.setattr("mrcnn.matterport.mask_rcnn.open_weights", lambda _: stored)
+    monkeypatch.setattr("mrcnn.inference.loading.open_weights", lambda _: stored)
     assert free(TRAINED_BY_RECIPE) == {"DETECTION_MAX_INSTANCES", "POST_NMS_ROIS_INFERENCE"}
 
 
 def test_a_plain_model_is_scored_within_the_limits_of_the_users_own_config(plain, tmp_path):
-    assert set(counting_of(MaskRCNN("inference", tiny_config(), tmp_path)).chosen) == {"PRE_NMS_LIMIT"}
-    scoring = counting_of(plain).for_scoring(["PRE_NMS_LIMIT"]).rules(plain.config)
-    assert (scoring.room.free, scoring.tidy) == ({"DETECTION_MAX_INSTANCES", "POST_NMS_ROIS_INFERENCE"}, False)
+    assert set(counting_for(MaskRCNN("inference", tiny_config(), tmp_path).as_model()).unset) == {"PRE_NMS_LIMIT"}
+    scoring = counting_for(plain.as_model()).for_scoring(["PRE_NMS_LIMIT"]).rules(plain.config)
+    assert (scoring.free, scoring.tidy) == ({"DETECTION_MAX_INSTANCES", "POST_NMS_ROIS_INFERENCE"}, False)
 
 
 def test_scoring_makes_room_for_sure_detections_only():
@@ -152,7 +152,7 @@ def test_ordinary_images_keep_their_results(model, plain):
     for got, want in zip(model(images), plain.detect(images), strict=True):
         np.testing.assert_array_equal(got.scores, want["scores"])
         np.testing.assert_array_equal(got.masks[:, 2:-2, 2:-2], want["masks"].transpose(2, 0, 1)[:, 2:-2, 2:-2])
-    assert list(model.mask_rcnn._predictor._traced) == [False]
+    assert list(model.engine._traced) == [(model.rules, False)]
 
 
 def test_an_object_between_two_classes_is_returned_once(model, plain):
@@ -246,7 +246,7 @@ def test_an_export_agrees(name, tmp_path):
 def test_a_dropped_model_frees_its_graphs():
     model = mrcnn.load(TRAINED_BY_RECIPE, **UNSCALED)
     model(discs(4, 4)[0])
-    graphs = [weakref.ref(traced.graph) for traced in model.mask_rcnn._predictor._traced.values()]
+    graphs = [weakref.ref(traced.graph) for traced in model.engine._traced.values()]
     del model
     gc.collect()
     assert [graph() for graph in graphs] == [None, None]

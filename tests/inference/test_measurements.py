@@ -143,6 +143,6 @@ def test_pixel_sizes_as_people_write_them():
 @pytest.mark.parametrize("side", [4, 7])
 def test_a_crowd_is_coloured_by_object_and_nothing_is_drawn_beside_the_objects(side):
     masks = np.dstack([ellipse((150, 150), 15 + 20 * y, 15 + 20 * x, 7, 7) for y, x in np.ndindex(side, side)])
-    drawn = draw_detections(np.zeros((150, 150, 3), np.uint8), outputs(masks), ["BG", "cell"])
+    drawn = draw_detections(Detections(np.zeros((150, 150, 3), np.uint8), outputs(masks), ["BG", "cell"]))
     assert not drawn[~masks.any(2)].any()
     assert len({tuple(drawn[15 + 20 * y, 15 + 20 * x]) for y, x in np.ndindex(side, side)}) == side**2

@@ -246,14 +246,14 @@ def test_keypoints_custom_heads_and_a_capped_list_in_a_mounted_app():
 @contextlib.contextmanager
 def held(model, monkeypatch):
     """Keep the model busy within the block. Yields the widths of the images that it is given."""
-    gate, widths, detect = threading.Event(), [], model.mask_rcnn.detect
+    gate, widths, detect = threading.Event(), [], model.find
 
     def waiting(images, **options):
         widths.append(images[0].shape[1])
         gate.wait()
         return detect(images, **options)
 
-    monkeypatch.setattr(model.mask_rcnn, "detect", waiting)
+    monkeypatch.setattr(model, "find", waiting)
     try:
         yield widths
     finally:
@@ -288,7 +288,7 @@ def test_a_stalled_or_abandoned_upload_gives_its_place_back(model):
 
 def test_a_fault_of_the_model_is_logged_and_not_shown(model, port, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(model.mask_rcnn, "detect", lambda *_, **__: {}["/private/path"])
+        patch.setattr(model, "find", lambda *_, **__: {}["/private/path"])
         reply = post(port, PNG)
     assert_refused(reply, 500, "log")
     assert "private" not in json.dumps(reply.json)

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from benchmarks.gpu_graph import analyse, gpu_kernel
 from mrcnn.datasets import ShapeCorners
-from mrcnn.inference.predictor import Predictor
 from mrcnn.loader.batches import collate
 from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN
@@ -63,7 +62,7 @@ def gradients(*setup, target="gpu"):
 def detection(*setup):
     model = model_for(*setup)
     model.network.target = "gpu"
-    return Predictor(model.network, model.replicas).traced()
+    return model.engine.traced()
 
 
 def summed(value, index):

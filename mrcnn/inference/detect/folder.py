@@ -2,22 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from mrcnn.datasets.file_search import COCO_FILE, COUNTS_FILE, CSV_FILE, DRAWN_FOLDER, FRAMES_FOLDER, INCOMPLETE_FILE
+from mrcnn.detections import Detections
 from mrcnn.drawing.detections import draw_detections
 from mrcnn.drawing.images import to_rgb8
-from mrcnn.inference.detect.tables import NO_EXTRAS, Extras, Writer, coco_writer, counts_writer, csv_writer
-from mrcnn.inference.sources import Frame, Skipped, Source
+from mrcnn.inference.detect.tables import Writer, own_file
+from mrcnn.inference.sources import Source
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.io.tables import partial_name
 from mrcnn.io.video import Append, video_writer
-from mrcnn.keypoint_layout import KeypointLayout
 
 PARTIAL_TABLES = partial_name(CSV_FILE), partial_name(COUNTS_FILE)
 # A drawing never has its photo's own name, or a reader of the JSON could take the drawing for the photo.
@@ -45,7 +44,7 @@ def check_room(out: OutputFolder, inputs: Iterable[Path], also: Sequence[str], *
 
 
 def mark_incomplete(out: OutputFolder, explanation: str) -> None:
-    """The mark is written before the first result and removed after the last, so no way of ending can omit it."""
+    """Write INCOMPLETE_FILE. A run does so before its first result, so that even a killed run leaves the file."""
     with out.writing(INCOMPLETE_FILE) as path:
         path.write_text(f"These results of mrcnn detect are incomplete.\n{explanation}\n", "utf-8", "backslashreplace")
 
@@ -63,7 +62,7 @@ def _save(pixels: np.ndarray, out: OutputFolder, name: str) -> None:
 
 def _save_plane(pixels: np.ndarray, out: OutputFolder, name: str) -> None:
     """Write a TIFF that keeps the depth and the channels of `pixels` [H, W, C]."""
-    import tifffile  # late, as few sources need it
+    import tifffile  # It is imported late, because few sources need it.
 
     with out.writing(name) as scratch:
         if pixels.shape[2] == 3:
@@ -73,57 +72,41 @@ def _save_plane(pixels: np.ndarray, out: OutputFolder, name: str) -> None:
 
 
 @contextlib.contextmanager
-def writing_results(
-    out: OutputFolder,
-    source: Source,
-    class_names: Sequence[str],
-    layout: KeypointLayout | None,
-    report: Callable[[str], None],
-    *,
-    pictures: bool,
-    frames: bool,
-    info: Mapping[str, object] | None = None,
-    skipped: Sequence[Skipped] = (),
+def picture_writer(
+    out: OutputFolder, source: Source, report: Callable[[str], None], *, pictures: bool, frames: bool
 ) -> Iterator[Writer]:
-    """The tables and the video appear when the block ends. `frames` keeps the pixels that have no file of their own.
+    """Draw the detections if `pictures` is set, and save the images that have no file of their own if `frames` is.
 
-    A picture that cannot be written goes to `report`, so that it does not cost the tables. `info` goes into the
-    COCO file and `skipped` into the counts, as they stand when the block ends.
+    A video's pictures become one video, which appears when the block ends. A picture that cannot be written is only
+    reported, so that the tables are not lost with it.
     """
-    with (
-        csv_writer(out, class_names, layout, source.numbered) as write_csv,
-        counts_writer(out, class_names, source.numbered, skipped) as write_counts,
-        coco_writer(out, class_names, layout, info) as write_coco,
-        contextlib.ExitStack() as video,
-    ):
+    with contextlib.ExitStack() as video:
         append: Append | None = None
 
-        def write_pictures(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any], extras: Extras) -> None:
+        def write_pictures(found: Detections) -> None:
             nonlocal append, pictures
-            if frames and frame.path is None:
-                name = f"{FRAMES_FOLDER}/{frame.name}"
-                if frame.plane:
-                    _save_plane(pixels, out, name)
+            if frames and not own_file(found):
+                name = f"{FRAMES_FOLDER}/{found.image_name}"
+                if found.path:
+                    _save_plane(found.image, out, name)
                 else:
-                    _save(to_rgb8(np.atleast_3d(pixels)[..., :3]), out, name)
+                    _save(to_rgb8(np.atleast_3d(found.image)[..., :3]), out, name)
             if not pictures:
                 return
-            drawn = draw_detections(pixels, found, class_names, layout, track_ids=extras.track_ids)
+            drawn = draw_detections(found)
             if source.video is None:
-                return _save(drawn, out, _drawn_name(frame.name))
+                return _save(drawn, out, _drawn_name(str(found.image_name)))
             if append is None:
-                pictures = False  # if it fails to open, once is enough
+                pictures = False  # If the video fails to open, it is not tried again.
                 path = video.enter_context(out.writing(f"{DRAWN_FOLDER}/{source.video.path.stem}{_DRAWN_MARK}mp4"))
                 append, pictures = video.enter_context(video_writer(path, source.video.rate, drawn.shape)), True
-            append(drawn, frame.time)
+            append(drawn, found.frame_time)
 
-        def write(frame: Frame, pixels: np.ndarray, found: Mapping[str, Any], extras: Extras = NO_EXTRAS) -> None:
-            for write_table in (write_coco, write_csv, write_counts):
-                write_table(frame, pixels, found, extras)
+        def write(found: Detections) -> None:
             try:
-                write_pictures(frame, pixels, found, extras)
+                write_pictures(found)
             except (OSError, MemoryError) as error:
-                report(f"the picture of {frame.name}: {error}")
+                report(f"the picture of {found.image_name}: {error}")
 
         yield write
         try:

@@ -1,79 +1,51 @@
 """`mrcnn.detect`: from an image, a folder, a video or a dataset to a folder of tables and pictures."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
 from mrcnn import datasets
-from mrcnn.arguments import FilePath, check_counts, check_setting_names
+from mrcnn.arguments import FilePath, check_setting_names
 from mrcnn.config import Config
 from mrcnn.datasets.file_search import COCO_FILE, COUNTS_FILE, INCOMPLETE_FILE, is_export_of_results
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.datasets.writers.destination import check_destination
+from mrcnn.detections import Detections
 from mrcnn.inference import sources
 from mrcnn.inference.detect import folder
-from mrcnn.inference.detect.recording import Detected, Report, Searched, Wanted, batches, recording, search
-from mrcnn.inference.model import Model, load
-from mrcnn.inference.tracking import tracker as tracks
-from mrcnn.io.calibration import PixelSize, as_pixel_size
+from mrcnn.inference.detect.recording import Report, recording
+from mrcnn.inference.detect.request import Detected, Request
+from mrcnn.inference.limit import InstanceLimitWarning, describe_limits
+from mrcnn.inference.loading import load
+from mrcnn.inference.model import HasModel, Model, as_model
+from mrcnn.inference.sources import Frame
+from mrcnn.inference.tracking.tracker import Tracker
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.io.signals import deferred_stop, stop_for
-from mrcnn.io.stacks import check_stack_value
 from mrcnn.loader.placement import tile_side
 from mrcnn.startup import start_tensorflow
 from mrcnn.structures.tiles import tile_boxes
 from mrcnn.weights.sources import is_local
 
-if TYPE_CHECKING:
-    from mrcnn.matterport.mask_rcnn import MaskRCNN
-
 RUNS = Path("runs/detect")
-
-
-@dataclass(kw_only=True)
-class Request:
-    """The arguments of `detect` that do not concern the model."""
-
-    source: FilePath
-    out: FilePath | None
-    split: str | None
-    stack: str | None
-    tile: int | None
-    overlap: int | None
-    max_megapixels: int | None
-    pictures: bool
-    save_frames: bool
-    format: str | None
-    measure: bool
-    pixel_size: str | float | tuple[float, float] | PixelSize | None
-    track: bool
-    track_gap: int | None
-    track_min_frames: int | None
-
-    def __post_init__(self) -> None:
-        names = ("tile", "max_megapixels", "track_gap", "track_min_frames")
-        check_counts(**{name: getattr(self, name) for name in names})
-        check_stack_value(self.stack)
-        if self.tile:
-            tile_boxes((1, 1), self.tile, self.overlap)
-        if self.format not in (None, *WRITTEN_FORMATS):
-            raise ValueError(f"format: expected one of {', '.join(WRITTEN_FORMATS)}, received {self.format!r}.")
-        if (self.track_gap or self.track_min_frames) and not self.track:
-            raise ValueError("--track-gap and --track-min-frames are settings of tracking. Pass --track too.")
+Skip = Callable[[Frame, str], None]  # It takes a frame that cannot be used, and the cause.
+Batch = list[tuple[Frame, np.ndarray]]
 
 
 def detect(
-    model: "FilePath | Model | MaskRCNN",
+    model: FilePath | Model | HasModel,
     source: FilePath,
     out: FilePath | None = None,
     *,
@@ -100,7 +72,7 @@ def detect(
     written and marked as incomplete, and the interruption is then raised.
 
     Args:
-        model: a checkpoint, or a model that is loaded already. That one takes no `min_score`, names or settings.
+        model: a checkpoint, or a model that is loaded already. A loaded model takes no `min_score`, names or settings.
         source: an image, a TIFF stack, a folder, a video, or anything that `datasets.load` opens.
         out: the folder for the results. By default it is a new one in runs/detect.
         min_score: the lowest score that is kept. By default it is the checkpoint's.
@@ -131,11 +103,9 @@ def detect(
         warnings.warn(f"Skipped: {fault}", stacklevel=1)
 
     if isinstance(model, str | os.PathLike):
-        run = run_detection(request, lambda: open_detector(model, class_names, settings), warn, model)
+        run = run_detection(request, lambda: load_on_all_devices(model, class_names, settings), warn, model)
     else:
-        loaded = model.mask_rcnn if isinstance(model, Model) else model
-        if not hasattr(loaded, "detect"):
-            raise TypeError(f"Expected a checkpoint's path or a loaded model, received {type(model).__name__}.")
+        loaded = as_model(model)
         if settings or class_names:
             raise ValueError("The model is loaded already. Pass min_score, class names and settings to mrcnn.load.")
         run = run_detection(request, lambda: loaded, warn)
@@ -144,8 +114,8 @@ def detect(
     return run
 
 
-def open_detector(checkpoint: FilePath, class_names: Sequence[str] | None, settings: Mapping[str, Any]) -> "MaskRCNN":
-    """On every GPU, or else the CPU, unless the settings say otherwise."""
+def load_on_all_devices(checkpoint: FilePath, class_names: Sequence[str] | None, settings: Mapping[str, Any]) -> Model:
+    """Load the model on every GPU, or on the CPU if there is none, unless the settings say otherwise."""
     device = settings.get("DEVICE", Config().DEVICE)
     if settings.get("IMAGE_RESIZE_MODE") == "crop":
         raise ValueError("IMAGE_RESIZE_MODE=crop looks at a random part of each image. Use pad64, or --tile.")
@@ -153,21 +123,22 @@ def open_detector(checkpoint: FilePath, class_names: Sequence[str] | None, setti
     from mrcnn.network.distribute.devices import count_gpus
 
     defaults = {"DEVICE": device, "GPU_COUNT": 1 if device == "cpu" else max(count_gpus(), 1)}
-    return load(checkpoint, class_names=class_names, **{**defaults, **settings}).mask_rcnn
+    return load(checkpoint, class_names=class_names, **{**defaults, **settings})
 
 
 def run_detection(
-    request: Request, open_model: Callable[[], "MaskRCNN"], tell: Report, checkpoint: FilePath | None = None
+    request: Request, open_model: Callable[[], Model], tell: Report, checkpoint: FilePath | None = None
 ) -> Detected:
-    """All that can be refused is refused before `open_model` is called. `tell` gets each fault as it arises."""
+    """Do the work of `detect`. Bad input is refused before `open_model` is called. `tell` gets each fault at once."""
     with _pixel_limit(request.max_megapixels), contextlib.ExitStack() as stack:
         source = sources.open_source(Path(request.source), request.split, request.stack)
-        wanted, name = _wanted(request, source), source.files[0].stem or "images"
+        tracker, name = _tracker_for(request, source), source.files[0].stem or "images"
         out = OutputFolder(request.out, "detect") if request.out else OutputFolder.new(RUNS, name, "detect")
         stack.enter_context(out.claimed())
         checkpoints = [Path(checkpoint)] if checkpoint and is_local(os.fspath(checkpoint)) else []
-        also = [*wanted.tables, *filter(None, [request.format])]
-        folder.check_room(out, [*source.files, *checkpoints], also, pictures=wanted.pictures, frames=wanted.frames)
+        also = [*request.optional_tables(source), *filter(None, [request.format])]
+        inputs = [*source.files, *checkpoints]
+        folder.check_room(out, inputs, also, pictures=request.pictures, frames=request.keeps_frames)
         if request.format:
             check_destination(out.path / request.format, [out.path / COCO_FILE])
         model = open_model()
@@ -178,14 +149,14 @@ def run_detection(
 
         run = Detected(out.path)
         try:
-            _search_all(model, source, request, wanted, out, run, tell)
+            _search_all(model, source, request, tracker, out, run, tell)
         finally:
             _warn_of_capped(run.capped, model)
         if request.format and run.stop_signal:
             run.notes.append(f"Nothing was written as {request.format}. `mrcnn dataset` writes what {COCO_FILE} has.")
         elif request.format:
             _export(out, run, request.format, request.stack, tell)
-        elif not wanted.frames and (source.video or any(frame.path is None for frame in source.frames())):
+        elif not request.keeps_frames and (source.video or any(frame.path is None for frame in source.frames())):
             run.notes.append("These images have no files. To open the JSON as a dataset, run again with --save-frames.")
         run.notes += [
             f"{out.path / name} is from an earlier run, so its objects and ids are not those of these tables."
@@ -199,28 +170,25 @@ def run_detection(
 def _pixel_limit(megapixels: int | None) -> Iterator[None]:
     usual = Image.MAX_IMAGE_PIXELS
     if megapixels:
-        Image.MAX_IMAGE_PIXELS = megapixels * 10**6 // 2  # Pillow refuses at twice this
+        Image.MAX_IMAGE_PIXELS = megapixels * 10**6 // 2  # Pillow refuses an image at twice this value.
     try:
         yield
     finally:
         Image.MAX_IMAGE_PIXELS = usual
 
 
-def _wanted(request: Request, source: sources.Source) -> Wanted:
-    pixel_size, tracker = None if request.pixel_size is None else as_pixel_size(request.pixel_size), None
-    if request.track:
-        sources.check_ordered(source)
-        rate = source.video.rate if source.video else None
-        tracker = tracks.Tracker[Searched](request.track_gap, request.track_min_frames, rate)
-    frames, measurements = request.save_frames or bool(request.format), request.measure or bool(pixel_size)
-    return Wanted(request.pictures, frames, measurements, pixel_size, tracker, ranking=source.video is None)
+def _tracker_for(request: Request, source: sources.Source) -> Tracker[Detections] | None:
+    if not request.track:
+        return None
+    sources.check_ordered(source)
+    return Tracker(request.track_gap, request.track_min_frames, source.video.rate if source.video else None)
 
 
 def _search_all(
-    model: "MaskRCNN",
+    model: Model,
     source: sources.Source,
     request: Request,
-    wanted: Wanted,
+    tracker: Tracker[Detections] | None,
     out: OutputFolder,
     run: Detected,
     tell: Report,
@@ -229,7 +197,7 @@ def _search_all(
         run.faults.append(fault)
         tell(fault)
 
-    def skip(frame: sources.Frame, fault: str) -> None:
+    def skip(frame: Frame, fault: str) -> None:
         recorder.skipped.append(sources.Skipped(frame.name, frame.number, frame.time))
         report(fault)
 
@@ -237,13 +205,13 @@ def _search_all(
         report(fault)
     with (
         deferred_stop("Writing the results so far. Ctrl-C again stops at once, without them.") as stop,
-        recording(out, run, source, wanted, model.known_class_names(), model.keypoint_layout, report) as recorder,
+        recording(out, run, source, request, model, tracker, report) as recorder,
         tqdm(total=source.count, unit=" images", mininterval=0.2 if sys.stderr.isatty() else 30) as progress,
     ):
         done = -len(source.faults)
-        for batch in batches(source.frames(), model.config, skip):
-            for searched in search(model, batch, skip, request.tile, request.overlap):
-                recorder.add(searched)
+        for batch in _read_batches(source.frames(), model.config, skip):
+            for found in _search(model, batch, request, skip):
+                recorder.add(found)
                 done += 1
             progress.update(min(done + len(run.faults), source.count or sys.maxsize) - progress.n)
             if stop.number:
@@ -254,10 +222,48 @@ def _search_all(
     run.stop_signal = stop.number
 
 
+def _read_batches(frames: Iterator[Frame], config: Config, skip: Skip) -> Iterator[Batch]:
+    """Yield the frames with their pixels. The next batch is read while the caller works on this one."""
+
+    def readable() -> Iterator[tuple[Frame, np.ndarray]]:
+        for frame in frames:
+            try:
+                if frame.plane:
+                    frame.plane.check_guess(config.IMAGE_CHANNEL_COUNT)
+                yield frame, frame.load()
+            except (OSError, ValueError) as error:
+                skip(frame, str(error))
+
+    loaded, size = readable(), max(config.BATCH_SIZE, 1)
+    with ThreadPoolExecutor(1) as reader:
+        ahead = reader.submit(list, itertools.islice(loaded, size))
+        while batch := ahead.result():
+            ahead = reader.submit(list, itertools.islice(loaded, size))
+            yield batch
+
+
+def _search(model: Model, batch: Batch, request: Request, skip: Skip) -> list[Detections]:
+    """Return the Detections of each frame that the model can take, and skip the other frames."""
+    try:
+        results = model.find([pixels for _, pixels in batch], tile=request.tile, overlap=request.overlap)
+    except (ValueError, *model.engine.memory_errors) as error:
+        if len(batch) > 1:
+            return [found for one in batch for found in _search(model, [one], request, skip)]
+        cause = error if isinstance(error, ValueError) else "There is not enough memory for it. Try --tile."
+        frame = batch[0][0]
+        skip(frame, f"{frame.path or frame.name}: {cause}")
+        return []
+    for (frame, _), found in zip(batch, results, strict=True):
+        found.image_name, found.page, found.frame_time = frame.name, frame.number, frame.time
+        if frame.plane:
+            found.path, found.stack = str(frame.plane.path), frame.plane.stack
+    return results
+
+
 def _export(out: OutputFolder, run: Detected, format: str, stack: str | None, tell: Report) -> None:
     unwritten = f"The tables are whole, but {format}/ has not been written. Any that is here is an earlier run's."
     folder.mark_incomplete(out, unwritten)
-    # Without the reader's warnings, which would be of the other photos in the source's folder.
+    # The reader's warnings would be about the other photos in the source's folder, so they are turned off.
     found = datasets.load_splits(out.path / COCO_FILE, stack=stack, warn=False)
     run.export = datasets.write(found, out.path / format, format)
     out.remove(INCOMPLETE_FILE)
@@ -266,13 +272,10 @@ def _export(out: OutputFolder, run: Detected, format: str, stack: str | None, te
         tell(run.faults[-1])
 
 
-def _warn_of_capped(names: Sequence[str], model: "MaskRCNN") -> None:
-    from mrcnn.inference.counting import held_limits
-    from mrcnn.inference.limit import InstanceLimitWarning, describe_limits
-
+def _warn_of_capped(names: Sequence[str], model: Model) -> None:
     if names:
         warnings.warn(
-            f"{len(names)} image(s) reached {describe_limits(held_limits(model.config, model.counting))}, so their "
+            f"{len(names)} image(s) reached {describe_limits(model.engine.config, model.rules)}, so their "
             f"counts may be too low: {some(names)}. {COUNTS_FILE} marks them as capped. A limit that you set holds. "
             "Leave it out, and a trained model from mrcnn.load makes room.",
             InstanceLimitWarning,

@@ -1,135 +1,26 @@
-"""From searched frames to the folder of `mrcnn detect`: tracking, measuring, and keeping what an early end leaves.
-
-What `mrcnn.detect` returns.
-
-Running a model over a source's frames, in batches, past the frames that it cannot take.
-"""
+"""Writing each image's Detections into the folder of `mrcnn detect`, so that an early end keeps them."""
 
 import contextlib
-import functools
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mrcnn.config import Config
 from mrcnn.datasets import file_search
-from mrcnn.datasets.file_search import INCOMPLETE_FILE
 from mrcnn.datasets.writers import uncertainty
-from mrcnn.inference.detect.folder import PARTIAL_TABLES, mark_incomplete, writing_results
-from mrcnn.inference.detect.tables import Extras, Writer, rounded_time
-from mrcnn.inference.sources import Frame, Skipped, Source, calibration_of
+from mrcnn.detections import Detections
+from mrcnn.inference.detect.folder import PARTIAL_TABLES, mark_incomplete, picture_writer
+from mrcnn.inference.detect.request import Detected, Request
+from mrcnn.inference.detect.tables import Writer, coco_writer, counts_writer, csv_writer, rounded_time
+from mrcnn.inference.model import Model
+from mrcnn.inference.sources import Skipped, Source
 from mrcnn.inference.tracking.tracker import Moment, Track, Tracker
-from mrcnn.io.calibration import Calibration, PixelSize
-from mrcnn.io.images import Plane
+from mrcnn.io.calibration import as_pixel_size
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.io.tables import write_table
-from mrcnn.keypoint_layout import KeypointLayout
-from mrcnn.measuring import measure
-from mrcnn.structures.patches import Patches
-
-if TYPE_CHECKING:
-    from mrcnn.datasets.writers.export import Written
-
-
-@dataclass
-class Detected:
-    """A run of `detect`, whose tables and pictures are in `folder`. Print it for a summary.
-
-    Attributes:
-        images, objects: how many were searched, and how many were found in all of them.
-        tracked: with `track`, the number of distinct objects of each class, by its name.
-        capped: the images that reached a limit that you set, and may hold more objects.
-        faults: what was skipped, and why.
-        export: with `format`, what was written for the labelling tool.
-        notes: advice about these results.
-        interruption: what ended the run early, if anything did.
-        stop_signal: the number of the signal that did, or 0.
-    """
-
-    folder: Path
-    images: int = 0
-    objects: int = 0
-    tracked: dict[str, int] | None = None
-    capped: list[str] = field(default_factory=list, repr=False)
-    faults: list[str] = field(default_factory=list, repr=False)
-    export: "Written | None" = field(default=None, repr=False)
-    notes: list[str] = field(default_factory=list, repr=False)
-    interruption: str | None = field(default=None, repr=False)
-    stop_signal: int = field(default=0, repr=False)
-
-    def __str__(self) -> str:
-        problems = f", with {len(self.faults)} problem(s) above" if self.faults else ""
-        lines = [f"{self.objects} object(s) in {self.images} image(s){problems}. Results: {self.folder}"]
-        if self.tracked is not None:
-            by_class = ", ".join(f"{count} {name}" for name, count in self.tracked.items() if count)
-            lines.append(f"Tracked {sum(self.tracked.values())} distinct object(s){by_class and ': '}{by_class}.")
-        if self.interruption:
-            lines.append(f"The results are incomplete, as {INCOMPLETE_FILE} says. {self.interruption}")
-        return "\n".join([*lines, *self.notes, *([str(self.export)] if self.export else [])])
-
-
-if TYPE_CHECKING:
-    from mrcnn.inference.detector import Detections
-    from mrcnn.matterport.mask_rcnn import MaskRCNN
+from mrcnn.keypoint_layout import layout_of
 
 Report = Callable[[str], None]
-Skip = Callable[[Frame, str], None]  # takes a frame that cannot be used, and the cause
-Batch = list[tuple[Frame, np.ndarray]]
-
-
-class Searched(NamedTuple):
-    frame: Frame
-    pixels: np.ndarray
-    found: "Detections"  # its masks are Patches, or None
-    capped: bool
-
-
-def batches(frames: Iterator[Frame], config: Config, skip: Skip) -> Iterator[Batch]:
-    """Frames with their pixels. The next batch is read while this one is worked on."""
-
-    def readable() -> Iterator[tuple[Frame, np.ndarray]]:
-        for frame in frames:
-            try:
-                if frame.plane:
-                    frame.plane.check_guess(config.IMAGE_CHANNEL_COUNT)
-                yield frame, frame.load()
-            except (OSError, ValueError) as error:
-                skip(frame, str(error))
-
-    loaded, size = readable(), max(config.BATCH_SIZE, 1)
-    with ThreadPoolExecutor(1) as reader:
-        ahead = reader.submit(list, itertools.islice(loaded, size))
-        while batch := ahead.result():
-            ahead = reader.submit(list, itertools.islice(loaded, size))
-            yield batch
-
-
-def search(model: "MaskRCNN", batch: Batch, skip: Skip, tile: int | None, overlap: int | None) -> list[Searched]:
-    """Each frame that the model can take."""
-    from tensorflow import errors
-
-    from mrcnn.inference.limit import for_each_image, recording_capped
-
-    try:
-        with recording_capped(warn=False) as capped:
-            results = model.detect([pixels for _, pixels in batch], masks="patches", tile=tile, overlap=overlap)
-    except (ValueError, MemoryError, errors.ResourceExhaustedError) as error:
-        if len(batch) > 1:
-            return [each for one in batch for each in search(model, [one], skip, tile, overlap)]
-        cause = error if isinstance(error, ValueError) else "There is not enough memory for it. Try --tile."
-        frame = batch[0][0]
-        skip(frame, f"{frame.path or frame.name}: {cause}")
-        return []
-    each = zip(batch, results, for_each_image(capped, len(batch)), strict=True)
-    return [Searched(frame, pixels, found, is_capped) for (frame, pixels), found, is_capped in each]
-
-
 _TRACK_COLUMNS = "track_id class_id class first_frame last_frame first_time last_time frames mean_score"
 _OPTIONAL_TABLES = file_search.LABEL_NEXT_FILE, file_search.TRACKS_FILE, file_search.TRACK_COUNTS_FILE
 _RUNNING = (
@@ -138,62 +29,47 @@ _RUNNING = (
 )
 
 
-@dataclass
-class Wanted:
-    """What a run writes, besides what every run does."""
-
-    pictures: bool
-    frames: bool
-    measurements: bool
-    pixel_size: PixelSize | None
-    tracker: Tracker[Searched] | None
-    ranking: bool
-
-    @property
-    def tables(self) -> list[str]:
-        tracks = [file_search.TRACKS_FILE, file_search.TRACK_COUNTS_FILE] if self.tracker else []
-        return [*([file_search.LABEL_NEXT_FILE] if self.ranking else []), *tracks]
-
-
 class Recorder:
-    """Takes the frames in order, and keeps `run` up to date. Those that could not be used are added to `skipped`."""
+    """Takes the Detections in their order, gives them to the tracker and the writers, and keeps `run` up to date.
 
-    def __init__(self, run: Detected, wanted: Wanted, write: Writer, out: OutputFolder, skipped: list[Skipped]) -> None:
-        self._run, self._wanted, self._write, self._out, self.skipped = run, wanted, write, out, skipped
-        self._calibration = functools.lru_cache(1)(lambda path, stack: calibration_of(Plane(path, stack=stack)))
+    Attributes:
+        skipped: the images that could not be used, which the caller adds.
+        scores: each image's name and scores, by which the images are ranked for labelling. A video gets no ranking.
+    """
+
+    def __init__(self, run: Detected, out: OutputFolder, source: Source, tracker: Tracker[Detections] | None) -> None:
+        self._run, self._out, self._tracker, self._ranks = run, out, tracker, source.video is None
+        self.writers: list[Writer] = []
+        self.skipped: list[Skipped] = list(source.skipped)
         self.scores: list[tuple[str, list[float]]] = []
 
-    def add(self, searched: Searched) -> None:
-        if (tracker := self._wanted.tracker) is None:
-            return self._record([(searched, None)])
-        frame, pixels, found, _ = searched
-        moment = Moment(frame.number or 0, frame.time)
-        outputs = (found[key] for key in ("rois", "class_ids", "scores", "masks"))
-        self._record(tracker.add(searched, moment, pixels.shape, *outputs))
+    def add(self, found: Detections) -> None:
+        if self._tracker is None:
+            return self._write(found)
+        moment, objects = Moment(found.page or 0, found.frame_time), (found.boxes, found.class_ids, found.scores)
+        self._write_tracked(self._tracker.add(found, moment, found.image.shape, *objects, found.patches))
 
     def finish(self) -> None:
-        if self._wanted.tracker:
-            self._record(self._wanted.tracker.finish())
+        """Write the frames that the tracker still holds back."""
+        if self._tracker:
+            self._write_tracked(self._tracker.finish())
 
-    def _record(self, settled: Iterable[tuple[Searched, np.ndarray | None]]) -> None:
-        for searched, track_ids in settled:
-            frame, pixels, found, capped = searched
-            extras = Extras(capped, track_ids, self._measure(searched) if self._wanted.measurements else {})
-            if not self._run.images:
-                mark_incomplete(self._out, _RUNNING)
-            self._write(frame, pixels, found, extras)
-            self._run.images += 1
-            self._run.objects += len(found["scores"])
-            if capped:
-                self._run.capped.append(frame.name)
-            if self._wanted.ranking:
-                self.scores.append((frame.name, [round(score, 5) for score in found["scores"].tolist()]))
+    def _write_tracked(self, settled: Iterable[tuple[Detections, np.ndarray]]) -> None:
+        for found, track_ids in settled:
+            found.track_ids = track_ids
+            self._write(found)
 
-    def _measure(self, searched: Searched) -> dict[str, np.ndarray]:
-        (frame, pixels, found, _), plane = searched, searched.frame.plane
-        stated = self._calibration(str(plane.path), plane.stack) if plane else Calibration()
-        masks = found["masks"] or Patches.from_boxes(pixels.shape, found["rois"])
-        return measure(masks, stated.own_channels(pixels), self._wanted.pixel_size or stated.pixel_size(frame.number))
+    def _write(self, found: Detections) -> None:
+        if not self._run.images:
+            mark_incomplete(self._out, _RUNNING)
+        for write in self.writers:
+            write(found)
+        self._run.images += 1
+        self._run.objects += len(found)
+        if found.capped:
+            self._run.capped.append(str(found.image_name))
+        if self._ranks:
+            self.scores.append((str(found.image_name), [round(score, 5) for score in found.scores.tolist()]))
 
 
 @contextlib.contextmanager
@@ -201,16 +77,24 @@ def recording(
     out: OutputFolder,
     run: Detected,
     source: Source,
-    wanted: Wanted,
-    names: Sequence[str],
-    layout: KeypointLayout | None,
+    request: Request,
+    model: Model,
+    tracker: Tracker[Detections] | None,
     report: Report,
 ) -> Iterator[Recorder]:
     """Write the folder when the block ends. It is marked as incomplete after an error, or with `run.interruption`."""
-    info, skipped, failure = dict[str, object](), list(source.skipped), None
-    kinds = {"pictures": wanted.pictures, "frames": wanted.frames}
-    with writing_results(out, source, names, layout, report, info=info, skipped=skipped, **kinds) as write:
-        recorder = Recorder(run, wanted, write, out, skipped)
+    recorder, info, failure = Recorder(run, out, source, tracker), dict[str, object](), None
+    names, tables = model.class_names, request.optional_tables(source)
+    pixel_size = None if request.pixel_size is None else as_pixel_size(request.pixel_size)
+    measure = request.measure or bool(pixel_size)
+    with (
+        csv_writer(out, numbered=source.numbered, measure=measure, pixel_size=pixel_size) as write_csv,
+        counts_writer(out, names, source.numbered, recorder.skipped) as write_counts,
+        coco_writer(out, names, layout_of(model.config), info) as write_coco,
+        picture_writer(out, source, report, pictures=request.pictures, frames=request.keeps_frames) as write_pictures,
+    ):
+        # The CSV comes first because it measures. If that fails, no table has a part of the image.
+        recorder.writers = [write_csv, write_coco, write_counts, write_pictures]
         try:
             try:
                 yield recorder
@@ -223,11 +107,11 @@ def recording(
         if not run.images:
             raise ValueError(f"No image of {source.files[0]} could be used, so nothing was written.")
         info["complete"] = not run.interruption
-        for name in set(_OPTIONAL_TABLES) - set(wanted.tables):
+        for name in set(_OPTIONAL_TABLES) - set(tables):
             out.remove(name)
-    if wanted.tracker:
-        _write_tracks(out, run, wanted.tracker.tracks, names)
-    if wanted.ranking:
+    if tracker:
+        _write_tracks(out, run, tracker.tracks, names)
+    if file_search.LABEL_NEXT_FILE in tables:
         with out.writing(file_search.LABEL_NEXT_FILE) as path:
             uncertainty.write_ranking(path, uncertainty.ranked(recorder.scores))
     if run.interruption:

@@ -3,8 +3,9 @@
 import tensorflow as tf
 
 from mrcnn.conventions import conventions_of
-from mrcnn.inference.counting import REPEATS, Rules
+from mrcnn.inference.counting import Rules
 from mrcnn.inference.export.molding import anchors_for, mold
+from mrcnn.inference.tensorflow_engine import REPEATS, predict
 from mrcnn.network.crowds import CAPPED
 from mrcnn.network.ops.bilinear import blending
 from mrcnn.network.rcnn import RCNN
@@ -12,7 +13,7 @@ from mrcnn.structures.borders import BOX_REACH, BOX_SHARE, MASK_REACH
 
 
 def _stretching(start: tf.Tensor, end: tf.Tensor, length: tf.Tensor, cells: int) -> tf.Tensor:
-    """[length, cells]: spreads a mask's cells over the pixels from `start` to `end`, blending with zero at its ends."""
+    """Return weights [length, cells] that spread a mask's cells from pixel `start` to `end`, fading at both ends."""
     pixels = tf.cast(tf.range(length), tf.float32)[:, None]
     places = (pixels - start + 0.5) * (cells / tf.maximum(end - start, 1)) - 0.5
     weights = tf.nn.relu(1 - tf.abs(places - tf.range(cells, dtype=tf.float32)))
@@ -20,14 +21,14 @@ def _stretching(start: tf.Tensor, end: tf.Tensor, length: tf.Tensor, cells: int)
 
 
 def _exact_stretching(start: tf.Tensor, end: tf.Tensor, length: tf.Tensor, cells: int) -> tf.Tensor:
-    """The same between fractions of pixels, and without the blending."""
+    """Return weights like `_stretching`'s, but for a `start` and an `end` between pixels, and without the fading."""
     centres = tf.cast(tf.range(length), tf.float32) + 0.5
     inside = tf.cast((centres >= start) & (centres < end), tf.float32)
     return blending((centres - start) / tf.maximum(end - start, 1e-6), cells) * inside[:, None]
 
 
 def _reaches(boxes: tf.Tensor, size: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
-    """float32 [N, 4], as `Borders` has them for pixel `boxes` in an image of `size` that fills the pixel `window`."""
+    """Return float32 [N, 4] as `Borders._reaches` does, for pixel `boxes` in an image of `size` that fills `window`."""
     boxes, size, window = (tf.cast(x, tf.float32) for x in (boxes, size, window))
     pixel = tf.reduce_max(size) / tf.reduce_max(window[2:] - window[:2])
     reach = tf.maximum(BOX_REACH * pixel, BOX_SHARE * tf.tile(boxes[:, 2:] - boxes[:, :2], [1, 2]))
@@ -35,7 +36,7 @@ def _reaches(boxes: tf.Tensor, size: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
 
 
 def _to_the_borders(mask: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
-    """What `Borders.masks` does to one bool mask [height, width], with its `reach` [4]."""
+    """Extend one bool mask [height, width] to the borders within its `reach` [4], as `Borders.masks` does."""
     for axis in (0, 1):
         last = tf.shape(mask)[axis] - 1
         places, is_set = tf.range(last + 1), tf.reduce_any(mask, 1 - axis)
@@ -46,29 +47,29 @@ def _to_the_borders(mask: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
 
 
 def _paste(masks: tf.Tensor, boxes: tf.Tensor, size: tf.Tensor, exact: bool, reaches: tf.Tensor | None) -> tf.Tensor:
-    """bool [N, height, width] from probabilities [N, h, w] and pixel boxes, for N of 1 or more."""
+    """Return bool [N, height, width] from probabilities [N, h, w] and pixel boxes. N must be 1 or more."""
 
     def paste(own: list[tf.Tensor]) -> tf.Tensor:
         mask, box, *reach = own
         stretching = _exact_stretching if exact else _stretching
         down, across = (stretching(box[i], box[i + 2], size[i], masks.shape[i + 1]) for i in (0, 1))
-        # `bilinear` keeps to the mask's range, so one that is set throughout fills its box to the corners.
+        # NumPy's resizing clips to the mask's own range, so a mask that is set everywhere fills its whole box.
         threshold = 0.5 if exact else tf.where(tf.reduce_min(mask) >= 0.5, 1e-3, 0.5)
         pasted = tf.matmul(tf.matmul(down, mask), across, transpose_b=True) >= threshold
         return _to_the_borders(pasted, *reach) if reach else pasted
 
-    # One at a time: all in float32 would take gigabytes.
+    # The masks are pasted one at a time, because all of them in float32 would take gigabytes.
     each = [masks, boxes] if reaches is None else [masks, boxes, reaches]
     return tf.map_fn(paste, each, fn_output_signature=tf.bool, parallel_iterations=1)
 
 
 def detect_in_graph(network: RCNN, image: tf.Tensor, masks: str | None, rules: Rules | None) -> dict[str, tf.Tensor]:
-    """The outputs that docs/deploying.md lists, for uint8 [H, W, C]. `masks` is "full", "small" or None."""
+    """Return an export's outputs for a uint8 image [H, W, C]. `masks` is "full", "small" or None."""
     config, coordinates, size = network.config, network.pyramid.coordinates, tf.shape(image)[:2]
     molded = mold(image, config)
     canvas, frame = tf.shape(molded.image)[:2], tf.cast(tf.concat([molded.window, size, [0, 0]], 0), tf.float32)
     inputs = molded.image[None], molded.meta[None], anchors_for(canvas, config), frame[None]
-    found = rules.predict(network, *inputs, crowded=True) if rules else network.predict(*inputs)
+    found = predict(network, rules, *inputs, crowded=True)
     found = {name: values[0] for name, values in found.items() if name != CAPPED}
     detections, small_masks = found.pop("detections"), found.pop("masks", None)
     window = coordinates.normalise(molded.window, canvas)

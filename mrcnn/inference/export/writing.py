@@ -19,11 +19,13 @@ from mrcnn.io.outputs.folder import OutputFolder, check_file, output_file
 from mrcnn.io.outputs.manifest import EXPORT
 from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.loader.placement import tile_side
-from mrcnn.network.rcnn import RCNN
+from mrcnn.network.model import NetworkModel
+from mrcnn.network.variables import copy_weights, flat_variables
 
 ONNX_OPSET = 17
 INPUT_TYPES = ("uint8", "uint16", "int16", "float32")
-# float32 holds all the others exactly. "bit_depth" is for 8-bit data, and "type" has to see the data's own type.
+# The default input type for each INTENSITY_SCALING method. float32 holds all the other types exactly, "bit_depth" is
+# for models of 8-bit data, and "type" has to see the data's own type.
 _USUAL_INPUT_TYPES = {"percentiles": "float32", "range": "float32", "bit_depth": "uint8", "type": "uint16"}
 _NAMES_FILE = "assets.extra/names.json"
 
@@ -32,19 +34,19 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-def export_config(built: Config, present: Config, mode: str) -> Config:
-    """The settings with which a model was `built`, for one CPU in float32, and resizing as the `present` ones say."""
+def export_config(built: Config, present: Config, in_training: bool) -> Config:
+    """Return the settings that a model was `built` with, but for one CPU in float32, and resizing as in `present`."""
     config = copy.copy(built)
     vars(config).update(GPU_COUNT=1, IMAGES_PER_GPU=1, DEVICE="cpu", PRECISION="float32")
     for name in RESIZING_NAMES:
         setattr(config, name, getattr(present, name))
-    if mode == "training" and config.IMAGE_RESIZE_MODE == "crop":
+    if in_training and config.IMAGE_RESIZE_MODE == "crop":
         config.IMAGE_RESIZE_MODE = "pad64"
     return config
 
 
 def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -> None:
-    """Refuse before the slow part."""
+    """Refuse an export that cannot work, before the slow tracing begins."""
     if masks not in ("full", "small", None):
         raise ValueError(f'masks: expected "full", "small" or None, received {masks!r}.')
     if config.IMAGE_RESIZE_MODE in ("crop", "none"):
@@ -54,10 +56,10 @@ def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -
         )
     if config.IMAGE_SCALE:
         cost = f", so its memory grows with the image. Cut those far above {tile_side(config)} pixels yourself."
-        if not rules or rules.room.free != set(LIMITS):
+        if not rules or rules.free != set(LIMITS):
             cost = (
                 f", within the limits that are set for one tile. For images above {tile_side(config)} pixels, raise "
-                f"{', '.join(x for x in LIMITS if not rules or x not in rules.room.free)}, or cut them yourself."
+                f"{', '.join(x for x in LIMITS if not rules or x not in rules.free)}, or cut them yourself."
             )
         warnings.warn(
             f"An export cuts no tiles. It takes each image whole, at {config.IMAGE_SCALE:g} times its size{cost}",
@@ -82,7 +84,7 @@ def _saved_model_folder(path: Path) -> OutputFolder:
 
 
 def input_type_for(config: Config, asked: str | None) -> str:
-    """The type of the ONNX file's input, or of the SavedModel's default signature."""
+    """Return the type of the ONNX file's input, or of the SavedModel's default signature."""
     scaling = scaling_of(config)
     if asked is None:
         return _USUAL_INPUT_TYPES[scaling.method] if scaling else "uint8"
@@ -98,17 +100,23 @@ def input_type_for(config: Config, asked: str | None) -> str:
 
 def write_export(
     path: Path,
-    network: RCNN,
-    variables: Sequence[tf.Variable],
+    weights: NetworkModel,
+    twin: NetworkModel,
     masks: str | None,
     names: Mapping[str, list[str]],
     input_type: str,
     rules: Rules | None,
 ) -> None:
-    """`names` has "class_names", and may have "keypoint_names"."""
+    """Give `twin`, a new network with `export_config`'s settings, the `weights`, and export it.
+
+    `names` has "class_names", and may have "keypoint_names".
+    """
+    copy_weights(weights, twin)
+    network, variables = twin.network, list(flat_variables(twin).values())
+    network.target = "portable"
     scaling, shape = scaling_of(network.config), [None, None, network.config.IMAGE_CHANNEL_COUNT]
     specs = {name: tf.TensorSpec(shape, name, "image") for name in INPUT_TYPES}
-    # The network is traced and stored once, whatever number of types lead to it.
+    # The network is traced and stored once, however many input types there are.
     detect = tf.function(lambda image: detect_in_graph(network, image, masks, rules), [specs["uint8"]], autograph=False)
 
     def scale_and_detect(image: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -120,7 +128,7 @@ def write_export(
     elif scaling:
         any_type = tf.function(scale_and_detect, autograph=False)
         signatures = {name: any_type.get_concrete_function(spec) for name, spec in specs.items()}
-        any_type.get_concrete_function(tf.TensorSpec(shape, tf.float64, "image"))  # NumPy's usual float
+        any_type.get_concrete_function(tf.TensorSpec(shape, tf.float64, "image"))  # NumPy makes float64 by default.
         _write_saved_model(path, any_type, {"serving_default": signatures[input_type], **signatures}, variables, names)
     else:
         _write_saved_model(path, detect, {"serving_default": detect}, variables, names)
@@ -144,7 +152,7 @@ def _write_saved_model(
 
 
 def _erfc_as_one_less_erf(graph: Any, node: Any, *_: Any) -> None:
-    """TensorFlow's GELU uses erfc, which ONNX lacks."""
+    """Replace erfc(x), which TensorFlow's GELU uses and ONNX lacks, by 1 - erf(x)."""
     one = graph.make_const(f"{node.name}/one", np.ones((), np.float32))
     erf = graph.make_node("Erf", list(node.input))
     node.type = "Sub"
@@ -159,7 +167,7 @@ def _write_onnx(path: Path, function: Any, names: Mapping[str, list[str]]) -> No
         function, function.input_signature, opset=ONNX_OPSET, custom_op_handlers={"Erfc": (_erfc_as_one_less_erf, [])}
     )
     onnx.helper.set_model_props(model, {key: json.dumps(values) for key, values in names.items()})
-    try:  # the converter only logs what it fails on
+    try:  # The converter does not raise on failure. It only logs.
         onnx.checker.check_model(model)
     except onnx.checker.ValidationError as error:
         raise ValueError(f"The model does not convert to ONNX: {error} Export it as a SavedModel instead.") from None

@@ -1,0 +1,46 @@
+"""The boundary under Model. An engine runs the network on molded images, and does nothing else."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from mrcnn.config import Config
+from mrcnn.inference.counting import Rules
+from mrcnn.inference.molding import Molded
+from mrcnn.weights.stored import Provenance
+
+
+class Prediction(NamedTuple):
+    """The network's outputs for one molded image. Every array has a row for each slot.
+
+    Attributes:
+        detections: [slots, (y1, x1, y2, x2, class id, score)] with normalised boxes. An empty slot has class id 0.
+        masks: the probabilities [slots, h, w] for each detection's own class, or None without a mask head.
+        others: the outputs of further heads, such as "keypoints".
+        capped: whether a limit on detections or proposals may have left objects out.
+    """
+
+    detections: np.ndarray
+    masks: np.ndarray | None
+    others: dict[str, np.ndarray]
+    capped: bool
+
+
+class Engine(Protocol):
+    """A network with its weights. Several threads may use one engine at the same time."""
+
+    @property
+    def config(self) -> Config:
+        """The settings that the network was built with. Later changes to the Model's config do not reach them."""
+
+    @property
+    def provenance(self) -> Provenance | None:
+        """How the weights were trained, if that is known."""
+
+    @property
+    def memory_errors(self) -> tuple[type[Exception], ...]:
+        """The exceptions that mean that an image needs more memory than there is."""
+
+    def run(self, images: Sequence[Molded], rules: Rules | None) -> list[Prediction]:
+        """Run the network on `images`, which may differ in size. Without `rules`, it acts as matterport's does."""

@@ -1,0 +1,74 @@
+"""`mrcnn.load`: from a checkpoint to a Model. TensorFlow is imported by the first call."""
+
+import gc
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mrcnn.arguments import FilePath, check_setting_names
+from mrcnn.config import Config
+from mrcnn.inference.counting import LIMITS, Counting
+from mrcnn.inference.model import Model
+from mrcnn.inference.provenance import settings_given_to_run
+from mrcnn.startup import start_tensorflow
+from mrcnn.weights.inferred_config import with_background
+from mrcnn.weights.sources import open_weights
+from mrcnn.weights.stored_config import config_of, pixel_defaults
+
+
+def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **settings: Any) -> Model:
+    """Open a trained model for detection.
+
+    The model makes room for a crowded image, unless DETECTION_MAX_INSTANCES, POST_NMS_ROIS_INFERENCE or PRE_NMS_LIMIT
+    is set here or was given to `mrcnn.train`. It returns an object under one class only.
+
+    Args:
+        checkpoint: a .h5 file, such as `run.best`, or the name of a published detector. "coco" is one for COCO's 80
+            classes, and is downloaded once. A file from matterport's code stores no settings, so they are inferred
+            from the shapes of its weights, and what was assumed is printed.
+        class_names: the names of the classes, with or without the background first, for a file that has none.
+        settings: any of Config's, in capitals, such as DETECTION_MIN_CONFIDENCE=0.5, GPU_COUNT=2 or DEVICE="cpu".
+            A BACKBONE that is a function has to be passed again, and custom parts have to be registered first.
+    """
+    check_setting_names("load", settings)
+    start_tensorflow(settings.get("DEVICE"))
+    from mrcnn.inference.tensorflow_engine import TensorFlowEngine
+
+    # Keras models are full of reference cycles. Python would let several dropped ones pile up before it freed them.
+    gc.collect()
+    path = os.path.expanduser(checkpoint)
+    stored = open_weights(path)
+    config = config_of(stored, {"IMAGES_PER_GPU": 1, **detection_defaults(stored.config or {}), **settings})
+    if class_names is not None:
+        stored.class_names = with_background(class_names, config.NUM_CLASSES, stored.source)
+    engine = TensorFlowEngine.build(config)
+    engine.weights.assign(stored, None)
+    if "INTENSITY_SCALING" not in settings:
+        vars(config).update(pixel_defaults(config.to_dict()))
+
+    model = Model.around(engine, config)
+    model.known_names = list(engine.weights.class_names or ()) or None
+    model.checkpoint, model.given_settings = path, tuple(settings)
+    model.counting = counting_for(model)
+    return model
+
+
+def detection_defaults(trained: Mapping[str, object]) -> dict[str, object]:
+    """Return the settings that detection changes, given the settings that a model was `trained` with."""
+    # Training on random crops keeps the image's scale, and so does "pad64".
+    uncropped = {"IMAGE_RESIZE_MODE": "pad64"} if trained.get("IMAGE_RESIZE_MODE") == "crop" else {}
+    return {"PRECISION": "float32", **uncropped}
+
+
+def counting_for(model: Model) -> Counting:
+    """Return the model's own Counting, or else a Counting that frees each limit that the user did not set."""
+    if model.counting:
+        return model.counting
+    config, provenance = model.config, model.engine.provenance
+    if model.given_settings is None:
+        given = [name for name in LIMITS if getattr(config, name) != getattr(Config, name)]
+    elif provenance:
+        given = [*model.given_settings, *provenance.given_settings]
+    else:
+        given = [*model.given_settings, *settings_given_to_run(model.checkpoint, config)]
+    return Counting.of(config, given, provenance.longest_side if provenance else None)
