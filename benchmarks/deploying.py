@@ -20,7 +20,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mrcnn import datasets
-from mrcnn.inference.evaluate import open_for_scoring
+from mrcnn.inference.scoring_model import scoring_model
 from mrcnn.model import MaskRCNN
 from mrcnn.structures.patches import Patches, run_lengths
 
@@ -95,7 +95,7 @@ def mask_ap(truth, detections):
 
 def tiles(checkpoint, data):
     """The model must not rescale images, as one trained in "crop" mode does not."""
-    model, photos = open_for_scoring(checkpoint), datasets.load(data)
+    model, photos = scoring_model(checkpoint, {}).mask_rcnn, datasets.load(data)
     images = [photos.load_image(image_id) for image_id in photos.image_ids]
     mosaic, corners = mosaic_of(images)
 

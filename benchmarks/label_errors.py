@@ -18,7 +18,7 @@ from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import Collected, collect
 from mrcnn.evaluation.errors import Verdict
 from mrcnn.evaluation.overlaps import MATCHING_IOU, overlaps_of
-from mrcnn.inference.evaluate import SCORING, open_for_scoring
+from mrcnn.inference.scoring_model import SCORING, scoring_model
 
 SHARE, MIN_SCORE, SCENE_SEEDS = 0.1, 0.5, range(700_000, 700_200)
 
@@ -30,16 +30,13 @@ def detect_once(arguments: argparse.Namespace) -> Collected:
 
         from mrcnn.model import MaskRCNN
 
-        model = MaskRCNN("inference", scenes.configure(scenes.SmallConfig, **SCORING), "logs")
-        model.load_weights(arguments.scenes / "mask_rcnn_scenes.h5")
-        dataset = scenes.Scenes(SCENE_SEEDS)
+        plain = MaskRCNN("inference", scenes.configure(scenes.SmallConfig, **SCORING), "logs")
+        plain.load_weights(arguments.scenes / "mask_rcnn_scenes.h5")
+        model, dataset = plain.as_model(), scenes.Scenes(SCENE_SEEDS)
     else:
-        model = open_for_scoring(arguments.checkpoint)
+        model = scoring_model(arguments.checkpoint, {})
         dataset = datasets.choose_split(datasets.load_splits(arguments.data), arguments.split)
-    from mrcnn.inference.limit import recording_capped
-
-    with recording_capped(warn=False):
-        return collect(dataset, lambda image: model.detect([image], masks="patches")[0], model.class_names)
+    return collect(dataset, lambda image: model.find([image])[0], model.known_names)
 
 
 def trial(collected: Collected, faults: tuple[str, ...], seed: int) -> tuple[int, int, int, int]:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from mrcnn.startup import start_tensorflow
 from mrcnn.weights.inferred_config import with_background
 from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored_config import config_of, pixel_defaults
+
+# The networks that `load` has built and that Python has not freed yet.
+_networks = weakref.WeakSet[object]()
 
 
 def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **settings: Any) -> Model:
@@ -35,13 +39,15 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     from mrcnn.inference.tensorflow_engine import TensorFlowEngine
 
     # Keras models are full of reference cycles. Python would let several dropped ones pile up before it freed them.
-    gc.collect()
+    if _networks:
+        gc.collect()
     path = os.path.expanduser(checkpoint)
     stored = open_weights(path)
     config = config_of(stored, {"IMAGES_PER_GPU": 1, **detection_defaults(stored.config or {}), **settings})
     if class_names is not None:
         stored.class_names = with_background(class_names, config.NUM_CLASSES, stored.source)
     engine = TensorFlowEngine.build(config)
+    _networks.add(engine.weights)
     engine.weights.assign(stored, None)
     if "INTENSITY_SCALING" not in settings:
         vars(config).update(pixel_defaults(config.to_dict()))

@@ -23,7 +23,8 @@ class LeftHalf:
     config, provenance, memory_errors = tiny_config(), None, (MemoryError,)
 
     def run(self, images, rules):
-        return [Prediction(np.float32([[0, 0, 1, 31 / 63, 2, 0.75]]), np.ones((1, 14, 14), "f"), {}, False)] * len(images)
+        detections = np.float32([[0, 0, 1, 31 / 63, 2, 0.75]])
+        return [Prediction(detections, np.ones((1, 14, 14), "f"), {}, False)] * len(images)
 
 model, image = mrcnn.Model.around(LeftHalf(), LeftHalf.config), np.zeros((64, 64, 3), np.uint8)
 assert model(image).boxes.tolist() == [[0, 0, 64, 32]] and model(image).masks.sum() == 64 * 32
@@ -64,7 +65,8 @@ def test_a_loaded_model_imports_neither_matterports_code_nor_training(photo, tmp
 @pytest.mark.parametrize("checkpoint", [TRAINED, TRAINED_BY_RECIPE])
 def test_the_mask_rcnn_of_a_loaded_model_has_its_layers_and_writes_the_same_groups(checkpoint, tmp_path):
     model = mrcnn.load(checkpoint, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.5)
-    assert len(before := model(IMAGE))
+    before = model(IMAGE)
+    assert len(before)
     np.testing.assert_equal(model.mask_rcnn.detect([IMAGE])[0], before.to_dict())
     model.mask_rcnn.keras_model.save_weights(tmp_path / "saved.h5")
     stored = read_h5(tmp_path / "saved.h5")
