@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     from PIL import Image
 
     limits = Limits(**{limit.name: getattr(arguments, limit.name) for limit in dataclasses.fields(Limits)})
-    if Image.MAX_IMAGE_PIXELS:  # Pillow refuses at twice this
+    if Image.MAX_IMAGE_PIXELS:  # Pillow refuses an image at twice this value.
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, math.ceil(limits.max_megapixels * 1e6 / 2))
     # Requests take turns, so further devices would only repeat the work of the first.
     settings = {"GPU_COUNT": 1, "DEVICE": arguments.device or Config().DEVICE}

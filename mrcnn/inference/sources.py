@@ -22,7 +22,7 @@ from mrcnn.io.calibration import Calibration, read_calibration
 from mrcnn.io.images import Plane, planes_of
 from mrcnn.io.video import VIDEO_SUFFIXES, VideoReader, has_video_suffix
 
-# Some of these cannot be read, and are listed so that they are reported.
+# Some of these formats cannot be read. They are listed so that such files are reported, not passed over.
 _PICTURE_SUFFIXES = (
     *IMAGE_SUFFIXES,
     ".apng",
@@ -42,16 +42,27 @@ Clip = VideoReader | AnimationReader
 
 
 class Frame(NamedTuple):
-    name: str  # a relative path with forward slashes, unique in its source
-    path: Path | None  # None where the pixels have no file of their own
-    load: Callable[[], np.ndarray]  # may raise OSError
-    plane: Plane | None = None  # where they lie in an image file
-    number: int | None = None  # in its video or stack, from 0
-    time: float | None = None  # in seconds
+    """One image of a source, before it is read.
+
+    Attributes:
+        name: a relative path with forward slashes, which is unique in the source.
+        path: the image's file, or None if the image has no file of its own.
+        load: returns the pixels, or raises OSError.
+        plane: where the pixels lie in an image file.
+        number: the position in a video or a stack, from 0.
+        time: the time in a video or a stack, in seconds.
+    """
+
+    name: str
+    path: Path | None
+    load: Callable[[], np.ndarray]
+    plane: Plane | None = None
+    number: int | None = None
+    time: float | None = None
 
 
 class Skipped(NamedTuple):
-    """What names a frame that could not be used."""
+    """The name, number and time of a Frame that could not be used."""
 
     name: str
     number: int | None = None
@@ -60,13 +71,24 @@ class Skipped(NamedTuple):
 
 @dataclass
 class Source:
+    """The images that `mrcnn detect` searches.
+
+    Attributes:
+        count: the number of frames, if it is known. A video's count is what its header says.
+        files: the path that the user gave, and then every file that is read.
+        video: the reader, if the source is a single video or animation.
+        faults: a message for each file that is already known to be unreadable.
+        numbered: whether any frame has a number.
+        skipped: the files that `faults` are about.
+    """
+
     frames: Callable[[], Iterator[Frame]]
-    count: int | None  # for videos, what their headers say
-    files: list[Path]  # all that is read
-    video: Clip | None = None  # set if the source is one video or animation
-    faults: list[str] = field(default_factory=list)  # files that are known not to load
-    numbered: bool = False  # whether any frame has a number
-    skipped: list[Skipped] = field(default_factory=list)  # the files of `faults`
+    count: int | None
+    files: list[Path]
+    video: Clip | None = None
+    faults: list[str] = field(default_factory=list)
+    numbered: bool = False
+    skipped: list[Skipped] = field(default_factory=list)
 
 
 def open_source(path: Path, split: str | None = None, stack: str | None = None) -> Source:
@@ -79,7 +101,7 @@ def open_source(path: Path, split: str | None = None, stack: str | None = None) 
     if not path.is_file():
         raise ValueError(f"{path} is a device or a pipe. Save its content to a file first.")
     if is_archive(path) and not split:
-        with contextlib.suppress(FileNotFoundError):  # it has no labels
+        with contextlib.suppress(FileNotFoundError):  # The archive has no labels.
             return _from_dataset(path, None, stack)
         return _from_folder(unpacked(path), stack)
     if suffix in _ANNOTATION_SUFFIXES or is_archive(path):
@@ -91,8 +113,8 @@ def open_source(path: Path, split: str | None = None, stack: str | None = None) 
     return _listed(_file_frames(path, path.parent, stack), path, path.parent)
 
 
-def calibration_of(plane: Plane) -> Calibration:
-    """A file whose header cannot be read has none, and its `load` says why."""
+def _calibration_of(plane: Plane) -> Calibration:
+    """Return the file's calibration, or an empty one if its header cannot be read. Its `load` then says why."""
     with contextlib.suppress(OSError):
         if os.path.isfile(plane.path):
             return read_calibration(plane.path, plane.stack)
@@ -104,7 +126,7 @@ def check_ordered(source: Source) -> None:
     if source.video:
         return
     first = next(source.frames(), None)
-    layout = calibration_of(first.plane).layout if first and first.plane else None
+    layout = _calibration_of(first.plane).layout if first and first.plane else None
     if layout is None or layout.images < 2 or len(set(source.files[1:])) > 1:
         raise ValueError(
             f"--track follows objects through one video or one TIFF time series, and {source.files[0]} is neither. "
@@ -119,7 +141,7 @@ def check_ordered(source: Source) -> None:
 
 
 def _clip_in(file: Path) -> Clip | None:
-    """A reader, if the file is a video or an animation. Raises OSError if it is one that cannot be opened."""
+    """Return a reader for a video or an animation, and None for another file. A damaged video raises OSError."""
     if has_video_suffix(file):
         if not file.is_file():
             raise OSError(f"{file} is a device, a pipe or a broken link, not a video.")
@@ -139,7 +161,7 @@ def _clip_frames(clip: Clip, prefix: str) -> Iterator[Frame]:
 
 
 def _failing_frame(name: str, file: Path, fault: str) -> Frame:
-    """It stands for the frames of a video that cannot be read, so that they are reported as any unreadable image is."""
+    """Return a Frame that fails to load, so that a damaged video is reported as an unreadable image is."""
 
     def load() -> np.ndarray:
         raise OSError(fault)
@@ -165,7 +187,7 @@ def _frames_of(entries: Iterable[Frame | Clip], root: Path) -> Iterator[Frame]:
 
 def _file_frames(file: Path, root: Path, stack: str | None) -> list[Frame]:
     planes = planes_of(file, stack)
-    times = calibration_of(planes[0]).times if len(planes) > 1 else {}
+    times = _calibration_of(planes[0]).times if len(planes) > 1 else {}
     return [_file_frame(plane, root, times.get(page)) for page, plane in enumerate(planes)]
 
 
@@ -185,12 +207,12 @@ def _file_frame(plane: Plane, root: Path, time: float | None) -> Frame:
     name = file.relative_to(root).as_posix()
     if plane.page is None:
         return Frame(name, file, load, plane)
-    # With the stack's whole name, since a.tif may lie beside a.tiff or a_000001.tif.
+    # Planes have the stack's whole name, since a.tif may lie beside a.tiff or a_000001.tif.
     return Frame(f"{name}_{plane.page:06d}.tif", None, load, plane, plane.page, time)
 
 
 def _listed(entries: Sequence[Frame | Clip], path: Path, root: Path) -> Source:
-    """Videos are decoded only when their turn comes. Their frames are named from `root`."""
+    """Videos are decoded only when their turn comes. Their frames' names are relative to `root`."""
     frames, clips = [x for x in entries if isinstance(x, Frame)], [x for x in entries if not isinstance(x, Frame)]
     read = (Path(x.plane.path) if isinstance(x, Frame) and x.plane else x.path for x in entries)
     counts = [len(frames), *(clip.count for clip in clips)]
@@ -203,7 +225,7 @@ def _listed(entries: Sequence[Frame | Clip], path: Path, root: Path) -> Source:
 
 
 def _splits(path: Path, stack: str | None) -> dict[str, Any]:
-    """The labels do not matter here, so nothing about them is ambiguous."""
+    """Load a dataset for its images alone. The options are arbitrary, and only prevent questions about labels."""
     return datasets.load_splits(
         path,
         class_attribute="",
@@ -217,7 +239,7 @@ def _splits(path: Path, stack: str | None) -> dict[str, Any]:
 
 
 def _from_folder(folder: Path, stack: str | None) -> Source:
-    """Every picture and video under it. If it holds a dataset, also that one's other photos, not its label images."""
+    """Take every picture and video under `folder`. A dataset there adds its photos, and loses its label images."""
     files = files_under(folder, *_PICTURE_SUFFIXES, *VIDEO_SUFFIXES)
     photos: dict[Path, Any] = {x: None for x in files if x.suffix.lower() in _PICTURE_SUFFIXES or has_video_suffix(x)}
     try:
@@ -272,14 +294,14 @@ def _from_database(path: Path, dataset: Any) -> Source:
 
 
 def _root_of(path: Path, photos: Iterable[Path]) -> Path:
-    """The folder from which the images are named."""
+    """Return the folder that the images' names are relative to."""
     return Path(os.path.commonpath([file.parent for file in photos] + ([path] if path.is_dir() else [])))
 
 
 def _from_photos(
     path: Path, photos: dict[Path, Any], stack: str | None, pages: Set[tuple[Path, int | None]] | None = None
 ) -> Source:
-    """`photos` has each file's record in a dataset, or None. Of stacks, only `pages` are taken, if they are given."""
+    """`photos` has each file's record in a dataset, or None. If `pages` are given, only those planes are taken."""
     root, entries = _root_of(path, photos), list[Frame | Clip]()
     for file, photo in photos.items():
         name = file.relative_to(root).as_posix()

@@ -56,7 +56,7 @@ def _loader(dataset: Any, config: Config, batch_size: int, **options: Any) -> Lo
 
 
 class _EndlessBatches(Iterator[DenseBatch]):
-    """Not a generator, so that `keras_model.fit` can see the dataset and the options behind it."""
+    """An iterator of batches. Unlike a generator, it can show `keras_model.fit` its dataset and its options."""
 
     def __init__(self, dataset: Any, options: dict[str, Any], loader: Loader, detection_targets: bool) -> None:
         self.dataset, self.options, self._loader, self._detection_targets = dataset, options, loader, detection_targets

@@ -1,7 +1,7 @@
 """matterport's Keras graph, with its inputs, outputs and layer names, wired from an RCNN's own layers.
 
-Training and detection do not run it. It is there for scripts that look inside `keras_model`, and it does all of
-matterport's work, so tests also use it as a second answer.
+Training and detection do not run it. It is there for scripts that look inside `keras_model`. It does all of
+matterport's work, so tests also compare the network with it.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ Tensors = list[tf.Tensor]
 
 
 class AnchorsLayer(Float32Layer):
-    """Gives [batch, A, 4] for images [batch, H, W, C]."""
+    """Gives the normalised anchors [batch, A, 4] for images [batch, H, W, C]."""
 
     def __init__(self, config: Config, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -167,16 +167,16 @@ class _Wiring:
 
 
 def wire(network: RCNN, mode: str) -> tuple[Tensors, Tensors]:
-    """The inputs and outputs of matterport's model for `mode`.
+    """Return the inputs and outputs of matterport's model for `mode`.
 
-    matterport has no graph for a user's own parts. With those it is, in both modes, the inference graph as far as the
-    built-in predictions go, and one layer that holds all other layers so that Keras knows their weights.
+    matterport has no graph for a user's own parts. With such parts, both modes get the inference graph as far as the
+    built-in parts go, and one layer that holds all other layers, so that Keras knows their weights.
     """
     wiring = _Wiring(network)
     if not has_own_parts(network):
         return wiring.training() if mode == "training" else wiring.inference()
     inputs, outputs = wiring.inference()
-    # So that every input and every level is part of the graph, however early it ends.
+    # This layer makes every input and every level part of the graph, however early the graph ends.
     outputs[0] = _function_layer(lambda x: x[0], "first_output")([outputs[0], *inputs, *network.pyramid.levels])
     wired = {id(layer) for layer in keras.Model(inputs, outputs).layers}
     others = [x for part in network.all_parts for x in part.held_layers() if x.weights and id(x) not in wired]

@@ -28,7 +28,7 @@ class PyramidROIAlign(Float32Layer):
         self.pool_shape, self.conventions = tuple(pool_shape), as_conventions(conventions)
 
     def crop(self, boxes: tf.Tensor, images: tf.Tensor, metas: tf.Tensor, levels: Tensors) -> tf.Tensor:
-        """Crops [N, *pool_shape, depth] of `boxes` [N, 4], box i lying in the batch's image `images[i]`."""
+        """Return crops [N, *pool_shape, depth] of `boxes` [N, 4], box i lying in the batch's image `images[i]`."""
         return pooler_for(self.conventions).crop(boxes, images, metas, levels, self.pool_shape)
 
     def call(self, inputs: Tensors) -> tf.Tensor:
@@ -62,7 +62,7 @@ def fpn_classifier_graph(
     train_bn: bool | None = True,
     fc_layers_size: int = 1024,
 ) -> tuple[tf.Tensor, ...]:
-    """A new box head's logits and probabilities [batch, N, classes] and deltas [batch, N, classes, 4]."""
+    """Return a new box head's logits and probabilities [batch, N, classes] and deltas [batch, N, classes, 4]."""
     head = BoxHead(_config(NUM_CLASSES=num_classes, TRAIN_BN=train_bn, FPN_CLASSIF_FC_LAYERS_SIZE=fc_layers_size))
     return head(PyramidROIAlign((pool_size,) * 2, name="roi_align_classifier")([rois, image_meta, *feature_maps[:4]]))
 
@@ -75,7 +75,7 @@ def build_fpn_mask_graph(
     num_classes: int,
     train_bn: bool | None = True,
 ) -> tf.Tensor:
-    """A new mask head's probabilities [batch, N, 2 * pool_size, 2 * pool_size, classes]."""
+    """Return a new mask head's probabilities [batch, N, 2 * pool_size, 2 * pool_size, classes]."""
     head = MaskHead(_config(NUM_CLASSES=num_classes, TRAIN_BN=train_bn))
     crops = PyramidROIAlign((pool_size,) * 2, name="roi_align_mask")([rois, image_meta, *feature_maps[:4]])
     return head.output(head.hidden(crops))
@@ -84,7 +84,7 @@ def build_fpn_mask_graph(
 def detection_targets_graph(
     proposals: tf.Tensor, gt_class_ids: tf.Tensor, gt_boxes: tf.Tensor, gt_masks: tf.Tensor, config: Config
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
-    """One image's ROIs [slots, 4], class ids [slots], deltas [slots, 4] and masks [slots, *MASK_SHAPE].
+    """Return one image's ROIs [slots, 4], class ids [slots], deltas [slots, 4] and masks [slots, *MASK_SHAPE].
 
     `gt_masks` is [height, width, G]. The other arguments are `sample_rois`'s, without the batch axis.
     """
@@ -149,7 +149,7 @@ def mrcnn_mask_loss_graph(target_masks: tf.Tensor, target_class_ids: tf.Tensor, 
 
 
 def trim_zeros_graph(boxes: tf.Tensor, name: str = "trim_zeros") -> tuple[tf.Tensor, tf.Tensor]:
-    """The rows of boxes [N, 4] that are not padding, and the bool [N] that marks them."""
+    """Return the rows of boxes [N, 4] that are not padding, and the bool [N] that marks them."""
     filled = is_filled(boxes)
     return tf.boolean_mask(boxes, filled, name=name), filled
 

@@ -12,7 +12,7 @@ from mrcnn.matterport.keras_model import KerasModel
 from mrcnn.network.ops.proposals import ProposalLayer
 from mrcnn.network.ops.tensors import Float32Layer, per_image
 
-# The names that these tensors had in matterport's TensorFlow 1 graph.
+# Each key is a tensor's name in matterport's TensorFlow 1 graph, and its value is that field of Candidates.
 _PROPOSAL_STAGES = {
     "ROI/pre_nms_anchors:0": "pre_nms_anchors",
     "ROI/refined_anchors:0": "refined_anchors",
@@ -53,7 +53,7 @@ def log(text: str, array: Any = None) -> None:
 
 
 def find_ancestor(model: KerasModel, tensor: Any, name: str | re.Pattern[str]) -> Any:
-    """The tensor called `name` among those that `tensor` is computed from, or None."""
+    """Return the tensor called `name` among those that `tensor` is computed from, or None."""
     pattern = re.compile(name) if isinstance(name, str) else name
     layers = keras.Model(model.inputs, [tensor, *model.inputs]).layers
     proposals = next((layer for layer in layers if isinstance(layer, ProposalLayer)), None)
@@ -64,7 +64,7 @@ def find_ancestor(model: KerasModel, tensor: Any, name: str | re.Pattern[str]) -
 
 
 def evaluate_tensors(model: KerasModel, tensors: Sequence[Any], inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The values of symbolic `tensors` of `model` for `inputs`."""
+    """Return the values of symbolic `tensors` of `model` for `inputs`."""
     probe = keras.Model(model.inputs, [*tensors, *model.inputs])
     values = probe([np.asarray(array, np.float32) for array in inputs], training=False)
     return [np.asarray(value) for value in values[: len(tensors)]]

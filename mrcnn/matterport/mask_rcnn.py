@@ -180,7 +180,7 @@ class MaskRCNN:
 
     @property
     def keypoint_layout(self) -> KeypointLayout | None:
-        """The keypoints' names, flip pairs, skeleton and sigmas, by number; None without keypoints."""
+        """The keypoints' names, flip pairs, skeleton and sigmas, by number, or None without keypoints."""
         return layout_of(self.config)
 
     def build(self, mode: str, config: Config) -> Any:
@@ -195,7 +195,7 @@ class MaskRCNN:
     # Weights and runs
 
     def find_last(self) -> str:
-        """The path of the latest checkpoint of the latest run with this NAME. Raises FileNotFoundError if none."""
+        """Return the path of the latest checkpoint of the latest run with this NAME. Raises FileNotFoundError if none."""
         return runs.last_checkpoint(self.model_dir, runs.run_name(self.config))
 
     def load_weights(
@@ -333,7 +333,7 @@ class MaskRCNN:
         self.epoch = max(self.epoch, epochs)
 
     def _fit_generator(self, *args: Any, **kwargs: Any) -> keras.callbacks.History | None:
-        """`keras_model.fit`, for subclasses with a `train` of their own."""
+        """This serves as `keras_model.fit`, for subclasses with a `train` of their own."""
         call = fit.read_fit_call(self.config, *args, **kwargs)
         if getattr(self.keras_model, "optimizer", None) is None:
             raise ValueError("The model has no optimizer yet. Call MaskRCNN.compile(learning_rate, momentum) first.")
@@ -342,7 +342,7 @@ class MaskRCNN:
         return getattr(self.keras_model, "history", None)
 
     def _layer_regex(self, layers: str) -> str:
-        """A stage is known by the backbone's graph, whatever its layers are called."""
+        """Return a regular expression for a layer group. The backbone's graph tells which layers a stage has."""
         if layers not in ("3+", "4+", "5+"):
             return LAYER_GROUPS.get(layers, layers)
         names = layers_from_stage(self.network.pyramid.image, self.network.pyramid.stages, int(layers[0]))
@@ -361,7 +361,7 @@ class MaskRCNN:
     def unmold_detections(
         self, detections: np.ndarray, mrcnn_mask: np.ndarray, original_image_shape: Any, image_shape: Any, window: Any
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """From one image's network outputs to pixel boxes [N, 4], class ids [N], scores [N] and masks [H, W, N]."""
+        """Turn one image's network outputs into pixel boxes [N, 4], class ids [N], scores [N] and masks [H, W, N]."""
         found = unmolder_for(conventions_of(self.network.config))(detections, original_image_shape, image_shape, window)
         placed = found.masks(mrcnn_mask[found.rows, :, :, found.class_ids])
         return found.boxes, found.class_ids, found.scores, in_form("full", found.size, found.boxes, placed)
@@ -386,8 +386,8 @@ class MaskRCNN:
             masks: "rle" gives a list of COCO's run-length dicts, "crop" a list of bool arrays of the boxes' sizes,
                 and None no masks.
             tile: cut each image into squares with this many pixels a side, and join the objects across the seams.
-                With IMAGE_SCALE, large images are cut unasked.
-            overlap: the fewest pixels that neighbouring tiles share. A quarter of `tile` by default.
+                With IMAGE_SCALE, large images are cut even without it.
+            overlap: the fewest pixels that neighbouring tiles share. The default is a quarter of `tile`.
         """
         self.check_can_detect("detect")
         if isinstance(images, str) or _is_one_image(images, self.config.IMAGE_CHANNEL_COUNT):
@@ -454,12 +454,12 @@ class MaskRCNN:
     # Inspection
 
     def get_anchors(self, image_shape: Sequence[int]) -> np.ndarray:
-        """Normalised anchors [A, 4] for a molded image of this shape. `self.anchors` gets them in pixels."""
+        """Return normalised anchors [A, 4] for a molded image of this shape. `self.anchors` gets them in pixels."""
         self.anchors = np.ascontiguousarray(image_anchors(self.config, image_shape))
         return normalised_anchors(self.config, image_shape)
 
     def ancestor(self, tensor: Any, name: Any, checked: Any = None) -> Any:
-        """A tensor that `tensor` is computed from, for `run_graph`, or None.
+        """Return a tensor that `tensor` is computed from, for `run_graph`, or None.
 
         `name` is a regular expression for a layer's name, or for "ROI/pre_nms_anchors:0", "ROI/refined_anchors:0",
         "ROI/refined_anchors_clipped:0" or "ROI/rpn_non_max_suppression:0".
@@ -467,11 +467,11 @@ class MaskRCNN:
         return inspection.find_ancestor(self.inner_model, tensor, name)
 
     def find_trainable_layer(self, layer: Any) -> Any:
-        """The layer that holds the weights: the one inside a TimeDistributed wrapper, or else `layer` itself."""
+        """Return the layer that holds the weights: the one inside a TimeDistributed wrapper, or else `layer` itself."""
         return self.find_trainable_layer(layer.layer) if isinstance(layer, keras.layers.TimeDistributed) else layer
 
     def get_trainable_layers(self) -> list[Any]:
-        """The layers that have weights, frozen or not."""
+        """Return the layers that have weights, frozen or not."""
         return [layer for layer in map(self.find_trainable_layer, top_layers(self.inner_model)) if layer.weights]
 
     def run_graph(self, images: Sequence[np.ndarray], outputs: Any, image_metas: Any = None) -> dict[str, np.ndarray]:

@@ -70,7 +70,7 @@ class ParallelModel(keras.Model):
             keras_model, gpu_count, Config().DEVICE if device == "auto" else device
         )
         self.jit_compile = False
-        # A namespace, because Keras would track and lock a list.
+        # This is a namespace, because Keras would track and lock a list.
         self._latest = types.SimpleNamespace(losses=[], predict=None, copies={}, stand_ins={})
         for name in ("inputs", "outputs", "input_names", "output_names"):
             if (value := getattr(keras_model, name, None)) is not None:
@@ -102,7 +102,7 @@ class ParallelModel(keras.Model):
         return outputs
 
     def _on_replicas(self, shards: list[Any], training: bool | None) -> list[Any]:
-        """Each replica's (outputs, sum of added losses). The backward pass of each runs on its own device too."""
+        """Return each replica's (outputs, sum of added losses). Each backward pass also runs on its own device."""
         inner, replicas = self.inner_model, self.replicas
         variables = [tf_variable(weight) for weight in inner.trainable_weights]
         tapes = [tf.GradientTape(persistent=True) for _ in shards]
@@ -142,7 +142,7 @@ class ParallelModel(keras.Model):
 
     @property
     def trainable_weights(self) -> list[Any]:
-        """The inner model's. During `fit`, plain copies stand in for mirrored ones, which its optimiser cannot move."""
+        """The inner model's weights. During `fit`, plain copies replace mirrored ones, which Keras cannot update."""
         return [self._latest.stand_ins.get(id(weight), weight) for weight in self.inner_model.trainable_weights]
 
     trainable_variables = trainable_weights
@@ -173,7 +173,7 @@ class ParallelModel(keras.Model):
         super().compile(*args, **{**kwargs, "jit_compile": False})
 
     def predict(self, x: Any, batch_size: int | None = None, verbose: Any = "auto", **kwargs: Any) -> Any:
-        """As Keras's, except that for arrays a scalar output is averaged over all rows."""
+        """Predict as Keras does, except that for arrays a scalar output is averaged over all rows."""
         if any(kwargs.values()) or not all(isinstance(part, np.ndarray | tf.Tensor) for part in tf.nest.flatten(x)):
             return super().predict(x, batch_size, verbose, **kwargs)
         if self._latest.predict is None:
@@ -228,7 +228,7 @@ def _add(gradients: Sequence[Any]) -> tf.Tensor | None:
 
 
 def _replicas_for(model: Any, gpu_count: int, device: str) -> Replicas:
-    """The replicas of the strategy that `model` was built in, if any: its variables work in no other."""
+    """Return the replicas of the strategy that `model` was built in, if any. Its variables work in no other."""
     strategy = model.distribute_strategy
     if not isinstance(strategy, tf.distribute.MirroredStrategy):
         return local_replicas(gpu_count, device)

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 
 _HOW = 'See "Extending the network" in the manual.'
-# The start of a name, whether only training uses it, and what works instead.
+# Each key is the start of a name. Its value says whether only training uses it, and what to do instead.
 _FIXES = {
     "mrcnn_mask_loss_graph": (True, "Register a subclass of MaskHead with your own `loss`, and set Config.MASK_HEAD."),
     "build_fpn_mask_graph": (False, "Register a subclass of MaskHead or RoiHead, and set Config.MASK_HEAD."),

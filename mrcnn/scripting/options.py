@@ -1,7 +1,4 @@
-"""Options that several commands and scripts share.
-
-Importing a user's file or module, so that it registers its backbones and parts.
-"""
+"""The flags that several commands and scripts share, and the importing of a user's code that `--import` asks for."""
 
 import argparse
 import importlib.util
@@ -36,7 +33,7 @@ def add_size_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_data_arguments(parser: argparse.ArgumentParser, optional: bool = False, several: bool = False) -> None:
-    """With `several`, `data` is a list."""
+    """Add DATA and the flags of `datasets.load`. With `several`, `arguments.data` is a list."""
     parser.add_argument(
         "data",
         type=Path,
@@ -67,7 +64,7 @@ def add_stack_option(parser: argparse.ArgumentParser) -> None:
 
 
 def data_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `datasets.load`."""
+    """Return the keywords of `datasets.load`."""
     return {name: getattr(arguments, name) for name in OPTION_NAMES}
 
 
@@ -96,7 +93,7 @@ def _class_names(text: str) -> list[str]:
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
-    """The checkpoint, and what it may not hold: class names, and the code of custom parts."""
+    """Add CHECKPOINT, and flags for what a checkpoint may lack: class names, and the code of custom parts."""
     parser.add_argument(
         "checkpoint",
         metavar="CHECKPOINT",
@@ -145,7 +142,7 @@ def add_training_options(parser: argparse.ArgumentParser, out: str) -> None:
 
 
 def apply_training_options(config: Config, arguments: argparse.Namespace, batch_size: int) -> None:
-    """Share `batch_size` images among the replicas, or the next number that they divide."""
+    """Apply the flags to `config`. `batch_size` is rounded up to a multiple of the number of replicas."""
     config.GPU_COUNT = arguments.replicas
     config.IMAGES_PER_GPU = -(-batch_size // arguments.replicas)
     config.DEVICE = arguments.device or config.DEVICE
@@ -153,7 +150,7 @@ def apply_training_options(config: Config, arguments: argparse.Namespace, batch_
 
 
 def import_user_code(name: str, device: str | None = None) -> None:
-    """`name` is a .py file, whose neighbours it may import, or a module that is installed or in the working folder."""
+    """Import a .py file, which may import its neighbours, or a module that is installed or in the working folder."""
     file = Path(name).expanduser().absolute()
     is_file = file.suffix == ".py" or os.sep in name or "/" in name
     if is_file and not (file.is_file() and file.suffix == ".py"):
@@ -162,7 +159,7 @@ def import_user_code(name: str, device: str | None = None) -> None:
     if not all(module.split(".")) or (is_file and "." in module):
         raise ImportError(f"Cannot import {name!r}. Expected a name such as parts.py or my_package.parts.")
     start_tensorflow(device)
-    # It stays there for the loader's processes. At the end, its files hide no installed package.
+    # The folder stays on sys.path for the loader's processes. It comes last, so that it hides no installed package.
     if folder not in sys.path:
         sys.path.append(folder)
     importlib.invalidate_caches()

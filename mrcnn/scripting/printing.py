@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mrcnn.datasets import Dataset
-from mrcnn.evaluation.report import Evaluation
-from mrcnn.evaluation.scoring import ERRORS_FILE, METRICS_FILE, PICTURE_FILES, REPORT_FILE
-from mrcnn.inference.evaluate import evaluate
 
 if TYPE_CHECKING:
+    from mrcnn.evaluation.report import Evaluation
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
 
@@ -31,8 +29,11 @@ def run_reporting_errors(job: Callable[[], int], name: str) -> int:
             return 1
 
 
-def print_scores(result: Evaluation, out: Path) -> None:
+def print_scores(result: "Evaluation", out: Path) -> None:
     """Print the table of scores, and name the files that `mrcnn.evaluate` wrote to `out`."""
+    # Evaluation imports Matplotlib, and every command imports this module.
+    from mrcnn.evaluation.scoring import ERRORS_FILE, METRICS_FILE, PICTURE_FILES, REPORT_FILE
+
     print(f"\n{result}\n")
     print(f"Wrote {METRICS_FILE}, {ERRORS_FILE}, {', '.join(PICTURE_FILES)} to {out}")
     print(f"Where it is wrong: {Path(out, REPORT_FILE)}")
@@ -40,6 +41,8 @@ def print_scores(result: Evaluation, out: Path) -> None:
 
 def write_results(trained: "MaskRCNN", dataset: Dataset, out: Path) -> None:
     """Reopen the last checkpoint as a user would, and score it on `dataset`."""
+    from mrcnn.inference.evaluate import evaluate
+
     if trained.replicas.is_chief:
         checkpoint = trained.checkpoint_for(trained.epoch)
         print_scores(evaluate(checkpoint, dataset, out=out, DEVICE=trained.config.DEVICE), out)

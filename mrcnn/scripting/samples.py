@@ -1,4 +1,4 @@
-"""What the scripts in samples/ share: their flags, the model that those describe, and staged training.
+"""What the scripts in samples/ share: their flags, the model that the flags describe, and staged training.
 
 Importing this does not load TensorFlow; `build_model` does, once the flags and the weights file have been checked.
 """
@@ -45,7 +45,7 @@ class Stage(NamedTuple):
 def make_parser(
     description: str | None, commands: Sequence[str], logs: str, weights: str | None = None
 ) -> argparse.ArgumentParser:
-    """The flags of every sample. `logs` and `weights` are defaults; without the second, the flag is required."""
+    """Return a parser with every sample's flags. `logs` and `weights` are defaults; None makes --weights required."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument(
@@ -115,7 +115,7 @@ def build_model(arguments: argparse.Namespace, config: Config, coco_path: str) -
 
 
 def open_model(arguments: argparse.Namespace, name: str) -> MaskRCNN:
-    """An inference model with the settings in the checkpoint that the flags give. `name` is that of the last run."""
+    """Open the checkpoint that the flags name, with its own settings. `name` is the run name for `--weights last`."""
     logs, path = os.path.expanduser(arguments.logs), os.path.expanduser(arguments.weights)
     settings = {"DEVICE": arguments.device or Config().DEVICE} | parse_settings(arguments.settings, Config())
     return load(runs.last_checkpoint(logs, name) if path == "last" else path, **settings).mask_rcnn
@@ -144,7 +144,7 @@ def _compare(stored: StoredWeights, config: Config, training: bool) -> list[str]
     bias = stored.groups.get("mrcnn_class_logits", {}).get("mrcnn_class_logits/bias")
     new_classes = training and bias is not None and len(bias) != config.NUM_CLASSES
     saved, own = stored.config or {}, config_to_json(config)
-    if "CONVENTIONS" in saved:  # load_weights explains a difference
+    if "CONVENTIONS" in saved:  # load_weights explains a difference in these itself.
         saved = saved | {"CONVENTIONS": own["CONVENTIONS"]}
     names = [name for name in ARCHITECTURE_NAMES if name in saved and not (new_classes and name == "NUM_CLASSES")]
     if changed := [f"{name}={saved[name]}".replace(" ", "") for name in names if saved[name] != own[name]]:
@@ -189,7 +189,7 @@ def detect_each(model: MaskRCNN, images: Iterable[np.ndarray]) -> Iterator[tuple
 
 
 def stamped_path(parent: str, prefix: str, suffix: str = "") -> Path:
-    """`parent`/<prefix><YYYYMMDD>T<HHMMSS><suffix>, for now or for the first later second whose name is free."""
+    """Return `parent`/<prefix><YYYYMMDD>T<HHMMSS><suffix> for now, or for the first later second that is free."""
     moment = datetime.datetime.now()
     while (path := Path(parent, f"{prefix}{moment:%Y%m%dT%H%M%S}{suffix}")).exists():
         moment += datetime.timedelta(seconds=1)

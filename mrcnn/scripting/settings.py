@@ -27,7 +27,7 @@ class _CollectOrList(argparse.Action):
 
 
 def list_settings() -> str:
-    """Each setting with Config's default, its allowed values and its meaning, by topic."""
+    """List each setting with Config's default, its allowed values and its meaning, by topic."""
     lines, heading = [], None
     for name, setting in SETTINGS.items():
         if setting.topic != heading:
@@ -51,7 +51,7 @@ def add_settings_option(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_settings(texts: Iterable[str], config: Config) -> dict[str, Any]:
-    """Turn "NAME=VALUE" texts into values of the kinds that `config` holds. Of two for one name, the later wins.
+    """Turn "NAME=VALUE" texts into values of the kinds that `config` holds. A repeated name's last value wins.
 
     A value is a Python literal, which is never run. Text needs no quotes, and a list no brackets.
 
@@ -81,17 +81,17 @@ def apply_settings(config: Config, texts: Iterable[str]) -> None:
 
 
 def _kind_of(name: str, current: object) -> object:
-    """The declared type or, for a derived value or a subclass's own setting, that of its value."""
+    """Return a setting's declared type or, if it is derived or is a subclass's own, the type of its value."""
     kind = SETTINGS[name].kind if name in SETTINGS else type(current)
     if kind is np.ndarray:
         return Sequence[float]
-    if kind is int and not hasattr(Config, name):  # nothing says that a subclass's own number is whole
+    if kind is int and not hasattr(Config, name):  # A subclass's own number need not be whole.
         return float
     return kind if name in SETTINGS or kind in (bool, int, float, str) else Any
 
 
 def _item_kind(kind: object) -> object:
-    """The type of a list's items, or None if `kind` allows no list."""
+    """Return the type of a list's items, or None if `kind` allows no list."""
     return next((typing.get_args(x)[0] for x in alternatives(kind) if typing.get_origin(x) is Sequence), None)
 
 
@@ -99,14 +99,14 @@ def _read(written: str, kind: object) -> object:
     try:
         value = _WORDS[written.lower()] if written.lower() in _WORDS else ast.literal_eval(written)
     except (ValueError, SyntaxError, TypeError):
-        if Part in (kind, _item_kind(kind)) and written[0] in "[({":  # a mistyped dict is not a name
+        if Part in (kind, _item_kind(kind)) and written[0] in "[({":  # This is a mistyped dict, not a name.
             return None
         return tuple(word.strip() for word in written.split(",")) if _item_kind(kind) in (str, Part) else written
     if is_of_type(value, kind, strict=True):
         return value
     if _item_kind(kind) and not isinstance(value, list | tuple):
         return (value,)
-    # NAME=2024 is a name.
+    # Where text is allowed, a value such as that of NAME=2024 stays text.
     return written if str in alternatives(kind) else value
 
 

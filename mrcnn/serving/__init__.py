@@ -1,4 +1,4 @@
-"""A model behind HTTP. FastAPI and uvicorn, of the `serve` extra, are imported by the first call."""
+"""Serving a model over HTTP. The `serve` extra's FastAPI and uvicorn are imported by the first call."""
 
 from mrcnn.serving.launch import create_app, serve
 from mrcnn.serving.limits import Limits

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes, and how it turns errors into refusals."""
 
 import asyncio
 import functools
@@ -55,7 +55,7 @@ _PAGE_POLICY = (
 
 
 def build_app(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_public: bool = False) -> FastAPI:
-    """The last two arguments are those of OwnSiteOnly."""
+    """Warm up the model and return its app. `allowed_hosts` and `is_public` are passed to OwnSiteOnly."""
     if limits.max_megapixels * 1e6 > most_pixels():
         raise ValueError(
             f"max_megapixels is {limits.max_megapixels:g}, and at most {most_pixels() // 10**6} are read. "
@@ -64,14 +64,14 @@ def build_app(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_pu
     warm_up(model)
     lowest_score = float(model.config.DETECTION_MIN_CONFIDENCE or 0)
     page = resources.files("mrcnn.serving").joinpath("page.html").read_text("utf-8")
-    # FastAPI's pages for the API load their scripts from a CDN.
+    # FastAPI's documentation pages are turned off, because they load their scripts from a CDN.
     app = FastAPI(title="Mask R-CNN", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(OwnSiteOnly, allowed=allowed_hosts, is_public=is_public)
     app.add_middleware(LingeringClose, seconds=limits.transfer_seconds)
     for kind in (AnyHTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
     queue = app.state.queue = Queue(limits)
-    # Apart from the model's thread, so that a refusal does not wait its turn.
+    # Headers are read in a thread of their own, so that a refusal does not wait for the model.
     header_reader = ThreadPoolExecutor(1, "mrcnn-headers")
 
     @app.post(
@@ -102,7 +102,7 @@ def build_app(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_pu
 
     @app.get("/health", operation_id="health")
     async def health() -> Health:
-        """It answers at once, however busy the model is."""
+        """Report the server's state. This route answers at once, however busy the model is."""
         classes = model.class_names[1:]
         return Health(status="ok", queue=queue.length, classes=classes, min_score=lowest_score, limits=limits)
 
@@ -149,7 +149,7 @@ async def _refuse(request: Request, error: Exception) -> JSONResponse:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """An error from another thread is in a reference cycle, which would keep the image until the next collection."""
+    """Clear the error's stack frames. They form a reference cycle, which would keep the image in memory."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__

@@ -19,17 +19,17 @@ from mrcnn.serving.limits import Limits
 from mrcnn.serving.uploads import has_body
 
 _HEADER_SECONDS = 10
-_SPARE_CONNECTIONS = 500  # beside one for each place in the queue
+_SPARE_CONNECTIONS = 500  # This many may be open besides one for each place in the queue.
 _PAUSE_SECONDS = 0.05
 
 
 class Connections:
-    """The open connections of one listener. When there are too many, the one that has been silent longest is closed."""
+    """The open connections of one listener. When there are too many, the longest silent one is closed."""
 
     def __init__(self, config: uvicorn.Config, state: ServerState, limits: Limits) -> None:
         self.config, self.state = config, state
         self.header_seconds = min(_HEADER_SECONDS, limits.transfer_seconds)
-        self.by_silence: dict[_Connection, None] = {}  # an ordered set, with the one that was heard last at its end
+        self.by_silence: dict[_Connection, None] = {}  # This ordered set ends with the latest to send data.
         self._most = limits.max_queue + _SPARE_CONNECTIONS
         if sys.platform != "win32":
             import resource
@@ -38,14 +38,14 @@ class Connections:
                 self._most = min(self._most, files // 2)
 
     async def accept_from(self, listener: socket.socket) -> None:
-        """Runs until it is cancelled."""
+        """Accept connections until the task is cancelled."""
         loop = asyncio.get_running_loop()
         listener.setblocking(False)
         while True:
             try:
                 client, _ = await loop.sock_accept(listener)
             except OSError as error:
-                if not isinstance(error, ConnectionError):  # something else has used up the file descriptors
+                if not isinstance(error, ConnectionError):  # Something else has used up the file descriptors.
                     self._close_quietest()
                     await asyncio.sleep(_PAUSE_SECONDS)
                 continue
@@ -57,7 +57,7 @@ class Connections:
                 unless_connected.pop_all()
 
     def _close_quietest(self) -> bool:
-        """False if every connection is waiting for its answer, or taking it."""
+        """Close the longest silent connection. Return False if all are waiting for an answer or receiving one."""
         for each in self.by_silence:
             if not each.complete_requests and not each.transport.get_write_buffer_size():
                 del self.by_silence[each]
@@ -67,10 +67,11 @@ class Connections:
 
 
 class _Connection(H11Protocol):
-    """uvicorn's protocol, with a deadline for each request's headers. The app has its own for the body.
+    """uvicorn's protocol, with a deadline for each request's headers. The app has a deadline for the body.
 
     Attributes:
-        requests: how many of its requests the app is handling, and `complete_requests` how many have their whole body.
+        requests: how many of the connection's requests the app is handling.
+        complete_requests: how many of those requests have their whole body.
     """
 
     def __init__(self, pool: Connections) -> None:
@@ -95,7 +96,7 @@ class _Connection(H11Protocol):
         self.count_request(0)
 
     def count_request(self, change: int) -> None:
-        """The time for the next headers runs while the app has no request of this connection."""
+        """Count a request while the app handles it. The deadline for headers runs only while there is none."""
         self.requests += change
         if self._header_timer:
             self._header_timer.cancel()
@@ -104,7 +105,7 @@ class _Connection(H11Protocol):
 
 
 def reporting_to_connections(app: ASGIApp) -> Callable[[Scope, Receive, Send], Awaitable[None]]:
-    """`app`, which now tells each connection of `Connections` how far its request has come."""
+    """Wrap `app`, so that it tells each connection of `Connections` how far its request has come."""
 
     async def reporting(scope: Scope, receive: Receive, send: Send) -> None:
         connection: _Connection = scope["state"].pop("connection")

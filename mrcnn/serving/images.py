@@ -1,6 +1,6 @@
-"""Whether an upload is one image that the model may be given, judged from its header, and then its pixels.
+"""Checking from its header that an upload is one image that the model may be given, and then decoding it.
 
-It is read from memory: given a real file, tifffile opens the other files that an OME-TIFF names.
+An upload is read from memory, because tifffile, given a real file, opens the other files that an OME-TIFF names.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from mrcnn.serving.limits import Limits
 from mrcnn.structures.resizing import resizing_scale
 from mrcnn.structures.tiles import tile_boxes
 
-# No other bytes reach a decoder. Some of Pillow's run programs, as the one for EPS does.
+# Only these formats reach a decoder, because some of Pillow's decoders, such as that for EPS, run programs.
 FORMATS = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -40,12 +40,12 @@ FORMATS = {
 SIGNATURE_BYTES = 16
 _NAME = "in this request"
 _DEFLATE = (8, 32946)
-# With none, LZW, JPEG, PackBits and CCITT's. tifffile would unpack others, such as LZMA, to any size.
+# These are Deflate, none, LZW, JPEG, PackBits and CCITT's. tifffile would unpack others, such as LZMA, to any size.
 _TIFF_COMPRESSIONS = (*_DEFLATE, 1, 5, 7, 32773, 2, 3, 4)
 
 
 class _Header(NamedTuple):
-    """Before the image is turned upright. No limit depends on which side is which."""
+    """What a header says of the image before it is turned upright. No limit depends on which side is which."""
 
     width: int
     height: int
@@ -57,7 +57,7 @@ def format_of(start: bytes) -> str | None:
 
 
 def check_image(upload: io.BytesIO, config: Config, limits: Limits) -> None:
-    """Raise the HTTPException that says why the model does not get this file."""
+    """Raise an HTTPException that gives the reason, if the model may not be given this file."""
     data = upload.getvalue()
     if (name := format_of(data)) is None:
         formats = ", ".join(FORMATS)
@@ -65,7 +65,7 @@ def check_image(upload: io.BytesIO, config: Config, limits: Limits) -> None:
     with _refusing(limits), explaining(_NAME), io.BytesIO(data) as file:
         if name == "TIFF":
             _check_tiff(file, config, limits)
-            # Pillow may decode it, and takes the first page, which need not be tifffile's.
+            # Pillow may be the decoder, and the page that it takes need not be the one that tifffile takes.
             with contextlib.suppress(UnidentifiedImageError):
                 _check_size(_Header(*Image.open(file).size), config, limits)
             return
@@ -80,14 +80,14 @@ def check_image(upload: io.BytesIO, config: Config, limits: Limits) -> None:
 
 
 def decode(upload: io.BytesIO, limits: Limits) -> np.ndarray:
-    """The upright pixels [H, W, C] of a file that has passed `check_image`, as `mrcnn detect` reads them."""
+    """Return the upright pixels [H, W, C] of a file that has passed `check_image`, as `mrcnn detect` reads them."""
     with _refusing(limits):
         return decode_image(upload.getvalue(), _NAME)
 
 
 @contextlib.contextmanager
 def _refusing(limits: Limits) -> Iterator[None]:
-    """What `explaining` makes of a decoder's error becomes a refusal."""
+    """Turn a decoder's error into a refusal, with the message that `explaining` gives it."""
     try:
         yield
     except OSError as error:
@@ -146,7 +146,7 @@ def _check_tiff(file: io.BytesIO, config: Config, limits: Limits) -> None:
 
 
 def _check_inflation(file: io.BytesIO, pages: list[tifffile.TiffPage | tifffile.TiffFrame | None]) -> None:
-    """tifffile inflates a strip whole, and it may hold a thousand times the file, whatever the header says."""
+    """Refuse strips that inflate too far. tifffile inflates a strip whole, whatever size the header states."""
     for page in filter(None, pages):
         spare = math.prod(page.chunks) * math.prod(page.chunked) * np.dtype(page.dtype).itemsize
         for offset, length in zip(page.dataoffsets, page.databytecounts, strict=False):

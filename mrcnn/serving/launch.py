@@ -45,9 +45,9 @@ def serve(
     """Serve a model until SIGTERM or Ctrl-C, and then finish the requests that were accepted.
 
     Args:
-        model: from `mrcnn.load`, or a function that returns one, which is called only if the port is free.
-        host: the address to listen on. By default only this machine can connect; "0.0.0.0" lets any.
-        port: 0 takes a free one, which is printed. Connections are refused until the model is warm.
+        model: a model from `mrcnn.load`, or a function that returns one and is called only if the port is free.
+        host: the address to listen on. By default only this machine can connect; "0.0.0.0" lets any machine.
+        port: 0 takes a free port, which is printed. Connections are refused until the model is warm.
         allow_hosts: names beside localhost that a request's Host and Origin may have, such as a reverse proxy's.
             "*" allows any. Without this, a server that other machines can reach takes any Host.
     """
@@ -79,14 +79,15 @@ def _require_extra() -> None:
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """A socket that has the port, and does not listen yet."""
+    """Return a socket that is bound to the port, and does not listen yet."""
     if not 0 <= port < 2**16:
         raise ValueError(f"port (--port): expected 0 to 65535, received {port}.")
     addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
     family, kind, protocol, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
     listener = socket.socket(family, kind, protocol)
     try:
-        if os.name == "posix":  # for a restart at once. On Windows it would share a port that is in use.
+        # SO_REUSEADDR allows a restart at once. On Windows it would also share a port that is in use.
+        if os.name == "posix":
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError:

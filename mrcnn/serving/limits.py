@@ -13,7 +13,7 @@ def _limit(default: Number, meaning: str) -> Number:
 
 @dataclass(frozen=True)
 class Limits:
-    """Past these, a request is refused. Mega means a million."""
+    """A request that exceeds any of these limits is refused. Mega means a million."""
 
     max_megabytes: float = _limit(50, "the largest body of a request")
     max_megapixels: float = _limit(64, "the largest image; each channel past the third counts as a third more")

@@ -16,24 +16,24 @@ from mrcnn.serving.heap import trim_heap
 from mrcnn.serving.limits import Limits
 
 Result = TypeVar("Result")
-# Trimming each time would make every request fetch its memory anew.
+# Trimming the heap after each request would make every request fetch its memory anew.
 _REQUESTS_PER_TRIM = 10
 
 
 class Queue:
-    """Used from one event loop.
+    """The requests that wait for the model. Only one event loop may use a Queue.
 
-    A request takes its place only once its upload is whole, so uploads that stall keep nobody out. Until then it
-    counts by its bytes, of which all requests together may hold as many as a queue full of the largest uploads.
+    A request takes its place only once its upload is whole, so uploads that stall keep nobody out. Until then only
+    its bytes count. All requests together may hold as many bytes as a full queue of the largest uploads would.
 
     Attributes:
-        length: the requests that are uploading, waiting or running.
+        length: the number of requests that are uploading, waiting or running.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.places, self.length, self._taken = limits.max_queue, 0, 0
         self._free_bytes = limits.max_queue * limits.max_megabytes * 1e6
-        # One thread, so that one image is decoded at a time and its memory is used again.
+        # There is one thread, so that one image is decoded at a time and its memory is reused.
         self._worker = ThreadPoolExecutor(1, "mrcnn-model")
         self._latest_seconds, self._finished = 0.0, itertools.count(1)
 
@@ -74,7 +74,7 @@ class Queue:
         return HTTPException(503, message, {"Retry-After": str(seconds)})
 
     async def run(self, job: Callable[[], Result], client_left: Awaitable[object]) -> Result:
-        """The result of `job`, from the model's thread. If the client leaves before its turn, it is not run."""
+        """Run `job` in the model's thread and return its result. The job is dropped if the client leaves first."""
         future = self._worker.submit(self._timed, job)
         result, left = asyncio.wrap_future(future), asyncio.ensure_future(client_left)
         try:

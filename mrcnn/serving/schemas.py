@@ -1,4 +1,4 @@
-"""What a request may ask and what it gets. The OpenAPI document is made from these."""
+"""What a request may ask and what it gets. The OpenAPI document is generated from these classes."""
 
 from typing import Literal
 
@@ -54,6 +54,6 @@ class Health(BaseModel):
 
 
 class Refusal(BaseModel):
-    """The body of every answer but 200."""
+    """The body of every answer whose status is not 200."""
 
     detail: str = Field(description="The cause, and what to do about it.")

@@ -15,7 +15,7 @@ from mrcnn.serving.connections import Connections, reporting_to_connections
 from mrcnn.serving.limits import Limits
 from mrcnn.serving.queue import Queue
 
-# They log what is wrong with an upload, in its own words. The client is told instead.
+# These loggers would quote a damaged upload's own bytes, so they are silenced. The client is told instead.
 _DECODER_LOGS = ("tifffile", "python_multipart", "PIL")
 
 
@@ -34,7 +34,7 @@ class _Server(uvicorn.Server):
             print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/ (Ctrl-C stops)", flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Wait for the model however long it takes, and for clients only so long. uvicorn has one limit for both."""
+        """Wait for the model without a time limit, but for clients with one. uvicorn has a single limit for both."""
         for task in self._accepting:
             task.cancel()
             await asyncio.wait([task])
@@ -49,7 +49,7 @@ def run_server(app: FastAPI, listener: socket.socket, limits: Limits) -> None:
     config = uvicorn.Config(reporting_to_connections(app), lifespan="off", ws="none", server_header=False)
     server = _Server(config, app.state.queue, limits)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Connections inherit it. Linux then drops a client that does not read, whose answer would stay in memory.
+        # Connections inherit this timeout. Linux then drops a client that does not read, and its answer is freed.
         milliseconds = min(int(limits.transfer_seconds * 1000), 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 

@@ -19,13 +19,13 @@ _HOST_AND_PORT = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.
 
 
 def _name_in(address: str) -> str | None:
-    """The name or the IP address in "host:port", in lower case and without brackets. None if it is malformed."""
+    """Return the host of "host:port" in lower case and without brackets, or None if the text is malformed."""
     match = _HOST_AND_PORT.fullmatch(address.lower())
     return (match[1] or match[2]) if match else None
 
 
 def host_names(given: str | Iterable[str]) -> frozenset[str]:
-    """The user's `allow_hosts`, each of which may come with a scheme and a port."""
+    """Return the bare names in the user's `allow_hosts`, where each may come with a scheme and a port."""
     names = set()
     for each in [given] if isinstance(given, str) else given:
         address = each.rpartition("://")[2].rstrip("/")
@@ -49,7 +49,7 @@ class OwnSiteOnly:
     """Middleware that refuses requests from other sites with 403.
 
     Attributes:
-        allowed: the names that are accepted beside the loopback ones. With any, every other Host is refused.
+        allowed: the names that are accepted beside the loopback ones. If there are any, other Hosts are refused.
         is_public: whether the server is known to listen for other machines, which reach it under names that we cannot
             know. Otherwise a request's Host is checked if the request arrived on a loopback address.
     """

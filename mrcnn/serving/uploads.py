@@ -52,10 +52,10 @@ async def _unwrap_form(headers: Headers, file: io.BytesIO) -> None:
         file.seek(0)
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk
-            await asyncio.sleep(0)  # other requests go on meanwhile
+            await asyncio.sleep(0)  # This lets other requests go on meanwhile.
 
     parser = MultiPartParser(headers, chunks(), max_files=1, max_fields=0)
-    parser.spool_max_size = 0  # never moves to disk
+    parser.spool_max_size = 0  # With 0, the file is never moved to disk.
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -74,7 +74,7 @@ async def _unwrap_form(headers: Headers, file: io.BytesIO) -> None:
 
 
 async def client_left(request: Request) -> None:
-    """Return when the client has closed the connection. The body has been read."""
+    """Return when the client has closed the connection. Call it after the body has been read."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
@@ -86,7 +86,7 @@ def has_body(scope: Scope) -> bool:
 
 @dataclass
 class LingeringClose:
-    """Middleware. After an answer that comes before the body's end, discard the rest for a while, and then close.
+    """Middleware for an answer that comes before the body's end. It discards the rest for a while, then closes.
 
     Most clients read only when they have sent everything, and closing at once would show them a broken pipe.
     """

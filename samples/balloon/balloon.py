@@ -43,7 +43,7 @@ LUMINANCE = np.array([0.2125, 0.7154, 0.0721], np.float32)
 
 class BalloonConfig(Config):
     NAME = "balloon"
-    NUM_CLASSES = 2  # the background counts
+    NUM_CLASSES = 2  # This includes the background.
     IMAGES_PER_GPU = 2
     STEPS_PER_EPOCH = 100
     DETECTION_MIN_CONFIDENCE = 0.9

@@ -45,13 +45,13 @@ DEFAULT_DATASET_YEAR = "2014"
 DOWNLOAD_URL = "http://images.cocodataset.org"
 
 STAGES = [samples.Stage("heads", 40), samples.Stage("4+", 120), samples.Stage("all", 160, rate=0.1)]
-# Two annotation files that divide val2014. COCO's own archives lack them, and its 2017 split is the same division.
+# These two annotation files divide val2014. COCO's own archives lack them, and its 2017 split is the same division.
 PARTS_OF_VAL = ("minival", "valminusminival")
 
 
 class CocoConfig(Config):
     NAME = "coco"
-    NUM_CLASSES = 81  # the background counts
+    NUM_CLASSES = 81  # This includes the background.
     IMAGES_PER_GPU = 2
 
 
@@ -137,7 +137,7 @@ class CocoDataset(utils.Dataset):
 
 
 def _locate(dataset_dir: str | os.PathLike[str], subset: str, year: str | int) -> tuple[Path, Path]:
-    """The annotation file and the image folder of a subset."""
+    """Return the annotation file and the image folder of a subset."""
     images = "val" if subset in PARTS_OF_VAL else subset
     return Path(dataset_dir, "annotations", f"instances_{subset}{year}.json"), Path(dataset_dir, f"{images}{year}")
 

@@ -28,7 +28,7 @@ class ColourHead(RoiHead):
         self.classify = keras.layers.Dense(colours, dtype="float32", name="mrcnn_colour_logits")
 
     def logits(self, features: Features, rois: Rois) -> tf.Tensor:
-        """[N, colours], from 3 x 3 samples of each ROI."""
+        """Return the logits [N, colours], computed from 3 x 3 samples of each ROI."""
         crops = features.crop(rois, 3)
         return self.classify(self.hidden(tf.reshape(crops, [-1, 9 * crops.shape[-1]])))
 

@@ -68,7 +68,7 @@ class Cascade(BoxStage):
 
 
 def match(boxes: tf.Tensor, truth: Truth, least_iou: float) -> tuple[tf.Tensor, tf.Tensor]:
-    """For boxes [batch, N, 4]: the class of the object that each covers, or 0, and that object's box."""
+    """Return the class and the box of the object that each of the boxes [batch, N, 4] covers, or class 0."""
     overlaps = tf.where(truth.class_ids[:, None] > 0, box_iou(boxes, truth.boxes), 0.0)
     best, covered = tf.argmax(overlaps, 2), tf.reduce_max(overlaps, 2) >= least_iou
     class_ids = tf.gather(tf.cast(truth.class_ids, tf.int64), best, batch_dims=1) * tf.cast(covered, tf.int64)

@@ -14,7 +14,7 @@ from mrcnn.extend import Loss, MaskHead, register_part
 
 @register_part("dice_mask")
 class DiceMaskHead(MaskHead):
-    """The built-in layers, so that any checkpoint's mask head is a start for this one."""
+    """This head keeps the built-in layers, so it can start from any checkpoint's mask head."""
 
     def loss(self, targets: tf.Tensor, logits: tf.Tensor, real: tf.Tensor) -> Loss:
         probabilities = tf.sigmoid(logits)

@@ -44,7 +44,7 @@ VAL_IMAGE_IDS: list[str] = []
 
 class NucleusConfig(Config):
     NAME = "nucleus"
-    NUM_CLASSES = 2  # the background counts
+    NUM_CLASSES = 2  # This includes the background.
     BACKBONE = "resnet50"
     MEAN_PIXEL = np.array([43.53, 39.56, 48.22])
     IMAGES_PER_GPU = 6
@@ -181,7 +181,7 @@ def mask_to_rle(image_id: str, mask: np.ndarray, scores: np.ndarray) -> str:
 
 
 def detect(model: MaskRCNN, dataset_dir: str, subset: str, out: str | None = None) -> Path:
-    """Write submit.csv and each image with its outlines to submit_<time>/ in `out` or RESULTS_DIR. Returns that."""
+    """Write submit.csv and each image with its outlines to submit_<time>/ in `out` or RESULTS_DIR. Returns its path."""
     dataset, folder = _load(dataset_dir, subset), samples.stamped_path(out or RESULTS_DIR, "submit_")
     lines = ["ImageId,EncodedPixels"]
     results = samples.detect_each(model, map(dataset.load_image, dataset.image_ids))

@@ -30,7 +30,7 @@ STAGES = [samples.Stage("heads", until_epoch=1), samples.Stage("all", until_epoc
 
 class ShapesConfig(Config):
     NAME = "shapes"
-    NUM_CLASSES = 4  # the background counts
+    NUM_CLASSES = 4  # This includes the background.
     IMAGES_PER_GPU = 8
     IMAGE_MIN_DIM = IMAGE_MAX_DIM = 128
     RPN_ANCHOR_SCALES = (8, 16, 32, 64, 128)
@@ -70,7 +70,7 @@ class ShapesDataset(utils.Dataset):
         return [self.class_names[class_id] for class_id in self.load_mask(image_id)[1]]
 
     def _square(self, image_id: int) -> tuple[Shapes, list[tuple[int, int]]]:
-        """The dataset of this one picture, and the padding that centres it."""
+        """Return the dataset of this one picture, and the padding that centres it."""
         picture = self.image_info[image_id]
         side = min(picture["height"], picture["width"])
         spare = [picture["height"] - side, picture["width"] - side, 0]

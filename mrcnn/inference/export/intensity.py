@@ -7,13 +7,13 @@ from mrcnn.io.pixels.levels import COPY_WHITES, FAULTY_RANGE, GRID_SIDE, OVERSHO
 from mrcnn.io.pixels.scaling import ROUNDING, STEP_LENGTH, STEP_PERCENTILES, Statistics, keeping_blank
 from mrcnn.io.pixels.settings import IntensityScaling
 
-# Stands for infinity. The ONNX converter turns a selection into products, through which that and NaN would spread.
+# This stands for infinity. The ONNX converter turns tf.where into products, which would spread infinity and NaN.
 _LARGEST = 1e30
 _Range = tuple[tf.Tensor, tf.Tensor]
 
 
 def scale_in_graph(image: tf.Tensor, scaling: IntensityScaling | None) -> tf.Tensor:
-    """uint8 [H, W, C] from `image` of that shape and of any numeric type."""
+    """Return uint8 [H, W, C] for an `image` of that shape and of any numeric type."""
     dtype = np.dtype(image.dtype.as_numpy_dtype)
     if scaling is None or (scaling.keeps_uint8 and dtype == np.uint8):
         return image
@@ -27,7 +27,7 @@ def scale_in_graph(image: tf.Tensor, scaling: IntensityScaling | None) -> tf.Ten
 
 
 def _black_and_white(pixels: tf.Tensor, dtype: np.dtype, scaling: IntensityScaling) -> tuple[tf.Tensor, tf.Tensor]:
-    """Scalars, or [C] each. `dtype` is the one that `pixels` came in."""
+    """Return the values that become 0 and 255, each a scalar or [C]. `dtype` is the image's original type."""
     if scaling.method == "bit_depth":
         return _bit_depth_range(pixels, dtype)
     if scaling.method != "percentiles":
@@ -92,7 +92,7 @@ def _bit_depth_range(pixels: tf.Tensor, dtype: np.dtype) -> _Range:
 
 
 def _grid(pixels: tf.Tensor, shift: int = 0) -> tf.Tensor:
-    """The values of `grid_of`, in one row."""
+    """Return the sample of values that `grid_of` takes, flattened."""
     size = tf.shape(pixels)[:2]
     step = (tf.reduce_max(size) + GRID_SIDE - 1) // GRID_SIDE
     rows, columns = (tf.minimum(tf.range(0, size[axis], step) + shift, size[axis] - 1) for axis in (0, 1))
@@ -100,7 +100,7 @@ def _grid(pixels: tf.Tensor, shift: int = 0) -> tf.Tensor:
 
 
 def _percentiles(values: tf.Tensor, finite: tf.Tensor, percentiles: tuple[float, ...]) -> list[tf.Tensor]:
-    # The greatest first, and those that are not finite last.
+    # The values are sorted from the greatest down, and those that are not finite come last.
     falling = tf.math.top_k(tf.where(finite, values, -_LARGEST), tf.size(values)).values
     count = tf.reduce_sum(tf.cast(finite, tf.int32))
     last = tf.maximum(count - 1, 0)
@@ -109,7 +109,7 @@ def _percentiles(values: tf.Tensor, finite: tf.Tensor, percentiles: tuple[float,
 
 
 def _statistics(pixels: tf.Tensor, percentiles: tuple[float, float]) -> Statistics:
-    """Those that a scaling does not use are pruned from the graph."""
+    """Return every statistic of the values. TensorFlow prunes the ones that a scaling does not use."""
     grid, shifted = _grid(pixels), _grid(pixels, STEP_LENGTH)
     finite = _is_finite(grid) & _is_finite(shifted)
     steps = tf.abs(shifted - grid) * tf.cast(finite, tf.float32)

@@ -20,7 +20,7 @@ class Molded(NamedTuple):
 
 
 def _resample(pixels: tf.Tensor, length: tf.Tensor, axis: int, fade: bool) -> tf.Tensor:
-    """Linearly, between pixel centres. Past the edge lies zero with `fade`, and otherwise the edge's value."""
+    """Interpolate linearly between pixel centres. Beyond the edge lies zero with `fade`, or else the edge's value."""
     source = tf.shape(pixels)[axis]
     step = tf.cast(source, tf.float64) / tf.cast(length, tf.float64)
     places = tf.cast((tf.cast(tf.range(length), tf.float64) + 0.5) * step - 0.5, tf.float32)
@@ -41,7 +41,7 @@ def _average(pixels: tf.Tensor, length: tf.Tensor, axis: int) -> tf.Tensor:
     edges = tf.cast(tf.range(length + 1), tf.float64) * step
     within = tf.minimum(tf.cast(edges, tf.int32), source - 1)
     past = tf.reshape(tf.cast(tf.cast(within + 1, tf.float64) - edges, tf.float32), [-1, 1, 1][: 3 - axis])
-    # About the middle of the range, where the running sums stay small enough for float32.
+    # The values are centred on zero, so that the running sums stay small enough for float32.
     values = tf.cast(pixels, tf.float32) - 128
     sums = tf.gather(tf.cumsum(values, axis), within, axis=axis) - past * tf.gather(values, within, axis=axis)
     before, after = (tf.gather(sums, tf.range(length) + offset, axis=axis) for offset in (0, 1))
@@ -55,7 +55,7 @@ def _canvas_for(size: tf.Tensor, resizer: Resizer) -> tf.Tensor:
 
 
 def _size_as_matterport(image: tf.Tensor, config: Config) -> tf.Tensor:
-    """The (height, width) once scaled. float64 rounds as Python does."""
+    """Return the scaled (height, width). It is computed in float64, so that it is rounded as in Python."""
     sides = tf.cast(tf.shape(image)[:2], tf.float64)
     short, long = tf.reduce_min(sides), tf.reduce_max(sides)
     scale = tf.maximum((config.IMAGE_MIN_DIM or 0) / short, max(config.IMAGE_MIN_SCALE or 0, 1))
@@ -68,7 +68,7 @@ def _size_as_matterport(image: tf.Tensor, config: Config) -> tf.Tensor:
 
 
 def _resize_as_matterport(image: tf.Tensor, resizer: Resizer) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The scaled pixels, their (height, width), and their corner on the canvas."""
+    """Return the scaled pixels, their (height, width), and their corner on the canvas."""
     size = _size_as_matterport(image, resizer.config)
     pixels = _resample(_resample(image, size[0], 0, fade=True), size[1], 1, fade=True)
     return tf.maximum(pixels, tf.cast(tf.reduce_min(image), tf.float32)), size, (_canvas_for(size, resizer) - size) // 2
@@ -103,7 +103,7 @@ _RESIZE_IN_GRAPH = {
 
 
 def mold(image: tf.Tensor, config: Config) -> Molded:
-    """From uint8 [H, W, C]."""
+    """Resize and pad a uint8 image [H, W, C], and subtract the mean."""
     resizer, original, channels = resizer_for(config), tf.shape(image), config.IMAGE_CHANNEL_COUNT
     pixels, size, corner = _RESIZE_IN_GRAPH[type(resizer)](image, resizer)
     if not resizer.keeps_fractions:
@@ -120,7 +120,7 @@ def mold(image: tf.Tensor, config: Config) -> Molded:
 
 
 def anchors_for(size: tf.Tensor, config: Config) -> tf.Tensor:
-    """Normalised anchors [A, 4] for a molded image of `size` (height, width)."""
+    """Return normalised anchors [A, 4] for a molded image of `size` (height, width)."""
     layout, levels = anchor_layout(config), []
     for level, stride in enumerate(layout.strides[: len(layout.scales)]):
         cells = (size + stride - 1) // stride
