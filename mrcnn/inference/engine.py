@@ -43,4 +43,4 @@ class Engine(Protocol):
         """The exceptions that mean that an image needs more memory than there is."""
 
     def run(self, images: Sequence[Molded], rules: Rules | None) -> list[Prediction]:
-        """Run the network on `images`, which may differ in size. Without `rules`, it acts as matterport's does."""
+        """Run the network on `images`, which may differ in size. `rules` say which limits may be exceeded."""

@@ -47,7 +47,7 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     if class_names is not None:
         stored.class_names = with_background(class_names, config.NUM_CLASSES, stored.source)
     engine = TensorFlowEngine.build(config)
-    _networks.add(engine.weights)
+    _networks.add(engine.network)
     engine.weights.assign(stored, None)
     if "INTENSITY_SCALING" not in settings:
         vars(config).update(pixel_defaults(config.to_dict()))

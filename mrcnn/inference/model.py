@@ -21,6 +21,7 @@ from mrcnn.inference.engine import Engine, Prediction
 from mrcnn.inference.limit import warn_of_limits
 from mrcnn.inference.molding import Molded, mold_inputs
 from mrcnn.inference.oversize import SURE, OversizeWatch
+from mrcnn.inference.repeats import without_repeats
 from mrcnn.inference.unmolding import unmold
 from mrcnn.io.animations import AnimationReader, is_animation
 from mrcnn.io.images import pixels_of, planes_of
@@ -172,7 +173,8 @@ class Model:
     def _predict(self, batch: Sequence[Molded], first_number: int) -> list[Prediction]:
         for number, molded in enumerate(batch, first_number):
             check_finite(molded.image, f"molded image {number}")
-        return self.engine.run(batch, self.rules)
+        predictions = self.engine.run(batch, self.rules)
+        return list(map(without_repeats, predictions)) if self._tidies else predictions
 
     def _unmold(self, prediction: Prediction, molded: Molded, image: np.ndarray, paste: bool) -> Detections:
         outputs, masks = unmold(prediction, molded, self.engine.config, to_borders=self._tidies)

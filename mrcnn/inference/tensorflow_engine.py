@@ -17,29 +17,19 @@ from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.network.crowds import CAPPED, CROWDED, Outputs, Room, predict_crowded, predict_within_limits
 from mrcnn.network.distribute.replicas import local_replicas
 from mrcnn.network.model import NetworkModel, build_network
-from mrcnn.network.ops.detections import repeats
-from mrcnn.network.ops.tensors import per_image
 from mrcnn.network.rcnn import RCNN
 from mrcnn.weights.stored import Provenance
-
-# The key of one more output. It is not an identifier, so no output of a user's head can have it.
-REPEATS = "is a repeat"
 
 
 def predict(network: RCNN, rules: Rules | None, *inputs: tf.Tensor, crowded: bool) -> Outputs:
     """Return `RCNN.predict`'s outputs for its `inputs`.
 
-    With `rules` they also have CAPPED, and CROWDED unless this is the search of a `crowded` image. Where repeats are
-    to be dropped, REPEATS marks them in a bool [batch, slots].
+    With `rules` they also have CAPPED, and CROWDED unless this is the search of a `crowded` image.
     """
     if rules is None:
         return network.predict(*inputs)
     search = predict_crowded if crowded else predict_within_limits
-    outputs = search(network, Room(rules.free, rules.min_score), *inputs)
-    if rules.tidy and network.config.NUM_CLASSES > 2:
-        given = [outputs[name] for name in ("detections", "masks") if name in outputs]
-        outputs[REPEATS] = per_image(repeats, given, tf.bool)
-    return outputs
+    return search(network, Room(rules.free, rules.min_score), *inputs)
 
 
 class TensorFlowEngine:
@@ -133,8 +123,6 @@ class TensorFlowEngine:
 def _as_prediction(outputs: dict[str, np.ndarray]) -> Prediction:
     # Without rules, an image is capped if it filled every slot, even with empty boxes.
     capped = bool(outputs.pop(CAPPED, outputs["detections"][-1, 4] > 0))
-    if (is_repeat := outputs.pop(REPEATS, None)) is not None:
-        outputs = {name: rows[~is_repeat] for name, rows in outputs.items()}
     return Prediction(outputs.pop("detections"), outputs.pop("masks", None), outputs, capped)
 
 

@@ -114,16 +114,16 @@ class ExactUnmolder(ContinuousUnmolder):
         # The mask covers the pixels whose centres lie in the box.
         y1, x1, y2, x2 = np.ceil(box - 0.5).clip(0, np.tile(self.size, 2)).astype(int).tolist()
         down, across = (
-            _blending((np.arange(start, end) + 0.5 - box[axis]) / (box[axis + 2] - box[axis]), mask.shape[axis])
+            blending((np.arange(start, end) + 0.5 - box[axis]) / (box[axis + 2] - box[axis]), mask.shape[axis])
             for axis, (start, end) in enumerate([(y1, y2), (x1, x2)])
         )
         return y1, x1, down @ mask @ across.T >= 0.5
 
 
-def _blending(shares: np.ndarray, cells: int) -> np.ndarray:
-    """Return the weights [len(shares), cells] that interpolate a row of cells linearly at `shares`, from 0 to 1."""
+def blending(shares: np.ndarray, cells: int) -> np.ndarray:
+    """Return the weights [..., cells] that interpolate a row of cells linearly at `shares`, from 0 to 1."""
     places = (shares * cells - 0.5).clip(0, cells - 1)
-    return (1 - np.abs(places[:, None] - np.arange(cells))).clip(0).astype(np.float32)
+    return (1 - np.abs(places[..., None] - np.arange(cells))).clip(0).astype(np.float32)
 
 
 def unmolder_for(conventions: Conventions) -> type[Unmolder]:

@@ -180,7 +180,7 @@ class MaskRCNN:
 
     @property
     def keypoint_layout(self) -> KeypointLayout | None:
-        """The keypoints' names, flip pairs, skeleton and sigmas, by number, or None without keypoints."""
+        """The keypoints' names, flip pairs, skeleton and sigmas, or None without keypoints."""
         return layout_of(self.config)
 
     def build(self, mode: str, config: Config) -> Any:
@@ -195,7 +195,7 @@ class MaskRCNN:
     # Weights and runs
 
     def find_last(self) -> str:
-        """Return the path of the latest checkpoint of the latest run with this NAME. Raises FileNotFoundError if none."""
+        """Return the path of the latest checkpoint of the latest run with this NAME, or raise FileNotFoundError."""
         return runs.last_checkpoint(self.model_dir, runs.run_name(self.config))
 
     def load_weights(
@@ -342,7 +342,7 @@ class MaskRCNN:
         return getattr(self.keras_model, "history", None)
 
     def _layer_regex(self, layers: str) -> str:
-        """Return a regular expression for a layer group. The backbone's graph tells which layers a stage has."""
+        """A stage is known by the backbone's graph, whatever its layers are called."""
         if layers not in ("3+", "4+", "5+"):
             return LAYER_GROUPS.get(layers, layers)
         names = layers_from_stage(self.network.pyramid.image, self.network.pyramid.stages, int(layers[0]))
@@ -361,7 +361,7 @@ class MaskRCNN:
     def unmold_detections(
         self, detections: np.ndarray, mrcnn_mask: np.ndarray, original_image_shape: Any, image_shape: Any, window: Any
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Turn one image's network outputs into pixel boxes [N, 4], class ids [N], scores [N] and masks [H, W, N]."""
+        """Turn one image's outputs into pixel boxes [N, 4], class ids [N], scores [N] and masks [H, W, N]."""
         found = unmolder_for(conventions_of(self.network.config))(detections, original_image_shape, image_shape, window)
         placed = found.masks(mrcnn_mask[found.rows, :, :, found.class_ids])
         return found.boxes, found.class_ids, found.scores, in_form("full", found.size, found.boxes, placed)

@@ -15,8 +15,9 @@ import mrcnn
 from mrcnn.inference.limit import InstanceLimitWarning
 from mrcnn.inference.loading import counting_for
 from mrcnn.inference.oversize import LargeImageWarning
+from mrcnn.inference.repeats import repeats
 from mrcnn.model import MaskRCNN
-from mrcnn.network.ops.detections import repeats
+from mrcnn.network.ops.detections import repeats as repeats_in_graph
 from mrcnn.structures.borders import Borders
 from mrcnn.weights.h5 import read_h5
 from mrcnn.weights.stored import Provenance
@@ -165,7 +166,8 @@ def test_an_object_between_two_classes_is_returned_once(model, plain):
     assert len(model(np.hstack([blank(64, 8), twice, blank(64, 8)]), tile=64)) == 1
 
 
-def test_nested_and_crossing_objects_of_other_classes_stay():
+@pytest.mark.parametrize(("find", "as_array"), [(repeats, np.float32), (repeats_in_graph, tf.constant)])
+def test_nested_and_crossing_objects_of_other_classes_stay(find, as_array):
     y, x = np.mgrid[:28, :28]
     disc, rising = np.hypot(y - 13.5, x - 13.5) < 14, abs(y + x - 27) < 6
     rows = [
@@ -178,10 +180,20 @@ def test_nested_and_crossing_objects_of_other_classes_stay():
     ]
     # The repeat lies in another chunk than the detection that it repeats.
     rows[2:2] = [((0.95, n / 200, 1, (n + 1) / 200), 1, disc, False) for n in range(150)]
-    detections = tf.constant([[*box, class_id, 0.9] for box, class_id, *_ in rows])
-    masks, wanted = tf.constant(np.float32([row[2] for row in rows])), [row[3] for row in rows]
-    assert repeats(detections, masks).numpy().tolist() == wanted
-    assert np.flatnonzero(repeats(detections)).tolist() == [152, 154]
+    detections = as_array([[*box, class_id, 0.9] for box, class_id, *_ in rows])
+    masks, wanted = as_array(np.float32([row[2] for row in rows])), [row[3] for row in rows]
+    assert np.asarray(find(detections, masks)).tolist() == wanted
+    assert np.flatnonzero(find(detections)).tolist() == [152, 154]
+
+
+def test_an_export_finds_the_same_repeats_among_random_blobs():
+    rng = np.random.default_rng(3)
+    corners = rng.uniform(0, 0.3, (150, 2))
+    rows = [corners, corners + rng.uniform(0.2, 0.4, (150, 2)), rng.integers(1, 4, (150, 1)), np.ones((150, 1))]
+    masks = np.float32([cv2.resize(rng.uniform(0.3, 1, (3, 3)), (28, 28)) for _ in corners])
+    found = repeats(detections := np.float32(np.hstack(rows)), masks)
+    assert 10 < found.sum() < 140
+    np.testing.assert_array_equal(found, repeats_in_graph(tf.constant(detections), tf.constant(masks)))
 
 
 @pytest.mark.parametrize("checkpoint", [TRAINED, TRAINED_BY_RECIPE])

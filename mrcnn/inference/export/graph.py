@@ -5,9 +5,10 @@ import tensorflow as tf
 from mrcnn.conventions import conventions_of
 from mrcnn.inference.counting import Rules
 from mrcnn.inference.export.molding import anchors_for, mold
-from mrcnn.inference.tensorflow_engine import REPEATS, predict
+from mrcnn.inference.tensorflow_engine import predict
 from mrcnn.network.crowds import CAPPED
 from mrcnn.network.ops.bilinear import blending
+from mrcnn.network.ops.detections import repeats
 from mrcnn.network.rcnn import RCNN
 from mrcnn.structures.borders import BOX_REACH, BOX_SHARE, MASK_REACH
 
@@ -76,7 +77,9 @@ def detect_in_graph(network: RCNN, image: tf.Tensor, masks: str | None, rules: R
     within = (detections[:, :4] - tf.tile(window[:2], [2])) / tf.tile(window[2:] - window[:2], [2])
     boxes, extents = coordinates.to_pixels(within, size)
     kept = (detections[:, 4] > 0) & (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
-    rows = tf.where(kept & ~found.pop(REPEATS) if REPEATS in found else kept)[:, 0]
+    if rules and rules.tidy and config.NUM_CLASSES > 2:
+        kept &= ~repeats(detections, small_masks)
+    rows = tf.where(kept)[:, 0]
     reaches = _reaches(boxes, size, molded.window) if rules and rules.tidy else None
     if reaches is not None:
         boxes = tf.where(reaches > 0, tf.concat([[0, 0], size], 0), boxes)
