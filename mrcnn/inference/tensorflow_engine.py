@@ -50,7 +50,7 @@ class TensorFlowEngine:
     def build(cls, config: Config) -> "TensorFlowEngine":
         """Return an engine for a new network, whose weights still have to be assigned."""
         check_buildable(config)
-        weights = build_network(config, local_replicas(config.GPU_COUNT, config.DEVICE))
+        weights: NetworkModel = build_network(config, local_replicas(config.GPU_COUNT, config.DEVICE))
         weights.detects = True
         return cls(weights)
 

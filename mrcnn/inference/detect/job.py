@@ -244,9 +244,10 @@ def _read_batches(frames: Iterator[Frame], config: Config, skip: Skip) -> Iterat
 
 def _search(model: Model, batch: Batch, request: Request, skip: Skip) -> list[Detections]:
     """Return the Detections of each frame that the model can take, and skip the other frames."""
+    of_one_image: tuple[type[Exception], ...] = (ValueError, *model.engine.memory_errors)
     try:
         results = model.find([pixels for _, pixels in batch], tile=request.tile, overlap=request.overlap)
-    except (ValueError, *model.engine.memory_errors) as error:
+    except of_one_image as error:
         if len(batch) > 1:
             return [found for one in batch for found in _search(model, [one], request, skip)]
         cause = error if isinstance(error, ValueError) else "There is not enough memory for it. Try --tile."
