@@ -5,18 +5,17 @@ import logging
 from pathlib import Path
 
 import numpy as np
-from mrcnn.cli.options import sized_config
-from mrcnn.cli.results import write_results
 
 from mrcnn import datasets
-from mrcnn.cli import recipe
 from mrcnn.cli.demo import DemoConfig
-from mrcnn.datasets.loading import with_images
+from mrcnn.datasets.dataset import with_images
 from mrcnn.drawing import sheets
-from mrcnn.drawing.detections import draw_detections
 from mrcnn.model import Flip, MaskRCNN
+from mrcnn.scripting.printing import write_results
 from mrcnn.structures.boxes import compute_overlaps, extract_bboxes
+from mrcnn.training import recipe
 from mrcnn.training.recipe import for_keypoint_classes
+from mrcnn.training.recipe.scale import sized_config
 from mrcnn.training.runs import last_checkpoint
 from mrcnn.utils import Dataset
 
@@ -190,11 +189,10 @@ def draw_labelled_points(model, photos, out):
     """Each person's detection, with the points that it was taught: eight photos teach nothing about the others."""
     tiles = []
     for image_id in photos.image_ids:
-        found = model.detect([image := photos.load_image(image_id)])[0]
-        best = compute_overlaps(extract_bboxes(photos.load_mask(image_id)[0]), found["rois"]).argmax(1)
-        found = {key: None if values is None else values[best] for key, values in found.items()}
-        found["keypoint_scores"] = photos.load_keypoints(image_id)[..., 2]
-        tiles.append(sheets.tile(draw_detections(image, found, model.class_names, model.keypoint_layout)))
+        found = model.as_model()(photos.load_image(image_id))
+        found = found[compute_overlaps(extract_bboxes(photos.load_mask(image_id)[0]), found.boxes).argmax(1)]
+        found.outputs["keypoint_scores"] = photos.load_keypoints(image_id)[..., 2]
+        tiles.append(sheets.tile(np.asarray(found.plot())))
     sheets.contact_sheet(tiles).save(out / "labelled_points.png")
 
 
