@@ -56,16 +56,14 @@ class Detections:
 
     Attributes:
         outputs: every array but the masks, under its key in `MaskRCNN.detect`'s dicts.
-        track_ids: int [N] once the objects have been tracked, with 0 for an object that is in no track.
         size_warning: advice on tiles, if the image was shrunk so far that its objects may have vanished.
-        image_name: what the tables of `mrcnn detect` call the image.
-        frame_time: the time of a video's frame or of a stack's plane, in seconds.
     """
 
-    track_ids: np.ndarray | None = None
     size_warning: str | None = None
-    image_name: str | None = None
-    frame_time: float | None = None
+    # `mrcnn detect` sets these three for its tables and pictures.
+    track_ids: np.ndarray | None = None  # int [N], with 0 for an object that is in no track.
+    image_name: str | None = None  # The image's name in the tables.
+    frame_time: float | None = None  # The time of a video's frame or a stack's plane, in seconds.
 
     def __init__(
         self,

@@ -183,6 +183,10 @@ class MaskRCNN:
         """The keypoints' names, flip pairs, skeleton and sigmas, or None without keypoints."""
         return layout_of(self.config)
 
+    def known_class_names(self) -> list[str]:
+        """Return `class_names` or, where they are not known, the class ids as text."""
+        return self.as_model().class_names
+
     def build(self, mode: str, config: Config) -> Any:
         """Return a new Keras model for `mode`, inside a ParallelModel if there are several replicas."""
         if mode not in ("training", "inference"):
