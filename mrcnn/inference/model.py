@@ -45,12 +45,8 @@ class Model:
     """A trained model. Call it on an image, or on a list of them.
 
     `mrcnn.load` returns one. `Model(mask_rcnn)` makes one that detects as a MaskRCNN in inference mode does.
-
-    Attributes:
-        config: the settings. To change one, pass it to `load`.
     """
 
-    config: Config
     engine: Engine
     known_names: list[str] | None = None  # The class names, or None if the checkpoint has none.
     checkpoint: str | None = None  # The file that the weights came from.
@@ -59,6 +55,7 @@ class Model:
     in_training = False  # Whether `config` holds the settings of training, with which the model cannot detect.
     warned: set[str]  # The warnings that this model has given, and does not repeat.
     oversize: OversizeWatch
+    _config: Config
     _mask_rcnn: "MaskRCNN | None" = None
 
     def __new__(cls, mask_rcnn: "MaskRCNN | None" = None) -> "Model":
@@ -68,8 +65,13 @@ class Model:
     def around(engine: Engine, config: Config) -> "Model":
         """Return a model that prepares images as `config` says, and finds their objects with `engine`."""
         model = Model()
-        model.engine, model.config, model.warned, model.oversize = engine, config, set(), OversizeWatch()
+        model.engine, model._config, model.warned, model.oversize = engine, config, set(), OversizeWatch()
         return model
+
+    @property
+    def config(self) -> Config:
+        """The settings. To change one, pass it to `load`."""
+        return self._config
 
     @property
     def class_names(self) -> list[str]:

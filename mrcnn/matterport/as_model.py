@@ -95,7 +95,7 @@ _beneath = _Beneath()
 class MaskRCNNModel(Model):
     """A Model whose state is that of the MaskRCNN `wrapped`."""
 
-    config = cast(Config, _Shared("config"))
+    _config = cast(Config, _Shared("config"))
     engine = cast(Engine, _Shared("engine"))
     known_names = cast("list[str] | None", _Shared("class_names"))
     checkpoint = cast("str | None", _Shared("last_good_checkpoint"))
