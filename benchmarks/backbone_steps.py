@@ -8,11 +8,12 @@ import time
 
 from mrcnn.datasets import Shapes
 from mrcnn.loader.example import ExampleSource
-from mrcnn.model import MaskRCNN
 from mrcnn.training import recipe
 from mrcnn.training.feed import step_once
+from mrcnn.training.folder import RunFolder
 from mrcnn.training.keras_optimizers import keras_optimizer, options_of
 from mrcnn.training.step import TrainingStep
+from mrcnn.training.trainer import Trainer, network_for_training, set_trainable
 
 WARM_UP = 2
 
@@ -23,10 +24,10 @@ def seconds_a_step(name: str, layers: str, size: int, steps: int) -> float:
     vars(config).update(recipe.FINE_TUNING, BACKBONE=name, NUM_CLASSES=4, IMAGES_PER_GPU=1, DEVICE="cpu", SEED=0)
     vars(config).update(TOP_DOWN_PYRAMID_SIZE=128, RPN_HEAD_WIDTH=128, MASK_HEAD_WIDTH=128)
     vars(config).update(FPN_CLASSIF_FC_LAYERS_SIZE=512, STEPS_PER_EPOCH=1)
-    model = MaskRCNN("training", config, None)
-    model.set_trainable(model._layer_regex(layers), verbose=0)
+    model = network_for_training(config)
+    set_trainable(model, Trainer(model, config, RunFolder("logs", name)).layer_regex(layers))
     options = options_of(keras_optimizer(config.OPTIMIZER, 1, 0), config)
-    step = TrainingStep(model.inner_model, model.network, model.replicas, config, options)
+    step = TrainingStep(model, model.network, model.replicas, config, options)
     source, seconds = ExampleSource(Shapes(range(8), size), config, 0), []
     for index in range(WARM_UP + steps):
         example, started = source.example(index), time.process_time()

@@ -5,11 +5,14 @@ import time
 
 from mrcnn.datasets import Shapes
 from mrcnn.demo import DemoConfig
+from mrcnn.evaluation.scoring import SCORE_FILES
+from mrcnn.inference.evaluate import evaluate
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.scripting.options import add_training_options, apply_training_options, positive_int
-from mrcnn.scripting.printing import write_results
+from mrcnn.scripting.printing import print_scores
 from mrcnn.startup import start_tensorflow
-from mrcnn.training.results import SCORE_FILES
+from mrcnn.training.folder import RunFolder
+from mrcnn.training.runs import run_name
 
 _BATCH_SIZE, _EPOCHS, _VALIDATION_IMAGES = 4, 4, 100
 
@@ -22,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     OutputFolder(arguments.out, "evaluate").check(SCORE_FILES)
     start_tensorflow(arguments.device)
-    from mrcnn.matterport.mask_rcnn import MaskRCNN
     from mrcnn.network.distribute.devices import claim_gpus
+    from mrcnn.training.trainer import Trainer, network_for_training
 
     config = DemoConfig()
     apply_training_options(config, arguments, _BATCH_SIZE)
@@ -36,9 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     validation = Shapes(range(_VALIDATION_IMAGES))
     training = Shapes(range(_VALIDATION_IMAGES, _VALIDATION_IMAGES + arguments.steps * config.BATCH_SIZE))
-    model = MaskRCNN("training", config, arguments.out)
+    model, folder = network_for_training(config), RunFolder(str(arguments.out), run_name(config))
     started = time.perf_counter()
-    model.train(training, validation, config.LEARNING_RATE, epochs, "all")
+    Trainer(model, config, folder).train(training, validation, epochs, "all")
     print(f"Trained in {time.perf_counter() - started:.0f} s.")
-    write_results(model, validation, arguments.out)
+    if model.replicas.is_chief:
+        # The checkpoint is opened again, as a user would open it.
+        checkpoint = folder.checkpoint_for(epochs)
+        print_scores(evaluate(checkpoint, validation, out=arguments.out, DEVICE=config.DEVICE), arguments.out)
+        print(f"Checkpoint: {checkpoint}")
     return 0

@@ -14,7 +14,7 @@ from mrcnn.startup import start_tensorflow
 
 
 class _FullSizeConfig(Config):
-    """Enough work for a GPU that the figure is not just the overhead of a step."""
+    """A network that gives a GPU enough work, so that the timing is not just the overhead of a step."""
 
     NUM_CLASSES = 4
     BACKBONE = "resnet50"
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _print_setup() -> int:
-    """Returns the number of GPUs."""
+    """Print the versions and the devices, and return the number of GPUs."""
     import keras
     import loky
     import tensorflow as tf
@@ -108,7 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
             print("    busy: not known, since nvidia-smi gave no readings; the figures below count whole steps as busy")
         shares = doctor.lost_time(pace, paces[1])
         if not gpus:
-            del shares["network"]  # it cannot be told from the replicas' sharing of the cores
+            del shares["network"]  # On a CPU, this loss cannot be told from the replicas' sharing of the cores.
         print("    time lost: " + ", ".join(f"{cause} {share:.0%}" for cause, share in shares.items()))
         print(f"    likely cause: {_ADVICE[doctor.likely_cause(shares)]}")
     if not gpus:

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--resume", action="store_true", help="continue the latest run in --out with its settings, or start one"
     )
     options.add_training_options(parser, "runs/train")
-    # So that a resumed or a repeated run keeps its own.
+    # These have no defaults here, so that a resumed or a repeated run keeps its own values.
     parser.set_defaults(seed=None, replicas=None, out=None)
     options.add_import_option(parser)
     add_settings_option(parser)

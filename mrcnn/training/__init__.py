@@ -1,1 +1,1 @@
-"""`mrcnn.train`: its run folder and its recipe, and the Trainer with its compiled step and optimizers."""
+"""`mrcnn.train`: its recipe, its RunFolder, and the Trainer with its loop, compiled step and optimizers."""

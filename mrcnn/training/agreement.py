@@ -19,7 +19,7 @@ from mrcnn.training.state import TrainingState
 def training_facts(
     model: keras.Model, source: ExampleSource, state: TrainingState, options: OptimizerOptions, epochs: int
 ) -> dict[str, float]:
-    """What has to be equal on all machines. The learning rate need not be: the chief's counts."""
+    """Return what has to be equal on all machines. The learning rate may differ, as only the chief's is used."""
     config = source.config
     shared = dataclasses.astuple(dataclasses.replace(options, schedule=None))
     return {

@@ -28,7 +28,7 @@ def check(
     """Load every image and its labels as training would, count them, and list every problem.
 
     Args:
-        data: a path or paths that `datasets.load` opens, a prepared Dataset, or a dict of those by their split.
+        data: a path or paths that `datasets.load` opens, a prepared Dataset, or a dict of Datasets by their split.
         size: the images' long side in training, in pixels, by which objects are judged too small. By default,
             the scale that `train` would choose.
         sheet: a picture file, to which a contact sheet of the labels is drawn.

@@ -1,7 +1,4 @@
-"""Checking on the user's own devices that replicas change the speed and nothing else, and where the time goes.
-
-The share of the time in which each GPU runs a kernel, as nvidia-smi reports it.
-"""
+"""`mrcnn doctor`'s checks on the user's devices: that replicas change only the speed, and where the time goes."""
 
 import contextlib
 import copy
@@ -23,18 +20,26 @@ import tensorflow as tf
 from mrcnn.config import Config
 from mrcnn.datasets import Dataset, Shapes
 from mrcnn.loader.example import Example, ExampleSource
-from mrcnn.matterport.mask_rcnn import MaskRCNN
 from mrcnn.network.variables import read_variable
 from mrcnn.training.feed import Timing, step_once
-from mrcnn.training.keras_optimizers import options_of
+from mrcnn.training.folder import RunFolder
+from mrcnn.training.keras_optimizers import keras_optimizer, options_of
 from mrcnn.training.state import TrainingState
 from mrcnn.training.step import TrainingStep
+from mrcnn.training.trainer import Trainer, network_for_training
 
+ALLOWED_ERROR = 1e-3
+# Below this share of the time, a cause is not worth acting on.
+_NOTABLE = 0.1
+_WARM_UP_STEPS = 3
 _QUERY = ("--query-gpu=index,uuid,utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100")
 
 
 class GpuUsage:
-    """Readings of the GPUs that CUDA_VISIBLE_DEVICES calls `names`: each a number, or the start of a UUID."""
+    """The share of the time in which each GPU runs a kernel, as nvidia-smi reports it.
+
+    `names` are as in CUDA_VISIBLE_DEVICES: each is a number, or the start of a UUID.
+    """
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
@@ -42,7 +47,7 @@ class GpuUsage:
 
     def read(self, lines: Iterable[str]) -> None:
         for line in lines:
-            # Anything else is an error message, or the "[N/A]" of a GPU that is split by MIG.
+            # A line that does not parse is an error message, or the "[N/A]" of a GPU that is split by MIG.
             with contextlib.suppress(ValueError):
                 index, uuid, percent = map(str.strip, line.split(","))
                 for name in self.names:
@@ -50,13 +55,13 @@ class GpuUsage:
                         self._readings[name].append((time.monotonic(), float(percent) / 100))
 
     def busy_between(self, start: float, end: float) -> list[float] | None:
-        """Each GPU's mean between two moments of time.monotonic, or None unless all have readings there."""
+        """Return each GPU's mean share between two times of time.monotonic, or None if one has no reading there."""
         shares = [[share for moment, share in self._readings[name] if start <= moment <= end] for name in self.names]
         return [fmean(each) for each in shares] if shares and all(shares) else None
 
 
 def gpus_in_use(count: int) -> list[str]:
-    """CUDA's names of the first `count` GPUs that TensorFlow uses."""
+    """Return CUDA's names for the first `count` GPUs that TensorFlow uses."""
     listed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
     numbers = [int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")[:count]]
     return [listed[number] if listed else str(number) for number in numbers]
@@ -79,12 +84,6 @@ def sampling_gpus(names: list[str]) -> Iterator[GpuUsage]:
             reader.join()
 
 
-ALLOWED_ERROR = 1e-3
-# Below this share of the time, a cause is not worth acting on.
-_NOTABLE = 0.1
-_WARM_UP_STEPS = 3
-
-
 class Agreement(NamedTuple):
     """Differences between one replica and several, each relative to the size of the result on one."""
 
@@ -97,7 +96,7 @@ class Agreement(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """How training went, once it was traced. Times are in seconds a step, and the first holds the next two."""
+    """The speed of training after its warm-up. Times are in seconds a step, and `seconds` includes the other two."""
 
     images: int  # in a step
     seconds: float
@@ -117,25 +116,23 @@ def _with(config: Config, replicas: int, images: int) -> Config:
 
 
 def _one_step(config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """The losses, and the change of the weights on the first replica."""
+    """Take one step, and return its losses and the change of the weights on the first replica."""
     source = ExampleSource(Shapes(range(config.BATCH_SIZE), config.IMAGE_MAX_DIM), config, 0)
     batch = [example for draw in range(config.BATCH_SIZE) if isinstance(example := source.example(draw), Example)]
-    model = MaskRCNN("training", config, None)
-    model.compile(1, 0)
-    options = options_of(model.keras_model.optimizer, config)
-    step = TrainingStep(model.inner_model, model.network, model.replicas, config, options)
+    model, options = network_for_training(config), options_of(keras_optimizer(config.OPTIMIZER, 1, 0), config)
+    step = TrainingStep(model, model.network, model.replicas, config, options)
 
     def weights() -> np.ndarray:
         return np.concatenate([read_variable(variable).ravel() for variable in step.trained.values()], dtype=float)
 
     before = weights()
-    # A large rate, so that the update is not lost in the weights' rounding.
+    # The rate is large, so that the update is not lost in the weights' rounding.
     return step_once(step, [batch], rate=1).losses, weights() - before
 
 
 def compare_with_one(config: Config, replicas: int) -> Agreement:
     """Take a step on `replicas` images, first with one on each replica and then with all on one."""
-    # In that order, since a process keeps the GPUs of its first model.
+    # The replicas come first, since a process keeps the GPUs of its first model.
     many, one = _one_step(_with(config, replicas, 1)), _one_step(_with(config, 1, replicas))
     return Agreement(*(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(many, one, strict=True)))
 
@@ -146,13 +143,13 @@ def measure_pace(config: Config, replicas: int, steps: int, dataset: Dataset | N
     dataset = Shapes(range(4 * config.BATCH_SIZE), config.IMAGE_MAX_DIM) if dataset is None else dataset
     config.NUM_CLASSES, config.STEPS_PER_EPOCH = dataset.num_classes, _WARM_UP_STEPS + steps
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        model = MaskRCNN("training", config, folder)
-        model.compile(1e-5, config.LEARNING_MOMENTUM)
-        trainer = model.trainer(config, TrainingState(seed=0, epoch=0, step=0, cursor=0))
+        trainer = Trainer(network_for_training(config), config, RunFolder(folder, "doctor"))
+        trainer.compile(1e-5, config.LEARNING_MOMENTUM)
+        loop = trainer.loop(TrainingState(seed=0, epoch=0, step=0, cursor=0))
         timings: list[Timing] = []
-        trainer.observers.append(lambda taken: timings.append(taken.timing))
-        with sampling_gpus(gpus_in_use(sum("GPU" in device for device in trainer.replicas.devices))) as usage:
-            trainer.fit(ExampleSource(dataset, config, 0, batch_size=config.BATCH_SIZE), None, 1)
+        loop.observers.append(lambda step: timings.append(step.timing))
+        with sampling_gpus(gpus_in_use(sum("GPU" in device for device in loop.replicas.devices))) as usage:
+            loop.fit(ExampleSource(dataset, config, 0, batch_size=config.BATCH_SIZE), None, 1)
     timed = timings[_WARM_UP_STEPS:]
     start, end = timings[_WARM_UP_STEPS - 1].finished, timed[-1].finished
     stepping, waiting = (sum(getattr(x, name) for x in timed) / steps for name in ("stepping", "waited"))
@@ -160,10 +157,11 @@ def measure_pace(config: Config, replicas: int, steps: int, dataset: Dataset | N
 
 
 def lost_time(pace: Pace, alone: Pace) -> dict[str, float]:
-    """The shares of `pace`'s time that go to the "loader", the "host" and the "network" between the replicas.
+    """Return the shares of `pace`'s time that go to the "loader", the "host" and the "network" between replicas.
 
-    `alone` is the pace of one replica with as many images. What its step takes less is put down to the network: NCCL
-    keeps a GPU busy while it waits. The host's share is the gaps between steps, and a GPU's idle time within them.
+    `alone` is the pace of one replica with the same images per replica. Any busy time beyond that of `alone` is put
+    down to the network, since NCCL keeps a GPU busy while it waits. The host's share is the gaps between steps, and a
+    GPU's idle time within them.
     """
     idle = 1 - float(np.mean(pace.busy)) if pace.busy else 1 - pace.stepping / pace.seconds
     loader = pace.waiting / pace.seconds
@@ -173,6 +171,6 @@ def lost_time(pace: Pace, alone: Pace) -> dict[str, float]:
 
 
 def likely_cause(shares: dict[str, float]) -> str | None:
-    """The largest of `lost_time`'s shares, unless all are small."""
+    """Name the largest of `lost_time`'s shares, or return None if all are small."""
     cause = max(shares, key=shares.__getitem__)
     return cause if shares[cause] >= _NOTABLE else None

@@ -1,7 +1,4 @@
-"""Keeping the devices busy: while one step runs, the next is queued and the batch after that is on its way.
-
-Padding, stacking and copying batches to the devices, on a thread for each.
-"""
+"""Keeping the devices busy: while one step runs, the next is queued and the batch after that is being copied."""
 
 import contextlib
 import dataclasses
@@ -28,6 +25,9 @@ from mrcnn.network.distribute.replicas import place_on
 from mrcnn.training.shared_trace import Inputs
 from mrcnn.training.step import CompiledStep, Report, Signature, TrainingStep
 
+# Optimising a new graph and choosing its convolution algorithms take up to this many times as long as tracing it.
+_FIRST_RUN_OVER_TRACING = 10
+
 
 @dataclass(frozen=True)
 class Upload:
@@ -41,7 +41,10 @@ class Upload:
 
 
 class Uploader:
-    """`anchors` gives the normalised anchors [A, 4] of a canvas."""
+    """Pads, stacks and copies batches to the devices, on a thread for each device.
+
+    `anchors` gives the normalised anchors [A, 4] of a canvas.
+    """
 
     def __init__(self, devices: Sequence[str], config: Config, anchors: Callable[[Size], np.ndarray]) -> None:
         self.devices, self.config, self._anchors = devices, config, anchors
@@ -53,7 +56,7 @@ class Uploader:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def start(self, batches: Sequence[Batch]) -> Upload:
-        # One type for all replicas, so that there are two signatures at most.
+        # All replicas get images of one dtype, so that there are two signatures at most.
         floats = any(example.image.dtype != np.uint8 for batch in batches for example in batch.examples)
         each = len(batches[0].examples) // len(self.devices)
         if floats not in self._signatures:
@@ -78,7 +81,7 @@ class Uploader:
         return {**place_on(device, arrays), "anchors": self._placed_anchors(device, canvas)}
 
     def _signature(self, examples: Sequence[Example], canvas: Size, floats: bool) -> Signature:
-        """The sizes that vary between batches are left open."""
+        """Return the signature of a shard, in which the sizes that vary between batches are None."""
         arrays = {**self._arrays(examples, canvas, floats), "anchors": self._anchors(canvas)}
         open_axes = {name: [1] for name in arrays if name.startswith("gt_")}
         if self.config.IMAGE_RESIZE_MODE not in ("square", "crop"):
@@ -89,34 +92,30 @@ class Uploader:
         }
 
 
-# Optimising a new graph, and choosing its convolution algorithms, takes up to about this many times its tracing.
-_FIRST_RUN_OVER_TRACING = 10
-
-
 class Control(NamedTuple):
     """What Python tells a step."""
 
-    activity: str  # names the step, should it stall
+    activity: str  # This names the step in the message if it stalls.
     rate: float
     momentum: float
-    flags: Sequence[float]  # they come back in the report's message, summed over the machines
+    flags: Sequence[float]  # These come back in the report's message, summed over the machines.
 
 
 class Timing(NamedTuple):
-    """Of one step, in seconds."""
+    """The times of one step, in seconds."""
 
-    waited: float  # for which the devices had nothing to do but wait for its images
+    waited: float  # how long the devices were idle, waiting for the step's images
     stepping: float  # from its launch, or from the end of the step before, to its end
-    finished: float  # by time.monotonic
+    finished: float  # its end, by time.monotonic
 
 
-class Taken(NamedTuple):
-    """A finished step, or validation batch."""
+class StepResult(NamedTuple):
+    """A finished training step or validation batch."""
 
-    position: int  # in the epoch, or in the validation
+    position: int  # its index in the epoch, or in the validation
     report: Report
-    image_ids: list[int]  # of this machine
-    cursor: Cursor  # the loader's, after the step's batches
+    image_ids: list[int]  # this machine's images
+    cursor: Cursor  # the loader's place after the step's batches
     timing: Timing
 
 
@@ -137,15 +136,15 @@ class _Running(NamedTuple):
 
 
 class Feed:
-    """Runs `step` on threads of its own, so that the caller's never waits for a copy to or from a device.
+    """Runs `step` on threads of its own, so that the caller's thread never waits for a copy to or from a device.
 
     Args:
-        lateness: how many steps are queued behind the one whose report the caller gets.
+        queue_depth: how many steps are queued behind the one whose report the caller gets.
         prefetch: whether the next step's batches are fetched before that report is.
     """
 
-    def __init__(self, step: TrainingStep, lateness: int, prefetch: bool) -> None:
-        self.step, self.replicas, self.lateness, self.prefetch = step, step.replicas, lateness, prefetch
+    def __init__(self, step: TrainingStep, queue_depth: int, prefetch: bool) -> None:
+        self.step, self.replicas, self.queue_depth, self.prefetch = step, step.replicas, queue_depth, prefetch
         self._uploader = Uploader(step.replicas.devices, step.config, step.network.pyramid.anchors)
         self._launcher, self._reader = ThreadPoolExecutor(1, "mrcnn-step"), ThreadPoolExecutor(1, "mrcnn-report")
         self._running: deque[_Running] = deque()
@@ -153,7 +152,7 @@ class Feed:
         self._failed = False
 
     def close(self) -> None:
-        """It does not wait, since a step may be stuck in a sum with a lost machine."""
+        """Stop the threads without waiting, since a step may be stuck in an all-reduce with a lost machine."""
         self._uploader.close()
         for threads in (self._launcher, self._reader):
             threads.shutdown(wait=False, cancel_futures=True)
@@ -163,15 +162,15 @@ class Feed:
         loader: Loader,
         indices: range,
         begin: Callable[[int], Control],
-        finish: Callable[[Taken], bool],
-        record: Callable[[Taken], None] | None = None,
+        finish: Callable[[StepResult], bool],
+        record: Callable[[StepResult], None] | None = None,
     ) -> None:
         """Take a training step for each of `indices`; or without `record`, work out a batch's validation losses.
 
         Args:
             begin: is called before a step is queued.
-            finish: gets each finished step, and returns whether to queue no more.
-            record: gets each finished step before that, and those too that were queued when an error came.
+            finish: gets each finished step, and returns True to stop queueing steps.
+            record: gets each finished step before `finish`, and also the steps that were queued when an error came.
         """
         compile_step = self.step.training if record else self.step.validation
         batches = self.step.config.GRADIENT_ACCUMULATION_STEPS if record else 1
@@ -190,19 +189,19 @@ class Feed:
                 outcome = self._submit(compiled, fetched, control, status)
                 self._running.append(_Running(index, outcome, fetched, ticket, control.activity, extra_seconds))
                 upcoming = self._fetch(loader, batches) if self.prefetch and index != indices[-1] else None
-                if len(self._running) > self.lateness and finish(self._collect(loader, record)):
+                if len(self._running) > self.queue_depth and finish(self._collect(loader, record)):
                     break
             while self._running:
                 finish(self._collect(loader, record))
             if upcoming:
                 loader.seek(fetched.cursor)  # type: ignore[union-attr]
         finally:
-            with contextlib.suppress(Exception):  # the first error is the one to report
+            with contextlib.suppress(Exception):  # Only the first error is reported.
                 while self._running:
                     self._collect(loader, record)
 
     def _fetch(self, loader: Loader, count: int) -> _Fetched | Exception:
-        """A fault in the data is returned, to be raised when its step is due."""
+        """Start uploading the next `count` batches. A fault in the data is returned, to raise when its step is due."""
         asked = time.monotonic()
         try:
             batches = [loader.next_batch() for _ in range(count)]
@@ -217,7 +216,7 @@ class Feed:
         self, compiled: CompiledStep, fetched: _Fetched, control: Control, status: np.ndarray
     ) -> "Future[tuple[Report, Timing]]":
         def launch() -> tuple[float, tf.Tensor]:
-            if self._failed:  # or the step behind a failed one would be taken in its place
+            if self._failed:  # The step behind a failed step must not be taken in its place.
                 raise CancelledError
             self._failed = True
             batches = fetched.upload.result()
@@ -234,21 +233,21 @@ class Feed:
 
         return self._reader.submit(read, self._launcher.submit(launch))
 
-    def _collect(self, loader: Loader, record: Callable[[Taken], None] | None) -> Taken:
+    def _collect(self, loader: Loader, record: Callable[[StepResult], None] | None) -> StepResult:
         running = self._running[0]
         self.replicas.note(running.activity, running.extra_seconds)
         try:
             report, timing = self.replicas.result(running.outcome)
-        except Exception:  # a Ctrl-C leaves the step in the queue, since it is taken all the same
+        except Exception:  # A Ctrl-C is not caught, and leaves the step in the queue, since it runs all the same.
             self._running.clear()
             raise
         self._running.popleft()
         self.replicas.note(running.activity)
         loader.merge_status(running.ticket, report.message[len(report.message) - loader.status_size :])
-        taken = Taken(running.position, report, running.fetched.image_ids, running.fetched.cursor, timing)
+        result = StepResult(running.position, report, running.fetched.image_ids, running.fetched.cursor, timing)
         if record:
-            record(taken)
-        return taken
+            record(result)
+        return result
 
 
 def step_once(

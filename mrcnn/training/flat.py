@@ -8,14 +8,14 @@ import tensorflow as tf
 
 # Each weight fills whole rows of this width, so a number for each weight is a column that broadcasts.
 WIDTH = 64
-# The shares of the gradient after which a bucket ends. The last bucket's sum has nothing to hide behind: it is small.
+# A bucket ends after these shares of the gradient. The last bucket is small, as its all-reduce overlaps with no work.
 _BUCKET_ENDS = (0.25, 0.5, 0.7, 0.85, 0.95)
 
 
 class FlatLayout:
-    """Where each of the weights with these `shapes`, given from the input to the output, lies in [rows, WIDTH].
+    """The place of each weight in a matrix [rows, WIDTH]. `shapes` lists the weights from the input to the output.
 
-    They lie in the order in which the backward pass finishes them. Vectors come last, since the gradients of all
+    The weights lie in the order in which the backward pass finishes them. Vectors come last, since the gradients of all
     folded batch norms are finished together.
     """
 
@@ -28,18 +28,18 @@ class FlatLayout:
         self.shape = (sum(self._rows), WIDTH)
 
     def buckets(self) -> list[list[str]]:
-        """`keys`, cut into the runs whose gradients are summed together."""
+        """Cut `keys` into the groups whose gradients are summed together."""
         shares = np.cumsum(self._rows) / self.shape[0]
         numbers = np.searchsorted(_BUCKET_ENDS, shares)
         numbers[[len(self.shapes[key]) < 2 for key in self.keys]] = len(_BUCKET_ENDS)
         return [[key for key, n in zip(self.keys, numbers, strict=True) if n == own] for own in np.unique(numbers)]
 
     def column(self, value_of: Callable[[str], float], dtype: type = np.float32) -> np.ndarray:
-        """[rows, 1], with the value of the weight that each row belongs to."""
+        """Return [rows, 1], with the value of the weight that each row belongs to."""
         return np.repeat(np.array([value_of(key) for key in self.keys], dtype), self._rows)[:, None]
 
     def pieces(self, tensors: Mapping[str, tf.Tensor], keys: Sequence[str]) -> list[tf.Tensor]:
-        """Vectors that, when joined, are the rows of `keys`."""
+        """Return vectors that, when joined, are the rows of `keys`."""
         paddings = {size: tf.zeros([size]) for size in {-self.sizes[key] % WIDTH for key in keys} - {0}}
         pieces = []
         for key in keys:

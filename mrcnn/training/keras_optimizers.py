@@ -1,6 +1,6 @@
-"""Reading a Keras optimizer. It takes no step itself, but holds the rate and the momentum where callbacks look.
+"""Reading Keras's optimizers and callbacks.
 
-Which Keras callbacks need to be called at every step, and which of those need the step to wait for them.
+A Keras optimizer takes no step here, but holds the rate and the momentum where callbacks look for them.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from mrcnn.network.compat import with_lr_alias
 from mrcnn.training.optimizers import OptimizerOptions, Schedule
 
 KerasOptimizer: TypeAlias = tf.keras.optimizers.Optimizer
+_BATCH_HOOKS = [f"on_{kind}batch_{end}" for kind in ("", "train_", "test_") for end in ("begin", "end")]
 _RULES = ("sgd", "adam", "adamw")
 _REFUSED = {
     "amsgrad": "Leave it out.",
@@ -33,31 +34,31 @@ def _is_schedule(value: object) -> bool:
 
 
 def keras_optimizer(rule: str, learning_rate: float | Schedule, momentum: float) -> KerasOptimizer:
-    """The optimizer that stands for Config.OPTIMIZER. Adam stands for "adamw" and "muon" too."""
+    """Make the Keras optimizer that stands for Config.OPTIMIZER. Adam stands for "adamw" and "muon" too."""
     kind = tf.keras.optimizers.SGD if rule == "sgd" else tf.keras.optimizers.Adam
     if not _is_schedule(learning_rate):
         if callable(learning_rate):
             raise TypeError(f"Expected a number or a Keras LearningRateSchedule as the rate, received {learning_rate}.")
         learning_rate = float(learning_rate)
-    # On the host, where reading the rate does not wait for a GPU.
+    # It lives on the host, where reading the rate does not wait for a GPU.
     with tf.device("CPU:0"):
         return with_lr_alias(kind)(learning_rate, float(momentum), **({"beta_2": 0.99} if rule == "muon" else {}))
 
 
 def schedule_of(optimizer: KerasOptimizer) -> tf.keras.optimizers.schedules.LearningRateSchedule | None:
-    """The schedule that `optimizer` was given. Newer ones show only its present value as `learning_rate`."""
+    """Find the schedule that `optimizer` was given. In newer Keras, `learning_rate` is only its present value."""
     held = (*vars(optimizer).values(), optimizer.learning_rate)
     return next((value for value in held if _is_schedule(value)), None)
 
 
 def describe_schedule(optimizer: KerasOptimizer) -> str | None:
-    """Text that tells whether a later call continues this schedule or starts another."""
+    """Return text that tells whether a later call continues this schedule or starts another."""
     schedule = schedule_of(optimizer)
     return None if schedule is None else json.dumps(schedule, sort_keys=True, default=_described)
 
 
 def _described(value: object) -> object:
-    """Without an object's address, which differs in the process that resumes."""
+    """Describe `value` for JSON without its address, which differs in the process that resumes."""
     if tf.is_tensor(value) or isinstance(value, np.ndarray | np.generic):
         return np.asarray(value).tolist()
     name = getattr(value, "__qualname__", type(value).__qualname__)
@@ -67,7 +68,7 @@ def _described(value: object) -> object:
 
 
 def rate_of(optimizer: KerasOptimizer) -> float:
-    """The rate that callbacks can change; 1 under a schedule, which is a factor of it."""
+    """Return the rate that callbacks can change. Under a schedule it is 1, and the schedule multiplies it."""
     return float(optimizer.learning_rate.numpy()) if schedule_of(optimizer) is None else 1.0
 
 
@@ -76,16 +77,16 @@ def momentum_of(optimizer: KerasOptimizer) -> float:
 
 
 def _with_time_decay(schedule: Schedule | None, decay: float) -> Schedule:
-    """The `decay` of Keras 2's older optimizers."""
+    """Divide the rate by 1 + decay * steps, as does the `decay` of Keras 2's older optimizers."""
     return lambda steps: (schedule(steps) if schedule else 1.0) / (1 + decay * tf.cast(steps, tf.float32))
 
 
 def options_of(optimizer: KerasOptimizer, config: Config) -> OptimizerOptions:
-    """What `optimizer` and `config` ask for together. A subclass's own `compile` may have put any optimizer there."""
+    """Combine the options of `optimizer` and `config`. A subclass's own `compile` may have chosen any optimizer."""
     name = type(optimizer).__name__
     if (rule := name.lower()) not in _RULES:
         raise ValueError(f"Expected SGD, Adam or AdamW as the optimizer, received {name}. Compile with one of those.")
-    # By the start of the name, since Keras keeps the exclusions under several.
+    # Names are matched by their start, since Keras keeps the exclusions under several names.
     given = [key.lstrip("_") for key, value in vars(optimizer).items() if _is_set(value)]
     for option, fix in _REFUSED.items():
         if any(key.startswith(option) for key in given):
@@ -128,16 +129,14 @@ def _is_set(value: object) -> bool:
     )
 
 
-_BATCH_HOOKS = [f"on_{kind}batch_{end}" for kind in ("", "train_", "test_") for end in ("begin", "end")]
-
-
 def follows_batches(callback: keras.callbacks.Callback) -> bool:
+    """Tell whether `callback` overrides a method that is called at every batch."""
     hooks = {name: getattr(callback, name) for name in _BATCH_HOOKS}
     return any(getattr(x, "__func__", x) is not getattr(keras.callbacks.Callback, name) for name, x in hooks.items())
 
 
 def acts_between_steps(callback: keras.callbacks.Callback) -> bool:
-    """Whether `callback` may read or change the model after a step, so that the next must not have started."""
+    """Tell whether `callback` may read or change the model after a step, so that the next step has to wait."""
     if type(callback) is keras.callbacks.ModelCheckpoint:
         return callback.save_freq != "epoch"
     return follows_batches(callback) and type(callback) is not keras.callbacks.TensorBoard

@@ -1,10 +1,7 @@
-"""SGD, Adam, AdamW and Muon on all trained weights at once, with clipping, weight decay and an average of them.
+"""SGD, Adam, AdamW and Muon on all trained weights at once, with clipping, weight decay, averaging and schedules.
 
-Muon's direction (Jordan et al., 2024): a kernel's momentum, with all its singular values brought near to 1.
-
-The gradient of one image is dominated by a few directions. Adam follows those, and this learns the others as quickly.
-
-The learning rate at each step, worked out inside the compiled step.
+Muon (Jordan et al., 2024) steps along a kernel's momentum with all its singular values brought near to 1. A few
+directions dominate the gradient of one image. Adam follows only those, whereas Muon learns the others as quickly.
 """
 
 import math
@@ -23,20 +20,23 @@ from mrcnn.training.flat import FlatLayout
 from mrcnn.training.state import OptimizerState
 from mrcnn.weights.stored import HEAD_LAYERS
 
-# Repeating a s + b s^3 + c s^5 five times takes every singular value s from 0.002 to 1 to between 0.7 and 1.2.
+# Five rounds of s -> a s + b s^3 + c s^5 take every singular value in [0.002, 1] into [0.7, 1.2].
 _A, _B, _C = 3.4445, -4.775, 2.0315
 _ITERATIONS = 5
-# Narrower kernels are outputs, whose columns differ in how much they should move.
+# Muon leaves narrower kernels to Adam. They belong to output layers, whose columns need steps of different sizes.
 _FEWEST_CHANNELS = 24
 
+# A function from an optimizer's number of steps to its rate, such as a Keras LearningRateSchedule.
+Schedule = Callable[[tf.Tensor], tf.Tensor]
 
-def suits(shape: Sequence[int]) -> bool:
-    """Whether a weight of `shape` is the kernel of a hidden convolution."""
+
+def _suits_muon(shape: Sequence[int]) -> bool:
+    """Tell whether a weight of `shape` is the kernel of a hidden convolution."""
     return len(shape) == 4 and min(shape[2:]) >= _FEWEST_CHANNELS
 
 
 def orthogonalised(kernels: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """Each of `kernels` as a matrix [inputs, outputs] with singular values near 1, in its own shape. Zeros stay."""
+    """Bring the singular values of each kernel, as a matrix [inputs, outputs], near to 1. A zero kernel stays zero."""
     by_side: dict[int, dict[str, tf.Tensor]] = defaultdict(dict)
     for key, kernel in kernels.items():
         matrix = tf.reshape(kernel, [-1, kernel.shape[-1]])
@@ -52,7 +52,7 @@ def orthogonalised(kernels: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
 
 
 def _inverse_roots(grams: tf.Tensor) -> tf.Tensor:
-    """The iteration on the Gram matrices [N, side, side] alone, which are much smaller than the kernels."""
+    """Approximate G^(-1/2) for the Gram matrices [N, side, side], which are much smaller than the kernels."""
     # In a GPU's TensorFloat-32, rounding would make eigenvalues negative, and those grow without limit.
     grams, identity = tf.cast(grams, tf.float64), tf.eye(grams.shape[1], dtype=tf.float64)
     squared_norms = tf.reduce_sum(grams * identity, [1, 2], keepdims=True) + 1e-24
@@ -65,12 +65,8 @@ def _inverse_roots(grams: tf.Tensor) -> tf.Tensor:
     return tf.cast(factors * tf.math.rsqrt(squared_norms), tf.float32)
 
 
-# From the number of steps that an optimizer has taken to its rate, as Keras's LearningRateSchedule is.
-Schedule = Callable[[tf.Tensor], tf.Tensor]
-
-
 def schedule_factor(config: Config, step: tf.Tensor, first_step: int, end_step: int) -> tf.Tensor:
-    """What warm-up and LR_SCHEDULE multiply the learning rate by at `step`, counted from 0 at the start of the run.
+    """Return the factor of warm-up and LR_SCHEDULE on the learning rate at `step`, which is 0 when the run starts.
 
     A cosine falls from 1 at `first_step`, or when the warm-up is over, to 0 at `end_step`.
     """
@@ -88,7 +84,7 @@ def schedule_factor(config: Config, step: tf.Tensor, first_step: int, end_step: 
 
 @dataclass(frozen=True)
 class OptimizerOptions:
-    """What stays the same at every step. Names that Keras's optimizers have too mean what they mean there."""
+    """The options that stay the same at every step. Those that Keras's optimizers also have mean the same as there."""
 
     rule: str = "sgd"  # as Config.OPTIMIZER
     nesterov: bool = False
@@ -106,7 +102,7 @@ class OptimizerOptions:
 
 
 def own_variable(value: np.ndarray | float, dtype: tf.DType = tf.float32) -> tf.Variable:
-    """A variable that each replica updates by itself. It has to be made in the replicas' scope."""
+    """Make a variable that each replica updates by itself. It has to be made in the replicas' scope."""
     return tf.Variable(value, dtype=dtype, trainable=False)
 
 
@@ -155,18 +151,18 @@ class Optimizer:
         return self.variables[-1]
 
     def _column(self, value_of: Callable[[str], float]) -> tf.Variable:
-        """A number for each row, or one for all where they are equal."""
+        """Make a variable with a number for each row, or with a single number if all rows have the same."""
         column = self.layout.column(value_of)
         return self._variable(column[0, 0] if (column == column[0]).all() else column)
 
     def penalty(self, weights: tf.Tensor) -> tf.Tensor:
-        """The loss term of weight decay."""
+        """Return the loss term of weight decay."""
         return tf.reduce_sum(_row_squares(weights) * self._penalties) / 2 if self.options.penalty else tf.zeros([])
 
     def apply(
-        self, weights: tf.Tensor, gradient: tf.Tensor, rate: tf.Tensor, momentum: tf.Tensor, sound: tf.Tensor
+        self, weights: tf.Tensor, gradient: tf.Tensor, rate: tf.Tensor, momentum: tf.Tensor, losses_finite: tf.Tensor
     ) -> tf.Tensor:
-        """Take a step from `weights` along the other losses' `gradient`, if `sound` and the gradient is finite.
+        """Take a step from `weights` if the losses and `gradient` are finite. Weight decay is added here.
 
         Returns whether it did. A skipped step runs the same ops with factors of 0, since a branch waits for the host.
         """
@@ -174,7 +170,7 @@ class Optimizer:
         if options.penalty:
             gradient += weights * self._penalties
         squares = _row_squares(gradient)
-        applied = sound & tf.math.is_finite(tf.reduce_sum(squares))
+        applied = losses_finite & tf.math.is_finite(tf.reduce_sum(squares))
         gate = tf.cast(applied, tf.float32)
         gradient = tf.math.multiply_no_nan(gradient, tf.where(applied, self._clipping(squares), 0.0))
         if options.clipvalue:
@@ -200,7 +196,7 @@ class Optimizer:
         return applied
 
     def _clipping(self, squares: tf.Tensor) -> tf.Tensor:
-        """What to multiply the gradient by, from the sum of squares of each of its rows."""
+        """Return the factor that clips the gradient, from the sum of squares of each of its rows."""
         factor = tf.ones([])
         if limit := self.options.global_clipnorm:
             factor = limit / tf.maximum(tf.sqrt(tf.reduce_sum(squares)), limit)
@@ -220,23 +216,23 @@ class Optimizer:
     def _adam(
         self, gradient: tf.Tensor, rates: tf.Tensor, momentum: tf.Tensor, gate: tf.Tensor, count: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The steps, and the gradient's moving mean."""
+        """Return Adam's steps, and the gradient's moving mean."""
         beta_2, (means, squares) = self.options.beta_2, map(tf.convert_to_tensor, self._moments)
         means += gate * (1 - momentum) * (gradient - means)
         squares += gate * (1 - beta_2) * (tf.square(gradient) - squares)
         for variable, value in zip(self._moments, (means, squares), strict=True):
             variable.assign(value, read_value=False)
         unbiased = rates * (tf.sqrt(1 - beta_2**count) / (1 - momentum**count))
-        # Padding is 0 over 0 where epsilon is 0.
+        # With an epsilon of 0, the padding would give 0 / 0.
         return tf.math.divide_no_nan(unbiased * means, tf.sqrt(squares) + self.options.epsilon), means
 
     def _muon(self, steps: tf.Tensor, means: tf.Tensor, gradient: tf.Tensor, momentum: tf.Tensor) -> tf.Tensor:
-        """Adam's `steps`, with those of the heads' hidden kernels turned into Muon's direction.
+        """Return Adam's `steps`, with those of the heads' hidden kernels turned into Muon's direction.
 
-        Each keeps its length, so that a head which has had no gradient for a while comes to rest.
+        Each step keeps its length, so that a head which has had no gradient for a while comes to rest.
         """
         steps, nesterov = self.layout.split(steps), self.layout.split(momentum * means + (1 - momentum) * gradient)
-        kernels = {key: x for key, x in nesterov.items() if _is_of_the_heads(key) and suits(x.shape)}
+        kernels = {key: x for key, x in nesterov.items() if _is_of_the_heads(key) and _suits_muon(x.shape)}
         for key, direction in orthogonalised(kernels).items():
             matrix = math.prod(direction.shape[:-1]), direction.shape[-1]
             steps[key] = direction * tf.sqrt(tf.nn.l2_loss(steps[key]) * (2 / min(matrix)))
@@ -261,14 +257,14 @@ class Optimizer:
         state.moments = [self.layout.to_arrays(read_variable(variable)) for variable in self._moments]
 
     def show_average(self, state: OptimizerState) -> None:
-        """With an average, put it into the model, and the weights that training moves into `state`."""
+        """With EMA_DECAY, put the averaged weights into the model, and keep the raw weights in `state`."""
         if self._average is not None:
             average = self.layout.to_arrays(read_variable(self._average))
             state.raw_weights, state.average_checksum = self._read_weights(), _checksum(average)
             self._assign_weights(average)
 
     def hide_average(self, state: OptimizerState) -> None:
-        """Undo `show_average`. If the model's weights have been changed since, training goes on from those."""
+        """Undo `show_average`. If the model's weights have been changed since, training goes on from them."""
         if self._average is None and state.raw_weights is None:
             return
         shown = self._read_weights()

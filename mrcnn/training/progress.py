@@ -10,7 +10,7 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def format_losses(logs: Mapping[str, float]) -> str:
-    """Short enough for one line: "loss 1.234 rpn_class 0.012 ..."."""
+    """Format the losses to fit on one line: "loss 1.234 rpn_class 0.012 ..."."""
     names = {name: name.replace("mrcnn_", "").replace("val_", "").replace("_loss", "") for name in logs}
     return " ".join(f"{names[name]} {value:.3f}" for name, value in logs.items())
 

@@ -11,7 +11,7 @@ from mrcnn.datasets.splits.stored import KeypointSubset, Subset
 
 
 class _Renumbered(Subset):
-    """All the images of a user's Dataset. `new_ids` has a class id for each of its own."""
+    """All the images of a user's Dataset. `new_ids` has the new id for each of that Dataset's class ids."""
 
     def __init__(self, whole: Dataset, new_ids: np.ndarray) -> None:
         super().__init__(whole, range(whole.num_images))
@@ -27,7 +27,7 @@ class _RenumberedWithKeypoints(_Renumbered, KeypointSubset):
 
 
 def _translated(class_ids: np.ndarray, new_ids: np.ndarray) -> np.ndarray:
-    """Crowds stay negative. What is no class's id stays as it is, for the pipeline to refuse."""
+    """Map class ids to `new_ids`. Crowds stay negative, and an invalid id is left for the loader to refuse."""
     valid = np.isin(class_ids, np.arange(1 - len(new_ids), len(new_ids)))
     ids, result = class_ids[valid].astype(int), class_ids.astype(np.result_type(class_ids, np.int32))
     result[valid] = np.sign(ids) * new_ids[np.abs(ids)]
@@ -35,7 +35,7 @@ def _translated(class_ids: np.ndarray, new_ids: np.ndarray) -> np.ndarray:
 
 
 def with_class_order(dataset: Dataset, class_names: Sequence[str]) -> Dataset:
-    """A prepared dataset whose classes are `class_names`, and then any others of `dataset`, which is left as it is."""
+    """Return a prepared view of `dataset` whose classes are `class_names`, followed by any others that it has."""
     if list(dataset.class_names) == list(class_names):
         return dataset
     matches, names = match_classes(dataset.class_names, class_names), list(class_names)

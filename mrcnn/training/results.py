@@ -1,35 +1,27 @@
-"""A finished run, and the files that hold its scores. Importing this loads no TensorFlow."""
+"""Run: a finished run's checkpoints and scores, and the form in which they are stored."""
 
 import json
-import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from mrcnn.evaluation.analysis import Mistake
 from mrcnn.evaluation.report import Evaluation
+from mrcnn.evaluation.scoring import METRICS_FILE, PICTURE_FILES, REPORT_FILE
 from mrcnn.evaluation.threshold import OperatingPoint
 from mrcnn.io import markup
-from mrcnn.io.outputs.folder import OutputFolder, copy_latest
-from mrcnn.training.runs import BEST_FILE
+from mrcnn.training.recipe import Recipe
+from mrcnn.training.run_record import read_record
 
-CURVES_FILE = "curves.png"
-METRICS_FILE = "metrics.json"
-PICTURE_FILES = ("detections.png", "precision_recall.png", "confusion.png")
-REPORT_FILE, ERRORS_FILE = REPORT_FILES = ("report.html", "errors.csv")
-SCORE_FILES = (METRICS_FILE, *PICTURE_FILES, *REPORT_FILES)
-# All of a Run, with the curves that metrics.json leaves out.
+BEST_FILE, CURVES_FILE = "best.h5", "curves.png"
+# A finished run is read back from this file alone. metrics.json is a summary of it for the user.
 RESULT_FILE = "evaluations.json"
-# Stored apart, since earlier versions refuse an Evaluation with fields that they do not know.
-_LATER_FIELDS = ("notes", "errors", "error_costs", "best_f1", "uncapped", "unscored", "left_out")
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. In a cluster only the first machine scores, and on the others the last three are None.
+    """A finished run. In a cluster only the first machine scores, so on the others the scores are None.
 
     Attributes:
         folder: holds the checkpoints, config.yaml, the scores, their pictures, report.html and TensorBoard's files.
@@ -48,6 +40,12 @@ class Run:
     def best(self) -> Path:
         """The weights of the epoch with the highest validation AP."""
         return self.folder / BEST_FILE
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """What the run trained by, from its run.json. `print` shows each setting that was chosen, with the reason."""
+        record = read_record(self.folder)
+        return record.recipe if record else None
 
     def _places(self) -> list[str]:
         lines = [f"{METRICS_FILE} and the pictures are in {self.folder}"]
@@ -69,41 +67,25 @@ class Run:
         return "".join([markup.lines(self._places()), self.metrics._repr_html_() if self.metrics else "", *pictures])
 
 
-def write_metrics(out: OutputFolder, scores: dict[str, object]) -> None:
-    with out.writing(METRICS_FILE) as path:
-        path.write_text(json.dumps(scores, indent=2) + "\n")
-
-
-def show_latest(out: OutputFolder, names: Sequence[str]) -> None:
-    """Copy results to the folder above, except where that would replace a file of somebody else's."""
-    if taken := copy_latest(out, names):
-        warnings.warn(
-            f"{out.path.parent} keeps its own {', '.join(taken)}, which mrcnn {out.command} did not write as they are. "
-            f"This run's are only in {out.path}.",
-            stacklevel=1,
-        )
-
-
-def write_run(out: OutputFolder, run: Run, epoch: int) -> None:
-    """Store the scores beside the pictures and the report in the run's folder, and copy all to the folder above."""
+def summary_of(run: Run, epoch: int) -> dict[str, object]:
+    """Return the content of metrics.json. `epoch` is the last one."""
     if run.metrics is None or run.best_metrics is None:
         raise ValueError(f"The run in {run.folder} has no scores to write. Only the first machine has them.")
     best = {"epoch": run.best_epoch, "checkpoint": BEST_FILE, **run.best_metrics.to_dict()}
-    last = {"epoch": epoch, "checkpoint": run.last.name, **run.metrics.to_dict()}
-    write_metrics(out, last | {"best": best})
-    whole: dict[str, Any] = {"last": run.last.name, "best_epoch": run.best_epoch}
-    for name, scores in {"metrics": run.metrics, "best_metrics": run.best_metrics}.items():
-        whole[name] = dict(vars(scores))
-        whole[f"{name}_analysis"] = {key: whole[name].pop(key) for key in _LATER_FIELDS}
-    with out.writing(RESULT_FILE) as path:
-        path.write_text(json.dumps(whole, default=lambda array: array.tolist()))
-    show_latest(out, SCORE_FILES)
+    return {"epoch": epoch, "checkpoint": run.last.name, **run.metrics.to_dict(), "best": best}
+
+
+def write_run(file: Path, run: Run) -> None:
+    scores = {name: vars(getattr(run, name)) for name in ("metrics", "best_metrics")}
+    whole = {"last": run.last.name, "best_epoch": run.best_epoch, **scores}
+    file.write_text(json.dumps(whole, default=lambda array: array.tolist()))
 
 
 def read_run(folder: Path) -> Run:
-    """What `write_run` stored."""
+    """Read what `write_run` stored in `folder`."""
 
     def evaluation(name: str) -> Evaluation:
+        # The last release stored the errors under a key of their own.
         fields = stored[name] | stored.get(f"{name}_analysis", {})
         best = fields.get("best_f1")
         fields.update(errors=[Mistake(*x) for x in fields.get("errors", ())], best_f1=best and OperatingPoint(*best))

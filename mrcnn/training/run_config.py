@@ -1,10 +1,10 @@
 """config.yaml: the arguments of `mrcnn.train`, from which a run can be repeated. Reading one runs no code."""
 
 import difflib
+import io
 import json
 import math
 import os
-import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +12,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import AliasEvent
+from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import SafeRepresenter
 
 from mrcnn.arguments import FilePath
 from mrcnn.config import SETTING_NAMES, SETTINGS, Config
@@ -41,9 +47,9 @@ _ARGUMENTS: dict[str, Any] = {
     "run_order": Literal["rows", "columns"],
     "stack": Literal["channels", "images"],
     "unlabelled": Literal["skip", "background"],
-    # Only the empty list, which turns the recipe's off.
+    # A file can hold only the empty list, which turns the recipe's augmentation off.
     "augmentation": Annotated[list, msgspec.Meta(max_length=0)],
-    # What the run was given that a file cannot hold.
+    # This lists the arguments of the run that a file cannot hold.
     "from_python": list[str],
 }
 # An argument overrides these entries of a file, which would otherwise win over it.
@@ -57,51 +63,53 @@ _SAME_AS = {
     "flips": ["augmentation"],
     "augmentation": ["flips"],
 }
-# YAML 1.2's. PyYAML follows 1.1, in which `no` is false, `010` is 8 and `1e-4` is text.
-_SCALARS = {
-    "null": r"~|null|Null|NULL|None|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9]*)",
-    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)",
-}
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
+class _Composer(Composer):
+    def compose_node(self, parent: object, index: object) -> Node:
         # A few aliases can stand for billions of values.
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.MarkedYAMLError(None, None, "aliases are not read", self.peek_event().start_mark)
+        if self.parser.check_event(AliasEvent):
+            raise MarkedYAMLError(None, None, "aliases are not read", self.parser.peek_event().start_mark)
         return super().compose_node(parent, index)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping, seen = super().construct_mapping(node, deep), set()
-        for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"the key {key.value} appears twice", key.start_mark)
-            seen.add(key.value)
-        return mapping
+
+class _Constructor(SafeConstructor):
+    """Reads a date as text, since YAML 1.2 has no dates and a folder may be named like one."""
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that either version of YAML would take for something else."""
+class _Representer(SafeRepresenter):
+    """Writes a list on one line, and quotes text that starts like a number."""
 
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_list(self, data: Any) -> yaml.SequenceNode:
+    def represent_list(self, data: object) -> SequenceNode:
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
 
+    def represent_str(self, data: str) -> ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="'" if data[:1].isdigit() else None)
 
-_Dumper.add_representer(list, _Dumper.represent_list)
-for _tag, _pattern in _SCALARS.items():
-    for _each in (_Loader, _Dumper):
-        _each.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_Representer.add_representer(list, _Representer.represent_list)
+_Representer.add_representer(str, _Representer.represent_str)
+
+
+def _yaml() -> YAML:
+    """Return a reader of YAML 1.2. In YAML 1.1, `no` is false, `010` is 8 and `1e-4` is text."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer, yaml.Constructor, yaml.Representer = _Composer, _Constructor, _Representer
+    return yaml
+
+
+def _as_yaml(values: Mapping[str, object]) -> str:
+    """Write by the stricter rules of YAML 1.1, so that PyYAML reads the same values as a reader of 1.2 does."""
+    yaml, text = _yaml(), io.StringIO()
+    yaml.version, yaml.width, yaml.default_flow_style = (1, 1), 120, False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(values, text)
+    return text.getvalue().removeprefix("%YAML 1.1\n---\n")
 
 
 def completed(given: Mapping[str, Any], file: FilePath) -> dict[str, Any]:
-    """The arguments and settings in `file`, overridden by those that were `given`."""
+    """Return the arguments and settings in `file`, overridden by those that were `given`."""
     if not isinstance(file, str | os.PathLike):
         raise TypeError(
             f"Expected the path of a YAML file for config, received {type(file).__name__}. "
@@ -121,17 +129,17 @@ def completed(given: Mapping[str, Any], file: FilePath) -> dict[str, Any]:
 
 
 def read_config(file: Path) -> dict[str, Any]:
-    """The arguments and settings in `file`. Its relative paths count from its own folder."""
+    """Read the arguments and settings in `file`. Its relative paths count from its own folder."""
     try:
         text = read_text(file)
     except OSError as error:
         raise type(error)(f"Cannot open the config {file}: {error.strerror}. Pass a run's {CONFIG_FILE}.") from None
     try:
-        document = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+        document = _yaml().load(text)
+    except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ValueError(f"{file}, line {line}: {error.problem}. Expected YAML lines such as `epochs: 8`.") from None
-    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
+    except (YAMLError, ValueError, KeyError, TypeError, AssertionError, RecursionError) as error:
         raise ValueError(f"{file} is not YAML that can be read: {error}. Pass a run's {CONFIG_FILE}.") from None
     if not isinstance(document, dict):
         raise ValueError(f"{file} holds no arguments. Expected YAML lines such as `epochs: 8`.")
@@ -141,7 +149,7 @@ def read_config(file: Path) -> dict[str, Any]:
             found[name] = [str(file.parent / os.path.expanduser(each)) for each in path]
         elif path is not None:
             beside = file.parent / os.path.expanduser(path)
-            # Weights may be a name.
+            # The weights may be a name such as "coco", which is no path.
             found[name] = str(beside) if name != "weights" or is_local(os.path.expanduser(path), file.parent) else path
     return {name: value for name, value in found.items() if name.isupper() or value is not None}
 
@@ -151,8 +159,10 @@ def _checked(file: Path, key: str, value: object) -> object:
         known = {name.lower(): name for name in (*SETTING_NAMES, *_ARGUMENTS)}
         nearest = known[difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]]
         raise ValueError(f"{file}: {key} is neither an argument nor a setting. Did you mean {nearest}?")
+    if value == "None" and key != "NAME":  # Users write this for null, as in Python and after --set.
+        value = None
     if setting := SETTINGS.get(key):
-        # As lenient as `validate`, so that every run's own file is read, but a flag is not a number.
+        # This is as lenient as `validate`, so that every run's own file is read. But true does not pass as a number.
         kinds = [setting.kind] if setting.also in (None, object) else [setting.kind, setting.also]
         if not any(is_of_type(value, kind, strict=isinstance(value, bool)) for kind in kinds):
             raise ValueError(f"{file}: {key} is {value!r}. Expected {describe_type(setting.kind)}.")
@@ -165,14 +175,14 @@ def _checked(file: Path, key: str, value: object) -> object:
 
 
 def write_config(file: Path, record: RunRecord, unrecorded: Mapping[str, Any]) -> None:
-    """`unrecorded` has the arguments of `train` that `record` does not hold."""
+    """Write the arguments in `record`, and the `unrecorded` arguments of `train`, to `file`."""
     data, replicas, augmentation = (unrecorded[name] for name in ("data", "replicas", "augmentation"))
     recorded = ("weights", "size", "epochs", "patience", "layers", "seed", "flips", *OPTION_NAMES)
     paths = list(map(str, as_paths(data))) if isinstance(data, PATHS) else []
     entries: dict[str, Any] = {"data": paths[0] if len(paths) == 1 else paths or None}
     entries |= {name: getattr(record, name) for name in recorded}
     if record.least_images_in_an_epoch and record.epochs == recipe.EPOCHS:
-        del entries["epochs"]  # given, they would be of one pass each
+        del entries["epochs"]  # A run that is given epochs makes only one pass in each.
     entries |= {"replicas": replicas, "device": unrecorded["device"]}
     if isinstance(augmentation, list | tuple) and not augmentation:
         entries["augmentation"] = []
@@ -182,7 +192,6 @@ def write_config(file: Path, record: RunRecord, unrecorded: Mapping[str, Any]) -
         entries["from_python"] = from_python
     if (each := math.ceil(record.batch_size / replicas)) != math.ceil(recipe.BATCH_SIZE / replicas):
         entries["IMAGES_PER_GPU"] = each
-    # By way of JSON, which turns NumPy's numbers into Python's.
+    # The detour through JSON turns NumPy's numbers into Python's.
     plain = json.loads(json.dumps(entries | record.settings, default=lambda number: number.item()))
-    text = yaml.dump(plain, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
-    file.write_text(_HEADING + text, encoding="utf-8")
+    file.write_text(_HEADING + _as_yaml(plain), encoding="utf-8")

@@ -37,7 +37,7 @@ class _FirstReplica(SummingContext):
     def all_reduce(
         self, reduce_op: tf.distribute.ReduceOp | str, value: tf.Tensor, options: object = None
     ) -> tf.Tensor:
-        """For Keras's own synchronised layers."""
+        """Keras's own synchronised layers call this."""
         mean = str(getattr(reduce_op, "name", reduce_op)).upper() == "MEAN"
 
         def reduced(part: tf.Tensor) -> tf.Tensor:
@@ -64,11 +64,11 @@ def compile_for_replicas(
     variables: Iterable[tf.Variable],
     label: Hashable,
 ) -> tf.types.experimental.ConcreteFunction:
-    """One compiled call, which takes a list with each local replica's inputs and returns each one's result.
+    """Return one compiled call, which takes a list with each local replica's inputs and returns each one's result.
 
     Args:
         spec: the signature of one replica's inputs.
-        variables: those that `function` uses. If it uses others, it is traced for each replica.
+        variables: the variables that `function` uses. If it uses others, it is traced for each replica.
         label: names the function's sums. Functions with one label, on any machine, must make the same sums.
     """
     specs = [spec] * len(replicas.devices)

@@ -14,19 +14,19 @@ _ARRAYS = ("moments", "raw_weights")
 
 @dataclass
 class OptimizerState:
-    """It continues only for the same `requested_rate`, `weights`, `rule` and `schedule`."""
+    """An optimizer continues from this only if its `requested_rate`, `weights`, `rule` and `schedule` are the same."""
 
     requested_rate: float
     weights: dict[str, int]  # each trained weight's size
-    rate: float  # as callbacks have left it, before warm-up and decay
-    rule: str  # as Config.OPTIMIZER
+    rate: float  # the rate as callbacks have left it, before warm-up and decay
+    rule: str  # a value of Config.OPTIMIZER
     schedule: str | None = None  # describes a Keras schedule
     first_step: int = 0  # the step of the run at which this optimizer started
-    updates: int = 0  # its steps that were not skipped
+    updates: int = 0  # this optimizer's steps, without the skipped ones
     loss_scale: float = FIRST_LOSS_SCALE  # used with mixed_float16 only
     steps_since_overflow: int = 0
     moments: list[dict[str, np.ndarray]] = field(default_factory=list)  # SGD's velocity, or Adam's means and squares
-    # With EMA_DECAY the model holds the average, which has this checksum, and these are the weights that steps move.
+    # With EMA_DECAY the model holds the averaged weights, which have this checksum. The steps move the raw weights.
     average_checksum: int | None = None
     raw_weights: dict[str, np.ndarray] | None = None
 
@@ -34,7 +34,7 @@ class OptimizerState:
         return all(getattr(self, x) == getattr(other, x) for x in ("requested_rate", "weights", "rule", "schedule"))
 
     def to_stored(self) -> tuple[dict[str, Any], np.ndarray]:
-        """A JSON object, and one vector: the moments and any raw weights, each in the order of `weights`."""
+        """Return a JSON object and one vector: the moments and any raw weights, in the order of `weights`."""
         values = {name: value for name, value in vars(self).items() if name not in _ARRAYS}
         sets = self.moments if self.raw_weights is None else [*self.moments, self.raw_weights]
         parts = [arrays[key].ravel() for arrays in sets for key in self.weights]
@@ -61,16 +61,18 @@ class TrainingState:
     step: int  # steps since the start of the run
     cursor: Cursor  # the loader's place
     epoch_step: int = 0  # steps into an unfinished epoch
-    epoch_losses: list[float] = field(default_factory=list)  # their sums, then the number of steps summed
+    epoch_losses: list[float] = field(default_factory=list)  # each loss's sum in this epoch, then the count
     last_logs: dict[str, float] = field(default_factory=dict)  # the mean losses of the last completed epoch
-    optimiser: OptimizerState | None = None
+    optimizer: OptimizerState | None = None
 
     def to_stored(self) -> tuple[dict[str, Any], np.ndarray]:
-        """A JSON object, and the optimizer's vector."""
-        optimizer, vector = self.optimiser.to_stored() if self.optimiser else (None, np.zeros(0, np.float32))
-        return {**vars(self), "optimiser": optimizer}, vector
+        """Return a JSON object and the optimizer's vector. The stored key is spelt "optimiser"."""
+        optimizer, vector = self.optimizer.to_stored() if self.optimizer else (None, np.zeros(0, np.float32))
+        values = {name: value for name, value in vars(self).items() if name != "optimizer"}
+        return values | {"optimiser": optimizer}, vector
 
     @classmethod
     def from_stored(cls, values: dict[str, Any], vector: np.ndarray) -> "TrainingState":
-        stored = values["optimiser"]
-        return cls(**{**values, "optimiser": OptimizerState.from_stored(stored, vector) if stored else None})
+        values = dict(values)
+        stored = values.pop("optimiser")
+        return cls(**values, optimizer=OptimizerState.from_stored(stored, vector) if stored else None)

@@ -24,7 +24,7 @@ from mrcnn.training.shared_trace import Inputs, ReplicaFunction, compile_for_rep
 from mrcnn.training.state import FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_LOSS_SCALE, OptimizerState
 
 Signature = Mapping[str, tf.TensorSpec]
-# Takes batches, each as the inputs of every local replica, and returns the vector that `read_report` takes.
+# A compiled step takes inputs by batch and by local replica, and returns the vector that `read_report` takes.
 CompiledStep = Callable[[Sequence[Sequence[Inputs]]], tf.Tensor]
 _numbers = itertools.count()
 
@@ -60,7 +60,7 @@ class TrainingStep:
         self.network, self.replicas, self.config, self.steps = network, replicas, config, steps
         self.log_names = ("loss", *network.loss_names)
         self.trained = flat_variables(model, trainable=True)
-        # What a forward pass may change: batch norm's moving averages.
+        # A forward pass changes the moving averages of these batch norm layers.
         live = {x.name for x in leaf_layers(model) if x.trainable and getattr(x, "forced_training", None) is not False}
         self._statistics = [v for key, v in flat_variables(model, False).items() if key.rpartition("/")[0] in live]
         self._scales_loss = network.config.PRECISION == "mixed_float16"
@@ -69,10 +69,10 @@ class TrainingStep:
             self.optimizer = Optimizer(self.trained, options)
             self._step, self._clean_steps = own_variable(0, tf.int64), own_variable(0, tf.int64)
             self._loss_scale = own_variable(FIRST_LOSS_SCALE if self._scales_loss else 1.0)
-            # The rate, the momentum and the message. Only a machine's first replica has any but zeros.
+            # This holds the rate, the momentum and the message on a machine's first replica, and zeros on the others.
             self._control = own_variable(np.zeros(2 + message_size, np.float32))
             shapes = [list(self.optimizer.layout.shape), [len(self.log_names)], []] if self._batches > 1 else []
-            # The gradient, the losses and the number of batches so far, and the statistics before the first of them.
+            # Accumulation sums the gradient, the losses and the batches, and keeps the statistics from before the step.
             self._sums = [own_variable(np.zeros(shape, np.float32)) for shape in shapes]
             self._kept = [own_variable(read_variable(v), v.dtype) for v in self._statistics] if self._sums else []
         own = [self._step, self._clean_steps, self._loss_scale, self._control, *self._sums, *self._kept]
@@ -107,7 +107,7 @@ class TrainingStep:
         return Report(losses, bool(applied), float(loss_scale), float(rate), message)
 
     def training(self, signature: Signature) -> CompiledStep:
-        """A step on the mean gradient of GRADIENT_ACCUMULATION_STEPS batches. It is traced once for a signature."""
+        """Return the step on the mean gradient of GRADIENT_ACCUMULATION_STEPS batches, traced once a signature."""
         if self._batches == 1:
             train = self._compiled(self._train, signature)
             return lambda batches: train(list(batches[0]))[0]
@@ -121,7 +121,7 @@ class TrainingStep:
         return step
 
     def validation(self, signature: Signature) -> CompiledStep:
-        """The losses of one batch."""
+        """Return the function that computes the losses of one batch."""
         validate = self._compiled(self._validate, signature)
         return lambda batches: validate(list(batches[0]))[0]
 
@@ -135,20 +135,20 @@ class TrainingStep:
     # The rest runs on each replica, inside the graph.
 
     def _loss_shares(self, batch: Inputs, training: bool) -> tf.Tensor:
-        """This replica's share of the whole batch's losses, in the order of `log_names`, without weight decay."""
+        """Return this replica's share of the batch's losses, in the order of `log_names`, without weight decay."""
         sums, counts = map(tf.stack, zip(*self.network.losses(batch, training).values(), strict=True))
         if batch["images"].dtype.is_floating:
             # The network may hide a bad pixel: oneDNN's fused convolution and ReLU makes 0 of NaN.
             sums += tf.where(tf.reduce_all(tf.math.is_finite(batch["images"])), 0.0, np.nan)
         weights = tf.constant([self.config.LOSS_WEIGHTS.get(name, 1.0) for name in self.log_names[1:]], tf.float32)
-        # The counts are known once the ROIs are sampled, so they travel while the heads run.
+        # The counts are known once the ROIs are sampled, so they are summed while the heads run.
         parts = sums * (weights / tf.maximum(sum_over_replicas(counts), 1))
         layers = [self.network.pyramid.model, *(x for part in self.network.all_parts[1:] for x in part.held_layers())]
         regularisers = [tf.cast(x, tf.float32) / self.replicas.count for layer in layers for x in layer.losses]
         return tf.concat([[tf.add_n([tf.reduce_sum(parts), *regularisers])], parts], 0)
 
     def _gradients(self, batch: Inputs) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        """This replica's gradients, times the loss scale, and its shares of the losses."""
+        """Return this replica's gradients, times the loss scale, and its shares of the losses."""
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(self.trained.values()))
             shares = self._loss_shares(batch, training=True)
@@ -183,19 +183,20 @@ class TrainingStep:
         return report
 
     def _update(self, buckets: list[list[tf.Tensor]], shares: tf.Tensor, statistics: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Sum the gradient, which is the vectors of `buckets` joined, and take the step or else undo the statistics."""
+        """Sum the gradient's `buckets` over the replicas, and take the step. A skipped step restores `statistics`."""
         layout, step = self.optimizer.layout, tf.convert_to_tensor(self._step)
         scale, control = tf.convert_to_tensor(self._loss_scale), tf.convert_to_tensor(self._control)
-        riders = [shares, control[:1] * self._rate_factor(step), control[1:]]
+        # The losses and the control values travel in the last bucket, which saves them an all-reduce of their own.
+        extras = [shares, control[:1] * self._rate_factor(step), control[1:]]
         if self.replicas.count > 1:
-            *sums, last = (sum_over_replicas(tf.concat(x, 0)) for x in (*buckets[:-1], [*buckets[-1], *riders]))
-            sizes = [rider.shape[0] for rider in riders]
-            last, *riders = tf.split(last, [last.shape[0] - sum(sizes), *sizes])
+            *sums, last = (sum_over_replicas(tf.concat(x, 0)) for x in (*buckets[:-1], [*buckets[-1], *extras]))
+            sizes = [extra.shape[0] for extra in extras]
+            last, *extras = tf.split(last, [last.shape[0] - sum(sizes), *sizes])
             buckets = [[*sums, last]]
-        gradient, (losses, rate, control) = tf.reshape(tf.concat(buckets[0], 0), layout.shape), riders
+        gradient, (losses, rate, control) = tf.reshape(tf.concat(buckets[0], 0), layout.shape), extras
         if self._scales_loss:
             gradient *= 1 / scale
-        # Not earlier, or this copy of the weights would add to the memory's peak.
+        # The weights are copied only after the backward pass, so that the copy does not add to the memory's peak.
         with tf.control_dependencies([gradient]):
             weights = layout.join(self.trained)
         losses = self._with_penalty(losses, weights)
@@ -214,7 +215,7 @@ class TrainingStep:
     def _rate_factor(self, step: tf.Tensor) -> tf.Tensor:
         factor = schedule_factor(self.config, step, self.steps.start, self.steps.stop)
         if schedule := self.optimizer.options.schedule:
-            # As a function of its own, so that AutoGraph converts any `if` in it, as it does under Keras's `fit`.
+            # It is a tf.function of its own, so that AutoGraph converts any `if` in it, as it does under Keras's `fit`.
             factor *= tf.cast(tf.function(lambda steps: schedule(steps))(step - self.steps.start), tf.float32)
         return factor
 

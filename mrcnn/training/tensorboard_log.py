@@ -1,69 +1,55 @@
-"""Numbers and pictures for TensorBoard, written without running a TensorFlow op."""
+"""Numbers and pictures for TensorBoard, written by its own event writer without running a TensorFlow op."""
 
+import contextlib
 import io
 import logging
 import os
 import time
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 
-import tensorflow as tf
 from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 _logger = logging.getLogger("mrcnn")
-_Event, _Summary = tf.compat.v1.Event, tf.compat.v1.Summary
-_FLUSH_SECONDS = 10
 
 
 class TensorBoardLog:
-    """A new event file in `folder`. A thread of its own writes it, so that training never waits for the disk."""
+    """A new event file in `folder`. The writer has a thread and an unbounded queue, so training never waits for it."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._path = os.path.join(folder, f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}")
-        self._thread = ThreadPoolExecutor(1, "mrcnn-tensorboard")
-        self._file: tf.io.TFRecordWriter | None = None
-        self._flushed_at, self._failed = -float("inf"), False
+        self._folder, self._failed = os.fspath(folder), False
+        with self._ending_on_error():
+            self._writer = EventFileWriter(self._folder, max_queue_size=0, flush_secs=10)
 
     def add_numbers(self, step: int, numbers: Mapping[str, float]) -> None:
-        self._add(step, lambda: [_Summary.Value(tag=tag, simple_value=value) for tag, value in numbers.items()])
+        self._add(step, [Summary.Value(tag=tag, simple_value=value) for tag, value in numbers.items()])
 
     def add_pictures(self, step: int, pictures: Mapping[str, Image.Image]) -> None:
-        self._add(step, lambda: [_Summary.Value(tag=tag, image=_encoded(each)) for tag, each in pictures.items()])
+        self._add(step, [Summary.Value(tag=tag, image=_encoded(each)) for tag, each in pictures.items()])
 
     def close(self) -> None:
-        """Wait until all is written."""
-        self._thread.submit(self._attempt, lambda: self._file and self._file.close())
-        self._thread.shutdown()
+        """Wait until all events are written."""
+        if not self._failed:
+            with self._ending_on_error():
+                self._writer.close()
 
-    def _add(self, step: int, values: Callable[[], Sequence["tf.compat.v1.Summary.Value"]]) -> None:
-        now = time.time()
-        self._thread.submit(
-            self._attempt, lambda: self._write(_Event(wall_time=now, step=step, summary=_Summary(value=values())))
-        )
+    def _add(self, step: int, values: Sequence[Summary.Value]) -> None:
+        if not self._failed:
+            with self._ending_on_error():
+                self._writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
 
-    def _attempt(self, job: Callable[[], object]) -> None:
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
         try:
-            if not self._failed:
-                job()
-        except Exception as error:  # nobody reads this thread's results, and a plot is not worth a run
+            yield
+        except Exception as error:  # A plot is not worth losing a run for.
             self._failed = True
-            _logger.warning("TensorBoard's file %s cannot be written, so it ends here: %s", self._path, error)
-
-    def _write(self, event: "tf.compat.v1.Event") -> None:
-        if self._file is None:
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            self._file = tf.io.TFRecordWriter(self._path)
-            self._file.write(_Event(wall_time=event.wall_time, file_version="brain.Event:2").SerializeToString())
-        self._file.write(event.SerializeToString())
-        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
-            self._file.flush()
-            self._flushed_at = time.monotonic()
+            _logger.warning("TensorBoard's file in %s cannot be written, so it ends here: %s", self._folder, error)
 
 
-def _encoded(picture: Image.Image) -> "tf.compat.v1.Summary.Image":
+def _encoded(picture: Image.Image) -> Summary.Image:
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=90)
-    return _Summary.Image(
-        height=picture.height, width=picture.width, colorspace=3, encoded_image_string=file.getvalue()
-    )
+    return Summary.Image(height=picture.height, width=picture.width, colorspace=3, encoded_image_string=file.getvalue())

@@ -1,384 +1,188 @@
-"""The training loop: epochs, validation, callbacks, checkpoints, and what happens on a fault."""
+"""Trainer: from a network, datasets and a learning rate to checkpoints in a run folder.
 
-import contextlib
-import logging
-import math
-import os
-from collections.abc import Callable, Iterator, Sequence
+`mrcnn.train` and `MaskRCNN.train` both come here. The epochs run in loop.py, and each step in step.py calls the
+network's `losses`, in network/rcnn.py.
+"""
+
+import re
+import warnings
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 
-from mrcnn.config import Config
-from mrcnn.datasets.dataset import DatasetError, describe_image
-from mrcnn.io.signals import deferred_stop, stop_for
-from mrcnn.loader.contract import UnreadableImageError
-from mrcnn.loader.example import ExampleSource
-from mrcnn.loader.loader import Loader, Share
-from mrcnn.loader.workers import LoaderError, WorkerPool, worker_count
-from mrcnn.network.compat import tell_direction
-from mrcnn.network.distribute.cluster import reporting_lost_machines
-from mrcnn.network.distribute.replicas import Replicas
-from mrcnn.network.distribute.watchdog import ClusterError
-from mrcnn.network.rcnn import RCNN
-from mrcnn.network.variables import flat_variables
-from mrcnn.training import runs
-from mrcnn.training.agreement import check_machines_agree, training_facts
-from mrcnn.training.feed import Control, Feed, Taken
-from mrcnn.training.folder import Saving
-from mrcnn.training.keras_optimizers import (
-    acts_between_steps,
-    describe_schedule,
-    follows_batches,
-    momentum_of,
-    options_of,
-    rate_of,
-    schedule_of,
-)
-from mrcnn.training.progress import Progress, format_losses
-from mrcnn.training.state import OptimizerState, TrainingState
-from mrcnn.training.step import TrainingStep
-from mrcnn.training.tensorboard_log import TensorBoardLog
+from mrcnn.config import Config, validate
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.inference.tensorflow_engine import check_buildable
+from mrcnn.keypoint_layout import layout_of
+from mrcnn.loader.augmentation import Flip, plain_steps
+from mrcnn.loader.contract import check_dataset
+from mrcnn.loader.example import ExampleSource, seed_for
+from mrcnn.network.assembly import follow
+from mrcnn.network.backbones.declaration import layers_from_stage
+from mrcnn.network.distribute.cluster import training_replicas
+from mrcnn.network.model import NetworkModel, build_network
+from mrcnn.network.variables import leaf_layers
+from mrcnn.training.folder import RunFolder
+from mrcnn.training.keras_optimizers import keras_optimizer
+from mrcnn.training.loop import DivergenceError as DivergenceError
+from mrcnn.training.loop import TrainingLoop
+from mrcnn.training.optimizers import Schedule
+from mrcnn.training.state import TrainingState
+from mrcnn.weights.matching import abbreviate
+from mrcnn.weights.stored import HEAD_LAYERS
 
-_logger = logging.getLogger("mrcnn")
-_STOPPING = "Saving a checkpoint after the steps under way. Ctrl-C again stops without one."
-# Whether a callback has asked to stop, whether a signal has come, and its number.
-_STOP_FLAGS = 3
+LAYER_GROUPS = {"heads": HEAD_LAYERS, **{f"{n}+": f"(res|bn)[{n}-5].*|{HEAD_LAYERS}" for n in (3, 4, 5)}, "all": ".*"}
+Callbacks = Sequence[keras.callbacks.Callback]
 
 
-class DivergenceError(FloatingPointError):
-    """Too many steps in a row had a loss or a gradient that was not finite."""
+def network_for_training(config: Config) -> NetworkModel:
+    """Build the network of `config` with its initial weights, on this machine's replicas and any cluster's."""
+    check_buildable(config)
+    return build_network(config, training_replicas(config))
+
+
+def set_trainable(model: keras.Model, layer_regex: str) -> str:
+    """Train the layers whose whole name matches `layer_regex`, freeze the others, and return a line that says so."""
+    # A frozen model hides its layers' weights, even if the layers are trainable.
+    model.trainable = True
+    layers = [layer for layer in leaf_layers(model) if layer.weights]
+    for layer in layers:
+        layer.trainable = bool(re.fullmatch(layer_regex, layer.name))
+    names = [layer.name for layer in layers if layer.trainable]
+    return f"Training {len(names)} of {len(layers)} layers: {abbreviate(names)}"
 
 
 class Trainer:
-    """Trains the trainable layers of `network`. It advances `state` in place, which is whole whenever `fit` ends.
+    """Trains the network in `model` by `config`. The run's `folder` knows how far training has come.
 
     Args:
-        model: the compiled Keras model that holds the network's layers, or a ParallelModel around it. Callbacks get it.
-
-    Attributes:
-        observers: functions that get each finished step. Unlike a Keras callback, they do not hold up the next.
+        keras_model: the model that callbacks get as `self.model`, if that is a ParallelModel around `model`.
     """
 
+    def __new__(cls, *arguments):
+        """Serve matterport/mask_rcnn.py's call for a loop, until its training methods call a Trainer."""
+        if len(arguments) != 6:
+            return super().__new__(cls)
+        keras_model, _, _, config, state, saving = arguments
+        return TrainingLoop(getattr(keras_model, "inner_model", keras_model), keras_model, config, state, saving.folder)
+
     def __init__(
-        self,
-        model: keras.Model,
-        network: RCNN,
-        replicas: Replicas,
-        config: Config,
-        state: TrainingState,
-        saving: Saving,
+        self, model: NetworkModel, config: Config, folder: RunFolder, keras_model: keras.Model | None = None
     ) -> None:
-        self.model, self.network, self.replicas, self.config = model, network, replicas, config
-        self.state, self.folder, self._saving = state, saving.folder, saving
-        self.observers: list[Callable[[Taken], None]] = []
-        self._layers = getattr(model, "inner_model", model)
-        self._options = options_of(model.optimizer, config)
-        self._steps_per_epoch = math.ceil(config.STEPS_PER_EPOCH)
-        self._skipped_in_a_row = 0
-        self._stop_flags = np.zeros(_STOP_FLAGS)  # summed over the machines
+        self.model, self.config, self.folder = model, config, folder
+        self.keras_model = model if keras_model is None else keras_model
+
+    def train(
+        self,
+        training: Dataset,
+        validation: Dataset | None,
+        epochs: int,
+        layers: str,
+        augmentation: object = None,
+        callbacks: Callbacks = (),
+    ) -> None:
+        """Train `layers` at the config's LEARNING_RATE, until `epochs` are complete since the start of the run."""
+        print(set_trainable(self.model, self.layer_regex(layers)), flush=True)
+        self.check_trainable(layers)
+        self.compile(self.config.LEARNING_RATE, self.config.LEARNING_MOMENTUM)
+        self.fit(training, validation, epochs, callbacks, augmentation=augmentation)
+
+    def layer_regex(self, layers: str) -> str:
+        """Turn the name of a group, such as "3+", into a regular expression. Other text is one already."""
+        if layers not in ("3+", "4+", "5+"):
+            return LAYER_GROUPS.get(layers, layers)
+        # The backbone's graph tells which layers belong to a stage, whatever they are called.
+        pyramid = self.model.network.pyramid
+        names = layers_from_stage(pyramid.image, pyramid.stages, int(layers[0]))
+        return "|".join([LAYER_GROUPS[layers], *map(re.escape, sorted(names))])
+
+    def check_trainable(self, layers: str) -> None:
+        if not self.model.trainable_weights:
+            raise ValueError(
+                f"layers={layers!r} matches no layer. Use {', '.join(LAYER_GROUPS)} or a regular expression."
+            )
+
+    def compile(self, learning_rate: float | Schedule, momentum: float) -> None:
+        """Give the model a Keras optimizer, whose learning rate and momentum each step reads."""
+        optimizer = keras_optimizer(self.config.OPTIMIZER, learning_rate, momentum)
+        self.keras_model.optimizer = self.model.optimizer = optimizer
 
     def fit(
         self,
-        training: ExampleSource,
-        validation: ExampleSource | None,
+        training: Dataset,
+        validation: Dataset | None,
         epochs: int,
-        callbacks: Sequence[keras.callbacks.Callback] = (),
-    ) -> keras.callbacks.History:
-        """Train until `epochs` are complete, those in `state` included."""
-        config, replicas = self.config, self.replicas
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(reporting_lost_machines(replicas, config))
-            with replicas.watching(config.CLUSTER_TIMEOUT):
-                self._prepare(stack, training, validation, epochs, callbacks)
-                self._signal = stack.enter_context(deferred_stop(_STOPPING))
-                self.model.stop_training = False
-                self._callbacks.on_train_begin()
-                logs: dict[str, float] = {}
-                while not self._should_stop() and self.state.epoch < epochs:
-                    with self._saving_on_bad_data():
-                        logs = self._epoch(epochs)
-            self._callbacks.on_train_end(logs)
-        return self.model.history
-
-    def _prepare(
-        self,
-        stack: contextlib.ExitStack,
-        training: ExampleSource,
-        validation: ExampleSource | None,
-        epochs: int,
-        callbacks: Sequence[keras.callbacks.Callback],
+        callbacks: Callbacks = (),
+        **options: object,
     ) -> None:
-        config, replicas, state = self.config, self.replicas, self.state
-        if replicas.machines > 1:
-            facts = training_facts(self._layers, training, state, self._options, epochs)
-            check_machines_agree(replicas, facts | {"whether there is a validation set": validation is not None})
-        pool = WorkerPool([training, *filter(None, [validation])], worker_count(config, config.BATCH_SIZE), config)
-        stack.callback(pool.close)
-        share = Share(replicas.machine, replicas.machines, replicas.sum_over_machines)
-        self._loader = Loader(training, pool, config.BATCH_SIZE, state.cursor, share)
-        self._validation = Loader(validation, pool, config.BATCH_SIZE, 0, share) if validation else None
-        if self._validation:
-            # A validation set that cannot work should fail now, not after the first epoch.
-            self._validation.next_batch()
-        self._saving.claim()
-        self._build_step(epochs)
-        # All machines have to be equally far ahead, since each stops on what it reads.
-        self._lock_step = bool(replicas.sum_over_machines([any(map(acts_between_steps, callbacks))])[0])
-        # Without loader processes, a callback's change to the dataset reaches the very next batch.
-        prefetch = not self._lock_step or pool.count > 0 or replicas.machines > 1
-        self.feed = stack.enter_context(contextlib.closing(Feed(self.step, 0 if self._lock_step else 1, prefetch)))
-        devices = ", ".join(device.split("device:")[-1] for device in replicas.devices)
-        self._say(f"Starting at epoch {state.epoch} on {devices}. Checkpoints: {self.folder.checkpoint_path}")
-        self._set_callbacks(callbacks, epochs)
-        if replicas.is_chief:
-            stack.enter_context(self._logging_steps())
-
-    @contextlib.contextmanager
-    def _logging_steps(self) -> Iterator[None]:
-        """Give TensorBoard each step's losses and rate, which are on the host by now. Keras's callback has epochs."""
-
-        def observe(taken: Taken) -> None:
-            numbers = self._logs(taken.report.losses, "step_") | {"step_learning_rate": taken.report.rate}
-            log.add_numbers(self.state.step, numbers)
-
-        with contextlib.closing(TensorBoardLog(os.path.join(self.folder.path, "steps"))) as log:
-            self.observers.append(observe)
-            try:
-                yield
-            finally:
-                self.observers.remove(observe)
-
-    def _build_step(self, epochs: int) -> None:
-        """With the state of the run's optimizer if this is the same one, and otherwise afresh."""
-        state, optimizer = self.state, self.model.optimizer
-        sizes = {key: variable.shape.num_elements() for key, variable in flat_variables(self._layers, True).items()}
-        rate, schedule = rate_of(optimizer), describe_schedule(optimizer)
-        fresh = OptimizerState(rate, sizes, rate, self._options.rule, schedule, first_step=state.step)
-        # The chief decides, since the others' rates may differ and do not count.
-        continues = self.replicas.from_chief([state.optimiser is not None and fresh.continues(state.optimiser)])[0]
-        if state.optimiser is None or not continues:
-            if state.optimiser is not None:
-                self._say("The layers, the learning rate or the optimizer are new, so the optimizer starts afresh.")
-            state.optimiser = fresh
-        self._optimizer = state.optimiser
-        self._set_rate(self._optimizer.rate)
-        end = state.step - state.epoch_step + (epochs - state.epoch) * self._steps_per_epoch
-        message_size, steps = _STOP_FLAGS + self._loader.status_size, range(self._optimizer.first_step, end)
-        self.step = TrainingStep(
-            self._layers, self.network, self.replicas, self.config, self._options, message_size, steps
-        )
-        self.step.restore(state.step, self._optimizer)
-
-    def _set_rate(self, rate: float) -> None:
-        if schedule_of(self.model.optimizer) is None:
-            self.model.optimizer.learning_rate.assign(rate)
-
-    def _set_callbacks(self, custom: Sequence[keras.callbacks.Callback], epochs: int) -> None:
-        for callback in custom:
-            tell_direction(callback)
-        own = []
-        if self.replicas.is_chief:
-            os.makedirs(self.folder.path, exist_ok=True)
-            runs.remove_partial_files(self.folder.path)
-            own.append(keras.callbacks.TensorBoard(self.folder.path, write_graph=False))
-        # Last, so that the history holds the keys that the user's callbacks add.
-        history = self.model.history = keras.callbacks.History()
-        options = {"model": self.model, "epochs": epochs, "steps": self._steps_per_epoch, "verbose": 1}
-        self._batch_callbacks = keras.callbacks.CallbackList(list(filter(follows_batches, custom)))
-        self._callbacks = keras.callbacks.CallbackList([*custom, *own, history], **options)
-
-    # An epoch
-
-    def _epoch(self, epochs: int) -> dict[str, float]:
-        state, epoch = self.state, self.state.epoch
-        rate = rate_of(self.model.optimizer)
-        self._callbacks.on_epoch_begin(epoch)
-        if state.epoch_step:  # a schedule has had its turn at this epoch already
-            self._set_rate(rate)
-        self._train_steps(f"Epoch {epoch + 1}/{epochs}")
-        if state.epoch_step < self._steps_per_epoch or self._validation:
-            self._raise_if_signalled()
-        logs = self._mean_losses()
-        if self._validation:
-            validated = self._validate(self._validation)
-            logs.update(validated)
-            self._say(f"  validation: {format_losses(validated)}")
-        for loader in filter(None, (self._loader, self._validation)):
-            if loader.unreadable:
-                self._say(f"  unreadable {loader.source.role} images, skipped: {sorted(loader.unreadable)}")
-            if count := len(loader.without_objects):
-                self._say(f"  {loader.source.role} images without objects, left out so far: {count}")
-
-        state.epoch, state.epoch_step, state.epoch_losses, state.last_logs = epoch + 1, 0, [], dict(logs)
-        self.folder.epoch = state.epoch
-        self.replicas.note(f"the end of epoch {state.epoch}")
-        # Before the user's callbacks, which often load this checkpoint.
-        self._save()
-        self._callbacks.on_epoch_end(epoch, logs)
-        if self.replicas.from_chief([rate_of(self.model.optimizer) != self._optimizer.rate])[0]:
-            self._save()
-        return logs
-
-    def _train_steps(self, title: str) -> None:
-        state, machines = self.state, self.replicas.machines
-        first = state.step - state.epoch_step
-        progress = Progress(title, self._steps_per_epoch, state.epoch_step, self.replicas.is_chief)
-        self._read_rate()
-
-        def begin(index: int) -> Control:
-            self._batch_callbacks.on_train_batch_begin(index)
-            if self._lock_step:
-                self._read_rate()
-            return self._control(f"step {first + index + 1}")
-
-        def finish(taken: Taken) -> bool:
-            self._check_step(taken)
-            for observe in self.observers:
-                observe(taken)
-            progress.update(self._mean_losses(), len(taken.image_ids) * machines, taken.timing.waited)
-            self._batch_callbacks.on_train_batch_end(taken.position, self._logs(taken.report.losses))
-            return bool(self._hear_stop_flags(taken).any())
-
-        with contextlib.closing(progress), self._moving_weights():
-            indices = range(state.epoch_step, self._steps_per_epoch)
-            self.feed.run(self._loader, indices, begin, finish, record=self._record)
-
-    @contextlib.contextmanager
-    def _moving_weights(self) -> Iterator[None]:
-        """Outside this block `state` is up to date, and with EMA_DECAY the model holds the averaged weights."""
-        self.step.optimizer.hide_average(self._optimizer)
-        reachable = True
-        try:
-            yield
-        except ClusterError:
-            reachable = False  # the devices are stuck in a sum
-            raise
-        finally:
-            if reachable:
-                self.step.store(self._optimizer)
-                self.step.optimizer.show_average(self._optimizer)
-                self._optimizer.rate = rate_of(self.model.optimizer)
-                if self._optimizer.schedule:  # so that the optimizer shows callbacks the schedule's present rate
-                    self.model.optimizer.iterations.assign(self.state.step - self._optimizer.first_step)
-
-    def _record(self, taken: Taken) -> None:
-        state, losses = self.state, taken.report.losses
-        state.step, state.epoch_step, state.cursor = state.step + 1, state.epoch_step + 1, taken.cursor
-        if np.isfinite(losses).all():
-            state.epoch_losses = np.add(state.epoch_losses or 0.0, [*losses.tolist(), 1]).tolist()
-
-    def _check_step(self, taken: Taken) -> None:
-        report, step = taken.report, self.state.step
-        if report.applied:
-            self._skipped_in_a_row = 0
+        """Train the trainable layers with the compiled optimizer. `options` go to the training set's ExampleSource."""
+        config, folder = self.config, self.folder
+        self._check_config()
+        validation = validation if config.VALIDATION_STEPS else None
+        self._check_datasets(training, validation, options.get("augmentation"))
+        self.model.settings = config
+        if epochs <= folder.epoch:
+            warnings.warn(
+                f"Nothing to train: epochs={epochs} counts from the start, and the run has completed {folder.epoch}. "
+                f"For {epochs} more, pass epochs={folder.epoch + epochs}.",
+                stacklevel=4,
+            )
             return
-        culprit = "gradient" if np.isfinite(report.losses).all() else "loss"
-        if culprit == "gradient" and report.loss_scale > 1:  # routine while the scale finds its level
-            _logger.info("Step %d overflowed float16 at a loss scale of %g, and was skipped.", step, report.loss_scale)
-            return
-        losses = ", ".join(f"{name} {value:.4g}" for name, value in self._logs(report.losses).items())
-        images = _describe(self._loader, taken.image_ids)
-        _logger.warning("Step %d skipped: the %s is not finite (%s) on %s.", step, culprit, losses, images)
-        self._skipped_in_a_row += 1
-        if self._skipped_in_a_row >= self.config.MAX_SKIPPED_STEPS:
-            raise DivergenceError(
-                f"{self._skipped_in_a_row} steps in a row had a loss or gradient that was not finite. The likely "
-                f"causes are a learning rate that is too high ({report.rate:g}), NaN or unscaled 16-bit pixels, "
-                "training from scratch with TRAIN_BN = False, and float16's range (try PRECISION = 'mixed_bfloat16'). "
-                f"The last good checkpoint: {self.folder.last_good_checkpoint or 'none has been written'}"
+        self.model.class_names = [str(name) for name in training.class_names]
+        state = folder.state = self._state_to_continue()
+        examples = self._examples(training, "training", state.seed, **options)
+        validation_examples = None if validation is None else self._examples(validation, "validation", state.seed)
+        self.loop(state).fit(examples, validation_examples, epochs, callbacks)
+
+    def loop(self, state: TrainingState) -> TrainingLoop:
+        return TrainingLoop(self.model, self.keras_model, self.config, state, self.folder)
+
+    def _check_config(self) -> None:
+        """Validate the config, and give the network the settings that have changed since it was built."""
+        config, replicas = self.config, len(self.model.replicas.devices)
+        validate(config)
+        follow(self.model.network, config)
+        if not config.STEPS_PER_EPOCH > 0:
+            raise ValueError(f"Config.STEPS_PER_EPOCH is {config.STEPS_PER_EPOCH}. Set it to 1 or more.")
+        if config.BATCH_SIZE < 1 or config.BATCH_SIZE % replicas:
+            raise ValueError(
+                f"Config.BATCH_SIZE is {config.BATCH_SIZE}, which {replicas} replica(s) cannot share. "
+                "Set IMAGES_PER_GPU instead, and BATCH_SIZE follows."
             )
 
-    def _validate(self, loader: Loader) -> dict[str, float]:
-        """Every epoch sees the same examples, so that validation losses can be compared."""
-        loader.seek(0)
-        self._callbacks.on_test_begin()
-        losses = []
+    def _check_datasets(self, training: Dataset, validation: Dataset | None, augmentation: object) -> None:
+        check_dataset(training, self.config, "training")
+        if layout := layout_of(self.config, training):
+            # Checkpoints store the config, so it takes over what only the dataset knew about the keypoints.
+            vars(self.config).update(layout.as_settings())
+            if any(type(x) is Flip and x.horizontal + x.vertical for x in plain_steps(augmentation)):
+                layout.mirror_order()  # This raises if the keypoints' sides are unknown.
+        if validation is not None:
+            check_dataset(validation, self.config, "validation")
 
-        def begin(index: int) -> Control:
-            self._batch_callbacks.on_test_batch_begin(index)
-            return self._control(f"validation batch {index + 1} after step {self.state.step}")
+    def _state_to_continue(self) -> TrainingState:
+        config, replicas, state, epoch = self.config, self.model.replicas, self.folder.state, self.folder.epoch
+        # Every machine takes part, so that those with and without a checkpoint get as far as finding they disagree.
+        seed = int(replicas.from_chief([state.seed if state else seed_for(config) % 2**53])[0])
+        if state is None:
+            step = int(epoch * config.STEPS_PER_EPOCH)
+            return TrainingState(seed, epoch, step, cursor=step * config.BATCH_SIZE * replicas.machines)
+        if state.epoch != epoch:  # The user has set the epoch, or `MaskRCNN.train` has after an early stop.
+            state.epoch, state.epoch_step, state.epoch_losses = epoch, 0, []
+        if config.SEED is not None:
+            state.seed = seed_for(config) % 2**53
+        return state
 
-        def finish(taken: Taken) -> bool:
-            losses.append(taken.report.losses)
-            if not np.isfinite(losses[-1]).all():
-                images = _describe(loader, taken.image_ids)
-                _logger.warning("Validation leaves out a batch whose loss is not finite: %s.", images)
-            self._batch_callbacks.on_test_batch_end(taken.position, self._logs(losses[-1]))
-            return self._hear_stop_flags(taken)[1] > 0
-
-        self.feed.run(loader, range(math.ceil(self.config.VALIDATION_STEPS)), begin, finish)
-        self._raise_if_signalled()
-        mean = np.mean([each for each in losses if np.isfinite(each).all()] or losses, 0)
-        self._callbacks.on_test_end(self._logs(mean))
-        return self._logs(mean, "val_")
-
-    def _logs(self, values: np.ndarray, prefix: str = "") -> dict[str, float]:
-        return {prefix + name: value for name, value in zip(self.step.log_names, values.tolist(), strict=True)}
-
-    def _mean_losses(self) -> dict[str, float]:
-        *sums, count = self.state.epoch_losses or [math.nan] * (len(self.step.log_names) + 1)
-        return self._logs(np.divide(sums, count))
-
-    def _read_rate(self) -> None:
-        self._rate_and_momentum = rate_of(self.model.optimizer), momentum_of(self.model.optimizer)
-
-    def _control(self, activity: str) -> Control:
-        return Control(activity, *self._rate_and_momentum, self._own_stop_flags())
-
-    # Stopping and saving
-
-    def _own_stop_flags(self) -> list[float]:
-        return [bool(self.model.stop_training), self._signal.number > 0, self._signal.number]
-
-    def _hear_stop_flags(self, taken: Taken) -> np.ndarray:
-        """A machine on its own need not wait for its flags to come back with a gradient."""
-        alone = self.replicas.machines == 1
-        self._stop_flags = np.array(self._own_stop_flags(), float) if alone else taken.report.message[:_STOP_FLAGS]
-        return self._stop_flags
-
-    def _should_stop(self) -> bool:
-        """Between epochs: whether a callback on any machine has asked to stop. After a signal on any, raise."""
-        self._stop_flags = self.replicas.sum_over_machines(self._own_stop_flags())
-        self._raise_if_signalled()
-        return bool(self._stop_flags[0])
-
-    def _raise_if_signalled(self) -> None:
-        _, signalled, numbers = self._stop_flags
-        if signalled:
-            if self.state.epoch_step:
-                self._save()
-            self._say(f"Stopped at step {self.state.step}. Last checkpoint: {self.folder.last_good_checkpoint}")
-            raise stop_for(self._signal.number or round(numbers / signalled))
-
-    @contextlib.contextmanager
-    def _saving_on_bad_data(self) -> Iterator[None]:
-        """Keep the steps taken so far. Not in a cluster, whose other machines do not know of the fault."""
-        try:
-            yield
-        except (DatasetError, LoaderError, UnreadableImageError):
-            if self.state.epoch_step and self.replicas.machines == 1:
-                self._save()
-                self._say(f"Saved step {self.state.step} as {self.folder.last_good_checkpoint}")
-            raise
-
-    def _save(self) -> None:
-        """An unfinished epoch is saved under the name that it will have when it is finished."""
-        self._optimizer.rate = rate_of(self.model.optimizer)
-        number = self.state.epoch + bool(self.state.epoch_step)
-        path = self._saving.checkpoint_for(number)
-        if self.replicas.is_chief:
-            self._saving.write(path, self.state)
-            if self.config.KEEP_CHECKPOINTS:
-                runs.prune(os.path.dirname(path), runs.run_name(self.config), number, self.config.KEEP_CHECKPOINTS)
-        self.folder.last_good_checkpoint = path
-        # The others wait for the file, since their callbacks may read it.
-        self.replicas.sum_over_machines([0])
-
-    def _say(self, text: str) -> None:
-        if self.replicas.is_chief:
-            print(text, flush=True)
-
-
-def _describe(loader: Loader, image_ids: Sequence[int]) -> str:
-    return ", ".join(describe_image(loader.source.dataset, image_id) for image_id in image_ids)
+    def _examples(self, dataset: Dataset, role: str, seed: int, **options: object) -> ExampleSource:
+        config, labels = self.config, self.model.network.labels
+        return ExampleSource(
+            dataset,
+            config,
+            seed,
+            role=role,
+            random_rois=0 if config.USE_RPN_ROIS else config.POST_NMS_ROIS_TRAINING,
+            batch_size=config.BATCH_SIZE * self.model.replicas.machines,
+            labels={name: np.zeros(spec.shape, spec.dtype.as_numpy_dtype) for name, spec in labels.items()},
+            **options,  # type: ignore[arg-type]
+        )

@@ -1,143 +1,195 @@
-"""Scoring a run after every epoch, and keeping its history and its best weights."""
+"""Scoring a run: its AP after every epoch, its best weights, and its final scores and thresholds."""
 
 import contextlib
-import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
+import numpy as np
+from PIL import Image
 
-from mrcnn.arguments import FilePath
-from mrcnn.config import PART_NAMES, Config, loss_names
+from mrcnn.config import PART_NAMES
 from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.splits.stored import subset
+from mrcnn.detections import Detections
+from mrcnn.drawing import sheets
 from mrcnn.evaluation.plots import training_curves
-from mrcnn.inference import evaluate
-from mrcnn.io.files import write_json
+from mrcnn.evaluation.report import SURELY_LIKELIEST, Evaluation
+from mrcnn.evaluation.scoring import score, show_latest
+from mrcnn.inference.model import Model
+from mrcnn.inference.scoring_model import scoring_model
 from mrcnn.io.outputs.folder import OutputFolder
-from mrcnn.matterport.mask_rcnn import MaskRCNN
-from mrcnn.network.variables import flat_variables
-from mrcnn.training.results import CURVES_FILE, show_latest
-from mrcnn.training.run_record import RunRecord
-from mrcnn.training.runs import BEST_FILE, HISTORY_FILE
+from mrcnn.network.model import NetworkModel
+from mrcnn.network.variables import flat_variables, read_variable
+from mrcnn.training.folder import EpochLogs, RunFolder
+from mrcnn.training.results import BEST_FILE, CURVES_FILE, Run
 from mrcnn.training.state import TrainingState
 from mrcnn.training.tensorboard_log import TensorBoardLog
-from mrcnn.weights.h5 import read_h5, read_training_state, write_h5
+from mrcnn.weights.h5 import read_h5, read_training_state
+from mrcnn.weights.stored_config import config_to_json
 
-_IN_TENSORBOARD = 4  # images
-
-
-def read_history(run_folder: FilePath) -> dict[str, Any]:
-    """What TrackValidation has written: its "plan", and "epochs" with each one's logs."""
-    file = Path(run_folder, HISTORY_FILE)
-    try:
-        return json.loads(file.read_bytes()) if file.exists() else {"epochs": []}
-    except ValueError as error:
-        raise ValueError(f"{file} is damaged: {error}. Delete it, and the epochs are scored again.") from None
+THRESHOLD, CLASSES = "DETECTION_MIN_CONFIDENCE", "DETECTION_CLASSES"
+_TRACKED_IMAGES = 200
+_IMAGES_IN_TENSORBOARD = 4
+_LOWEST_SCORE_DRAWN = 0.5
 
 
-def _stored_logs(checkpoint: Path, config: Config) -> Mapping[str, float]:
-    """The losses of the epoch that ended in `checkpoint`, or NaN where an older version did not store them."""
-    stored = read_training_state(checkpoint)
-    logs = TrainingState.from_stored(*stored).last_logs if stored else {}
-    return logs or dict.fromkeys(("loss", *loss_names(config)), math.nan)
+class Validation(keras.callbacks.Callback):
+    """Scores the run in `folder`, which trains `network`, on `dataset`. Only the first machine has this callback.
 
-
-class TrackValidation(keras.callbacks.Callback):
-    """After each epoch, log its checkpoint's AP on `dataset`, redraw the curves, and give TensorBoard pictures.
-
-    The run's folder `out` gets HISTORY_FILE, CURVES_FILE, and as BEST_FILE the weights with the highest `criterion`,
-    across resuming too. The history keeps the run's epochs and layers, and training stops when its patience ends.
+    After each epoch it logs the AP on up to 200 images, redraws the curves, and keeps the weights with the highest AP
+    as best.h5, across resuming too. It stops training once the AP has not risen for `patience` epochs.
     """
 
-    def __init__(self, trained: MaskRCNN, dataset: Dataset, out: OutputFolder, record: RunRecord) -> None:
+    def __init__(self, network: NetworkModel, dataset: Dataset, folder: RunFolder, patience: int | None = None) -> None:
         super().__init__()
-        self.trained, self.dataset, self.out, self.patience = trained, dataset, out, record.patience
-        self.plan = {"epochs": record.epochs, "layers": record.layers}
-        self.criterion = "keypoint" if trained.config.NUM_KEYPOINTS else "mask" if trained.config.USE_MASKS else "box"
-        self.detector: MaskRCNN | None = None
-        self._detector_config: dict[str, Any] | None = None
-        self.epochs: list[dict[str, Any]] = []
+        self.network, self.dataset, self.folder, self.patience = network, dataset, folder, patience
+        count, config = dataset.num_images, network.settings
+        self.tracked = subset(dataset, range(0, count, math.ceil(count / _TRACKED_IMAGES) or 1))
+        self.criterion = "keypoint" if config.NUM_KEYPOINTS else "mask" if config.USE_MASKS else "box"
+        self.history: list[EpochLogs] = []
 
-    @property
-    def best(self) -> dict[str, Any]:
-        """The logs of the best epoch; of equals, the latest."""
-        return max(reversed(self.epochs), key=self._ap)
+    # After each epoch
 
-    def _ap(self, logs: Mapping[str, float | None]) -> float:
-        return logs.get(f"val_{self.criterion}_AP") or 0
-
-    def detector_for(self, checkpoint: Path) -> MaskRCNN:
-        """`open_for_scoring`, with one model for all the checkpoints that have the same settings."""
-        stored, config = read_h5(checkpoint), self.trained.config
-        if self.detector is None or stored.config != self._detector_config:
-            # These may be Python objects, which a checkpoint does not hold.
-            parts = {name: getattr(config, name) for name in ("BACKBONE", "COMPUTE_BACKBONE_SHAPE", *PART_NAMES)}
-            self.detector = evaluate.open_for_scoring(checkpoint, DEVICE=config.DEVICE, **parts)
-            self._detector_config = stored.config
-        else:
-            arrays = {key: array for group in stored.groups.values() for key, array in group.items()}
-            for key, variable in flat_variables(self.detector.inner_model).items():
-                variable.assign(arrays[key])
-        return self.detector
-
-    def catch_up(self) -> None:
-        """Bring the history in line with the checkpoints: a run can be killed between saving and scoring an epoch."""
-        history = read_history(self.trained.log_dir)
-        self.epochs = [row for row in history["epochs"] if row["epoch"] <= self.trained.epoch]
-        if 0 < len(self.epochs) < len(history["epochs"]) and self._checkpoint(self.best["epoch"]).exists():
-            self._keep_as_best(self.best["epoch"])
-        if history != {"plan": self.plan, "epochs": self.epochs}:
-            self._write_history()
-        scored = {row["epoch"] for row in self.epochs}
-        for epoch in range(1, self.trained.epoch + 1):
-            if epoch not in scored and self._checkpoint(epoch).exists():
-                print(f"Scoring epoch {epoch}, which was saved but not scored.", flush=True)
-                self._score(epoch, _stored_logs(self._checkpoint(epoch), self.trained.config))
-
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: object = None) -> None:
         self.catch_up()
         self._stop_without_progress()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs.update({name: value for name, value in self._score(epoch + 1, logs).items() if value is not None})
+    def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
+        # The network still holds the weights that it has just saved, as the user's callbacks come later.
+        scores = self._score_epoch(scoring_model(self.network, {}), epoch + 1, logs)
+        logs.update({name: value for name, value in scores.items() if value is not None})
         self._stop_without_progress()
 
+    @property
+    def best_epoch(self) -> int:
+        """The epoch with the highest AP, or the latest of several equal ones."""
+        return _epoch_of(max(reversed(self.history), key=self._ap))
+
+    def _ap(self, logs: EpochLogs) -> float:
+        return logs.get(f"val_{self.criterion}_AP") or 0
+
+    def catch_up(self) -> None:
+        """Bring the history in line with the checkpoints, since a run can be killed between saving and scoring."""
+        folder, stored = self.folder, self.folder.read_history()
+        self.history = [row for row in stored or () if _epoch_of(row) <= folder.epoch]
+        if 0 < len(self.history) < len(stored or ()) and Path(folder.checkpoint_for(self.best_epoch)).exists():
+            folder.keep_as_best(self.best_epoch)
+        if stored != self.history:
+            folder.write_history(self.history)
+        scored = set(map(_epoch_of, self.history))
+        for epoch in range(1, folder.epoch + 1):
+            if epoch not in scored and (checkpoint := Path(folder.checkpoint_for(epoch))).exists():
+                print(f"Scoring epoch {epoch}, which was saved but not scored.", flush=True)
+                self._score_epoch(self._model_of(checkpoint), epoch, self._stored_losses(checkpoint))
+
     def _stop_without_progress(self) -> None:
-        if self.patience and self.epochs:
-            last_rise = max(self.epochs, key=self._ap)["epoch"]
-            if self.epochs[-1]["epoch"] - last_rise >= self.patience:
+        if self.patience and self.history:
+            last_rise = _epoch_of(max(self.history, key=self._ap))
+            if _epoch_of(self.history[-1]) - last_rise >= self.patience:
                 print(f"Stopping, as the validation {self.criterion} AP has not risen since epoch {last_rise}.")
                 self.model.stop_training = True
 
-    def _checkpoint(self, epoch: int) -> Path:
-        return Path(self.trained.checkpoint_for(epoch))
+    def _stored_losses(self, checkpoint: Path) -> Mapping[str, float]:
+        """Return the losses of the epoch that ended in `checkpoint`, or NaN if the file does not hold them."""
+        stored = read_training_state(checkpoint)
+        losses = TrainingState.from_stored(*stored).last_logs if stored else {}
+        return losses or dict.fromkeys(("loss", *self.network.network.loss_names), math.nan)
 
-    def _score(self, epoch: int, logs: Mapping[str, float]) -> dict[str, float | None]:
-        result, tiles = evaluate.score(
-            self.detector_for(self._checkpoint(epoch)), self.dataset, pictures=_IN_TENSORBOARD, analyse=False
-        )
-        with contextlib.closing(TensorBoardLog(Path(self.trained.log_dir, "pictures"))) as log:
-            # Keras's callback, which has the epoch's losses and AP, counts epochs from 0.
-            log.add_pictures(epoch - 1, {f"detections/{number}": tile for number, tile in enumerate(tiles)})
+    def _score_epoch(self, model: Model, epoch: int, losses: Mapping[str, float]) -> EpochLogs:
+        folder, pictures = self.folder, list[Image.Image]()
+
+        def detect_and_draw(image: np.ndarray) -> Detections:
+            found = model(image)
+            if len(pictures) < _IMAGES_IN_TENSORBOARD:
+                pictures.append(sheets.tile(np.asarray(found[found.scores >= _LOWEST_SCORE_DRAWN].plot())))
+            return found
+
+        result = score(detect_and_draw, self.tracked, class_names=model.class_names, config=model.config, analyse=False)
+        with contextlib.closing(TensorBoardLog(folder.file("pictures"))) as log:
+            # Keras's callback, which logs the epoch's losses and AP, counts epochs from 0.
+            log.add_pictures(epoch - 1, {f"detections/{number}": each for number, each in enumerate(pictures)})
         scores = {f"val_{kind}_{x}": getattr(result, kind)[x] for kind in result.kinds for x in ("AP", "AP50")}
-        losses = {name: float(value) if math.isfinite(value) else None for name, value in logs.items()}
-        self.epochs = sorted([*self.epochs, {"epoch": epoch, **losses, **scores}], key=lambda row: row["epoch"])
-        if is_best := self.best["epoch"] == epoch:
-            self._keep_as_best(epoch)
-        with self.out.writing(CURVES_FILE) as path:
-            training_curves(self.epochs).savefig(path)
-        show_latest(self.out, [CURVES_FILE])
-        # Last, so that after a kill anywhere above the epoch is scored again.
-        self._write_history()
+        finite = {name: float(value) if math.isfinite(value) else None for name, value in losses.items()}
+        self.history = sorted([*self.history, {"epoch": epoch, **finite, **scores}], key=_epoch_of)
+        if is_best := self.best_epoch == epoch:
+            folder.keep_as_best(epoch)
+        with folder.results.writing(CURVES_FILE) as path:
+            training_curves(self.history).savefig(path)
+        show_latest(folder.results, [CURVES_FILE])
+        # The history is written last, so that the epoch is scored again after a kill anywhere above.
+        folder.write_history(self.history)
         summary = " ".join(f"{name[4:]} {value or 0:.3f}" for name, value in scores.items())
         print(f"  validation: {summary}{', the best so far' if is_best else ''}", flush=True)
         return scores
 
-    def _keep_as_best(self, epoch: int) -> None:
-        with self.out.writing(BEST_FILE) as path:
-            write_h5(path, read_h5(self._checkpoint(epoch)))
+    # At the end of the run
 
-    def _write_history(self) -> None:
-        write_json(Path(self.trained.log_dir, HISTORY_FILE), {"plan": self.plan, "epochs": self.epochs})
+    def finish(self, asked: Mapping[str, object], notes: Sequence[str] = ()) -> Run:
+        """Score the last and the best checkpoint on all images, and give each its threshold, unless one was `asked`."""
+        folder = self.folder
+        self.catch_up()
+        if not (self.history and folder.last_good_checkpoint):
+            raise RuntimeError(
+                f"A callback stopped the run in {folder.path} before an epoch ended, so nothing can be scored."
+            )
+        last, best = Path(folder.last_good_checkpoint), folder.file(BEST_FILE)
+        metrics = best_metrics = self._score(self._model_of(last), notes, folder.results, last.name)
+        if is_earlier := self.best_epoch != folder.epoch:
+            best_metrics = self._score(self._model_of(best), notes)
+        # The thresholds come after both scores, as choosing one builds another model in place of the one for scoring.
+        last_settings = self.detection_settings(last, metrics, asked)
+        best_settings = self.detection_settings(best, best_metrics, asked) if is_earlier else last_settings
+        # A run of the first release may have been given a threshold, of which only its checkpoints know.
+        if folder.has_config():
+            folder.store_settings(last, last_settings)
+            folder.store_settings(best, best_settings)
+        return Run(Path(folder.path), last, metrics, self.best_epoch, best_metrics)
+
+    def detection_settings(
+        self, checkpoint: Path, scores: Evaluation, asked: Mapping[str, object]
+    ) -> dict[str, object]:
+        """Return the settings with which `checkpoint` detects at its best F1. Those that were `asked` for win."""
+        settings, best = {name: asked[name] for name in (THRESHOLD, CLASSES) if name in asked}, scores.best_f1
+        if best is None or THRESHOLD in settings:
+            return settings
+        # Scoring keeps every class of an ROI. Below a score of 0.5, that finds more than keeping the likeliest does.
+        if best.threshold < SURELY_LIKELIEST:
+            settings.setdefault(CLASSES, "every")
+        # Detection returns an object under one class only, and scoring does not. That moves the best threshold.
+        classes = settings.get(CLASSES, "best")
+        if self.network.settings.NUM_CLASSES > 2 or (best.threshold < SURELY_LIKELIEST and classes != "every"):
+            best = self._score(self._model_of(checkpoint, {CLASSES: classes}, tidy=True)).best_f1
+        return settings | ({THRESHOLD: best.threshold} if best else {})
+
+    def _score(
+        self, model: Model, notes: Sequence[str] = (), out: OutputFolder | None = None, title: str = "The model"
+    ) -> Evaluation:
+        names, config = model.class_names, model.config
+        return score(model, self.dataset, class_names=names, config=config, out=out, title=title, notes=notes)
+
+    def _model_of(self, checkpoint: Path, settings: Mapping[str, object] | None = None, tidy: bool = False) -> Model:
+        """Return a model that scores one of the run's checkpoints."""
+        stored, config, settings = read_h5(checkpoint), self.network.settings, dict(settings or {})
+        if stored.config != config_to_json(config):
+            # The run has been resumed with other settings. Parts may be Python objects, which no checkpoint holds.
+            own = {
+                name: getattr(config, name) for name in ("BACKBONE", "COMPUTE_BACKBONE_SHAPE", "DEVICE", *PART_NAMES)
+            }
+            return scoring_model(checkpoint, own | settings, tidy=tidy)
+        # The weights pass through the network in training, whose model for scoring is built and traced already.
+        variables = flat_variables(self.network)
+        present = {key: read_variable(variable) for key, variable in variables.items()}
+        try:
+            for group in stored.groups.values():
+                for key, array in group.items():
+                    variables[key].assign(array)
+            return scoring_model(self.network, settings, tidy=tidy)
+        finally:
+            for key, array in present.items():
+                variables[key].assign(array)
+
+
+def _epoch_of(logs: EpochLogs) -> int:
+    return int(logs["epoch"] or 0)

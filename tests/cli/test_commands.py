@@ -34,6 +34,7 @@ def train(data, out, *arguments):
     if not (start := data / "start.h5").exists():
         MaskRCNN("inference", tiny_config(), None).keras_model.save_weights(start)
     options = ["--size", 64, "--layers", "mrcnn_.*", "--set", "TRAIN_ROIS_PER_IMAGE=16", "--set", "DATA_WORKERS=0"]
+    options += ["--set", "KEEP_CHECKPOINTS=None"]
     options = [] if "--resume" in arguments else ["--weights", start, *options, "--set", "SEED=5"]
     return main(["train", *map(str, [data, "--out", out, *options, *arguments])])
 
@@ -70,21 +71,22 @@ def test_a_runs_config_repeats_it_and_a_flag_overrides_it(data, trained, tmp_pat
     (last,) = tmp_path.glob("runs/train/*/mask_rcnn*")
     start = weights_in(first / "mask_rcnn_train_0001.h5")
     assert update_error(start, weights_in(last), weights_in(first / last.name)) < 1e-4
-    assert (last.parent / "config.yaml").read_text() == (first / "config.yaml").read_text() + "KEEP_CHECKPOINTS: 1\n"
+    want = (first / "config.yaml").read_text().replace("KEEP_CHECKPOINTS: null", "KEEP_CHECKPOINTS: 1")
+    assert (last.parent / "config.yaml").read_text() == want
 
 
 @pytest.mark.full
 def test_an_interrupted_run_resumes_to_the_same_weights_and_keeps_its_best(data, trained, tmp_path, monkeypatch):
-    from mrcnn.inference import evaluate as scoring
+    from mrcnn.training import validation as scoring
 
     values, evaluate = iter([0.2, 0.7, 0.4, 0.4, 0.6]), scoring.score  # three epochs, then the last and best.h5
 
     def scripted(*arguments, **options):
-        result, pictures = evaluate(*arguments, **options)
+        result = evaluate(*arguments, **options)
         result.mask["AP"] = next(values)
         if result.mask["AP"] == 0.7:
             signal.raise_signal(signal.SIGINT)
-        return result, pictures
+        return result
 
     monkeypatch.setattr(scoring, "score", scripted)
     assert train(data, tmp_path, "--epochs", 3) == 130
@@ -94,6 +96,23 @@ def test_an_interrupted_run_resumes_to_the_same_weights_and_keeps_its_best(data,
     assert update_error(weights_in(run / "mask_rcnn_train_0001.h5"), got, want) < 1e-4
     assert [row["val_mask_AP"] for row in history_in(tmp_path)] == [0.2, 0.7, 0.4]
     np.testing.assert_equal(weights_in(run / "best.h5"), weights_in(run / "mask_rcnn_train_0002.h5"))
+
+
+@pytest.mark.full
+def test_training_and_its_commands_import_nothing_of_matterports(data, tmp_path):
+    script = f"""
+import sys
+from mrcnn.cli import main
+from mrcnn.training import doctor
+assert main(["check", {str(data)!r}, "--size", "64"]) in (0, 1)
+quick = ["--device", "cpu", "--out", {str(tmp_path)!r}]
+start = ["--weights", {str(TRAINED)!r}, "--size", "64", "--layers", "mrcnn_mask", "--set", "DATA_WORKERS=0"]
+assert main(["train", {str(data)!r}, *quick, *start, "--epochs", "1"]) == 0
+assert main(["demo", *quick[:2], "--out", {str(tmp_path / "demo")!r}, "--steps", "1"]) == 0
+import mrcnn.cli.doctor
+print("imported:", [name for name in sys.modules if name.startswith("mrcnn.matterport")])
+"""
+    assert "imported: []" in run_python("-c", script)
 
 
 def test_evaluate_matches_classes_by_name_and_agrees_with_its_python_call(tmp_path, capsys):

@@ -18,7 +18,7 @@ from tests.support import ROOT, TRAINED, update_error, weights_in
 
 pytestmark = pytest.mark.slow
 FLAGS = ["--weights", TRAINED, "--size", 64, "--epochs", 2, "--layers", "mrcnn_.*", "--seed", 5]
-FLAGS += ["--set", "TRAIN_ROIS_PER_IMAGE=16", "--set", "DETECTION_MAX_INSTANCES=7"]
+FLAGS += ["--set", "TRAIN_ROIS_PER_IMAGE=16", "--set", "DETECTION_MAX_INSTANCES=7", "--set", "KEEP_CHECKPOINTS=None"]
 RESULTS = ("metrics.json", "curves.png", "detections.png", "precision_recall.png", "confusion.png")
 
 
@@ -61,7 +61,7 @@ class Job:
 
 
 def files_in(folder):
-    """But for the empty lock files, whose time some versions of filelock change."""
+    """Leave out the empty lock files, whose time some versions of filelock change."""
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
 
@@ -154,7 +154,6 @@ def test_an_epoch_that_was_saved_but_not_scored_is_scored_on_resuming(second):
 
 def test_after_all_that_and_with_images_added_the_run_ends_as_an_unbroken_one(second):
     assert "6 image(s) were added. This run leaves them out" in second.scoring.output
-    assert "would now be on the other side of the split, and stay where they were" in second.scoring.output
     assert all(stem in second.scoring.output for stem in exports.scenes(2, 6))
     got, want = (weights_in(folder / "mask_rcnn_train_0002.h5") for folder in (second.b, second.a))
     assert update_error(weights_in(second.a / "mask_rcnn_train_0001.h5"), got, want) < 1e-4

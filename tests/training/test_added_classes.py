@@ -15,14 +15,17 @@ from mrcnn.datasets.dataset import known_first
 from mrcnn.datasets.splits.stored import subset
 from mrcnn.loader.contract import read_instances
 from mrcnn.model import DatasetError, MaskRCNN
-from mrcnn.training.recipe_model import build_model
+from mrcnn.network.variables import flat_variables, read_variable
+from mrcnn.training.folder import RunFolder
+from mrcnn.training.recipe import DEFAULTS, Recipe, RunData
 from mrcnn.training.renumbering import with_class_order
 from mrcnn.training.run_record import RunRecord
+from mrcnn.training.train import make_trainer
 from mrcnn.weights.classes import carry_over_classes
 from mrcnn.weights.h5 import read_h5, write_h5
 from mrcnn.weights.stored import StoredWeights, in_groups
 from tests.datasets import exports
-from tests.support import ROOT, TRAINED, Data, tiny_config, weights_in, weights_of
+from tests.support import ROOT, TRAINED, Data, tiny_config, weights_in
 
 KNOWN = ["BG", "square", "circle", "triangle"]
 SMALL = {"DEVICE": "cpu", "DATA_WORKERS": 0, "TRAIN_ROIS_PER_IMAGE": 16}
@@ -47,10 +50,17 @@ class Named(Data):
 
 
 def started(folder, weights, data):
-    """The model and the training set of a run before its first step."""
-    record, splits = RunRecord(weights=str(weights), size=64, layers="all", epochs=1, batch_size=1), {"train": data}
-    splits["val"] = subset(Named(data.class_names[1:], 9), [8])
-    return build_model(folder / "train20260101T0000", None, record, splits, {"GPU_COUNT": 1, **SMALL}), splits["train"]
+    """Return the network and the training set of a run before its first step."""
+    recipe, validation = Recipe(defaults=DEFAULTS), subset(Named(data.class_names[1:], 9), [8])
+    record = RunRecord(weights=str(weights), size=64, layers="all", epochs=1, batch_size=1, recipe=recipe)
+    splits = RunData(data, validation, validation)
+    return make_trainer(
+        RunFolder(str(folder), "train"), None, record, splits, {"GPU_COUNT": 1, **SMALL}
+    ).model, splits.train
+
+
+def weights_of(model):
+    return {key: read_variable(variable) for key, variable in flat_variables(model).items()}
 
 
 def labels(dataset):
@@ -96,7 +106,7 @@ def test_before_the_first_step_the_known_classes_are_detected_as_they_were(tmp_p
     assert labels(training) == labels(data)
     printed = capsys.readouterr().out
     assert "weights (3): 1 square, 2 Circle (was circle), 3 triangle\n  new (2): 4 arrow, 5 star\n" in printed
-    model.keras_model.save_weights(tmp_path / "start.h5")
+    model.save_weights(tmp_path / "start.h5")
     assert_same_detections(TRAINED, tmp_path / "start.h5")
 
 
@@ -141,7 +151,7 @@ def test_every_stage_of_a_cascade_keeps_its_classes(tmp_path):
     stored.groups |= in_groups({key.replace("mrcnn", "mrcnn_stage2"): x for key, x in first.items()})
     write_h5(tmp_path / "cascade.h5", stored)
     model, _ = started(tmp_path, tmp_path / "cascade.h5", Named(["arrow", "triangle", "circle", "square"]))
-    model.keras_model.save_weights(tmp_path / "start.h5")
+    model.save_weights(tmp_path / "start.h5")
     assert_same_detections(tmp_path / "cascade.h5", tmp_path / "start.h5")
 
 

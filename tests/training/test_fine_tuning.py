@@ -14,8 +14,10 @@ import tensorflow as tf
 from mrcnn import evaluate, load, train
 from mrcnn.evaluation.report import evaluate_detector
 from mrcnn.evaluation.threshold import OperatingPoint
+from mrcnn.model import MaskRCNN
 from mrcnn.training import results
-from mrcnn.training.threshold import detection_settings, store_settings
+from mrcnn.training.folder import RunFolder
+from mrcnn.training.validation import Validation
 from mrcnn.weights.h5 import read_h5, read_training_state
 from tests.support import TRAINED, Data, weights_in
 
@@ -56,10 +58,11 @@ def test_the_best_checkpoint_detects_with_its_best_f1(run):
 
 
 def test_settings_that_were_asked_for_win_and_the_threshold_suits_them(run):
-    model, low = load(run.best, DEVICE="cpu").mask_rcnn, OperatingPoint(0.0625, 1, 1, 1)
+    network = MaskRCNN.from_checkpoint(run.best, "training", DEVICE="cpu").inner_model
+    validation, low = Validation(network, Data(4), RunFolder(str(run.folder), "train")), OperatingPoint(0.0625, 1, 1, 1)
 
     def chosen(best, **asked):
-        return detection_settings(model, Data(4), dataclasses.replace(run.best_metrics, best_f1=best), asked)
+        return validation.detection_settings(run.best, dataclasses.replace(run.best_metrics, best_f1=best), asked)
 
     assert chosen(None) == {}
     assert chosen(low, DETECTION_MIN_CONFIDENCE=0.9) == {"DETECTION_MIN_CONFIDENCE": 0.9}
@@ -70,7 +73,8 @@ def test_settings_that_were_asked_for_win_and_the_threshold_suits_them(run):
 
 def test_storing_a_threshold_keeps_the_weights_and_the_training_state(run, tmp_path):
     first = run.folder / "mask_rcnn_train_0001.h5"
-    store_settings(copy := Path(shutil.copy(first, tmp_path)), {"DETECTION_MIN_CONFIDENCE": 0.123})
+    copy = Path(shutil.copy(first, tmp_path))
+    RunFolder(str(tmp_path), "train").store_settings(copy, {"DETECTION_MIN_CONFIDENCE": 0.123})
     assert read_h5(copy).config == read_h5(first).config | {"DETECTION_MIN_CONFIDENCE": 0.123}
     np.testing.assert_equal(weights_in(copy), weights_in(first))
     np.testing.assert_equal(read_training_state(copy)[1], read_training_state(first)[1])
@@ -83,10 +87,10 @@ def test_a_run_leaves_its_report_and_an_earlier_versions_results_still_open(run,
             assert [row["kind"] for row in csv.DictReader(file)] == [each.kind for each in run.metrics.errors] != []
         assert run.last.name in (folder / "report.html").read_text()
     stored = json.loads((run.folder / "evaluations.json").read_text())
-    earlier = {key: stored[key] for key in ("last", "best_epoch", "metrics", "best_metrics")}
-    assert "errors" not in earlier["metrics"]
-    (tmp_path / "evaluations.json").write_text(json.dumps(earlier))
-    assert str(results.read_run(tmp_path).metrics) in str(run.metrics)
+    # The last release stored the errors under a key of their own.
+    stored["metrics_analysis"] = {name: stored["metrics"].pop(name) for name in ("errors", "error_costs", "best_f1")}
+    (tmp_path / "evaluations.json").write_text(json.dumps(stored))
+    assert (str(read := results.read_run(tmp_path).metrics), read.errors) == (str(run.metrics), run.metrics.errors)
 
 
 def test_too_few_slots_get_a_note_and_no_warning(run, recwarn):
@@ -150,7 +154,8 @@ def test_a_folder_without_a_record_resumes_and_its_lost_epoch_becomes_the_best(r
         shutil.copy(checkpoint, folder)
     shutil.copy(run.last, folder / "best.h5")
     history = json.loads((run.folder / "history.json").read_text())
-    (folder / "history.json").write_text(json.dumps(history | {"epochs": history["epochs"][1:]}))
+    plan = {"epochs": 2, "layers": "mrcnn_.*"}
+    (folder / "history.json").write_text(json.dumps({"plan": plan, "epochs": history["epochs"][1:]}))
 
     with pytest.warns(UserWarning, match="did not store its split"):
         resumed = train(Data(6), Data(4), out=tmp_path, resume=True, **SETTINGS)

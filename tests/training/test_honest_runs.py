@@ -12,7 +12,7 @@ import mrcnn
 from mrcnn import datasets
 from mrcnn.cli import main
 from mrcnn.datasets import Shapes
-from tests.support import TRAINED
+from tests.support import TRAINED, weights_in
 
 QUICK = {"weights": TRAINED, "size": 64, "layers": "mrcnn_mask", "device": "cpu", "DATA_WORKERS": 0}
 # At this rate the AP never changes.
@@ -53,14 +53,15 @@ def copy(run, tmp_path):
     return shutil.copytree(run.folder, tmp_path / "out" / run.folder.name)
 
 
-def as_format_2_left_it(folder):
+def as_the_last_release_left_it(folder):
     """That release wrote no manifest, no samples and no provenance."""
     import h5py
 
     for manifest in folder.parent.rglob(".written-by-mrcnn-*"):
         manifest.unlink()
     record = json.loads((folder / "run.json").read_text())
-    new = ("unlabelled", "flips", "mirrors", "patience", "samples")
+    new = ("unlabelled", "flips", "recipe", "patience", "samples")
+    record["schedule"] = record["recipe"]["schedule"]
     (folder / "run.json").write_text(json.dumps({k: v for k, v in record.items() if k not in new} | {"format": 1}))
     for checkpoint in folder.glob("*.h5"):
         with h5py.File(checkpoint, "r+") as file:
@@ -78,7 +79,10 @@ def test_patience_ends_a_run_with_all_its_results_and_two_checkpoints(run, data)
 
 def test_a_callback_that_stops_the_run_leaves_its_results(copy, data, capsys):
     stop = keras.callbacks.EarlyStopping("val_mask_AP", mode="max", min_delta=1, restore_best_weights=True)
-    ended = mrcnn.train(data, out=copy.parent, resume=True, patience=50, callbacks=[stop], device="cpu")
+    own = keras.callbacks.LambdaCallback(on_train_end=lambda logs: own.model.save_weights(copy.parent / "own.h5"))
+    ended = mrcnn.train(data, out=copy.parent, resume=True, patience=50, callbacks=[stop, own], device="cpu")
+    bias = own.model.get_layer("mrcnn_mask").get_weights()[1]
+    np.testing.assert_array_equal(weights_in(copy.parent / "own.h5")["mrcnn_mask/bias"], bias)
     assert (ended.last.name, ended.metrics.images, ended.best.exists()) == ("mask_rcnn_train_0005.h5", 3, True)
     assert "Flip(horizontal=0, vertical=0.5)" in capsys.readouterr().out
 
@@ -98,7 +102,7 @@ def test_evaluate_leaves_out_trained_images_under_any_name(run, data, tmp_path):
 
 
 def test_an_earlier_releases_checkpoint_is_known_by_its_runs_record(copy, tmp_path):
-    as_format_2_left_it(copy)
+    as_the_last_release_left_it(copy)
     folder = datasets.write({"val": Shapes([0, 60], 64)}, tmp_path / "mixed", "labelme").folder
     assert mrcnn.evaluate(copy / "best.h5", folder, DEVICE="cpu").images == 1
 
@@ -135,7 +139,7 @@ def test_an_annotated_table_is_not_replaced_by_resuming_or_by_evaluate(copy, dat
 def test_an_earlier_releases_run_resumes_and_replaces_its_own_files(copy, data, recwarn):
     for name in ("metrics.json", "curves.png"):
         shutil.copy(copy / name, copy.parent)
-    as_format_2_left_it(copy)
+    as_the_last_release_left_it(copy)
     mrcnn.train(data, out=copy.parent, resume=True, epochs=10, device="cpu")
     assert [json.loads((x / "metrics.json").read_text())["epoch"] for x in (copy, copy.parent)] == [10, 10]
     assert not [each for each in recwarn if "keeps its own" in str(each.message)]

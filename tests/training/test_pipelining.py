@@ -79,7 +79,7 @@ def test_the_step_behind_one_that_fails_is_not_taken(tmp_path):
     with pytest.raises(tf.errors.OpError, match="the device is full"):
         model.train(Data(), None, 0.01, 1, LAYERS)
     state = model.training_state
-    assert (state.step, state.cursor, state.optimiser.updates) == (2, 2, 2)
+    assert (state.step, state.cursor, state.optimizer.updates) == (2, 2, 2)
 
 
 class MeetsTheOthers(keras.layers.Layer):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from mrcnn.model import MaskRCNN
-from mrcnn.training import state, trainer
+from mrcnn.training import loop, state
 from mrcnn.weights.h5 import read_training_state
 from tests.support import Data, tiny_config, update_error, weights_in, weights_of
 
@@ -42,7 +42,7 @@ def test_a_mixed_step_is_close_to_the_exact_one(tmp_path, exact, precision, erro
 
 
 def test_an_overflow_lowers_the_loss_scale_on_all_replicas_alike(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(trainer, "OptimizerState", functools.partial(state.OptimizerState, loss_scale=2.0**30))
+    monkeypatch.setattr(loop, "OptimizerState", functools.partial(state.OptimizerState, loss_scale=2.0**30))
     with caplog.at_level(logging.INFO, "mrcnn"):
         model, start = one_step(tmp_path, PRECISION="mixed_float16", GPU_COUNT=2, STEPS_PER_EPOCH=16)
     overflows = sum("overflowed" in message for message in caplog.messages)
@@ -62,7 +62,7 @@ def assert_replicas_agree(model):
 
 def test_the_loss_scale_doubles_after_enough_clean_steps(tmp_path, monkeypatch):
     nearly = {"loss_scale": 8.0, "steps_since_overflow": state.STEPS_TO_DOUBLE_LOSS_SCALE - 2}
-    monkeypatch.setattr(trainer, "OptimizerState", functools.partial(state.OptimizerState, **nearly))
+    monkeypatch.setattr(loop, "OptimizerState", functools.partial(state.OptimizerState, **nearly))
     model, _ = one_step(tmp_path, PRECISION="mixed_float16", STEPS_PER_EPOCH=3)
     stored = read_training_state(model.find_last())[0]["optimiser"]
     assert (stored["loss_scale"], stored["steps_since_overflow"]) == (16, 1)

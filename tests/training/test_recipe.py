@@ -1,23 +1,28 @@
 """What `mrcnn.train` chooses by itself: the heads, the scale, the length and the presets."""
 
+import msgspec
 import numpy as np
 import pytest
 import yaml
 
 import mrcnn
+from mrcnn.config import Config
 from mrcnn.conventions import SUBPIXEL
 from mrcnn.datasets import Shapes
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.model import Flip, MaskRCNN, ScaleJitter
 from mrcnn.training import recipe, run_config
-from mrcnn.training.recipe.scale import Sizes
-from mrcnn.training.recipe_model import build_model
+from mrcnn.training.recipe.defaults import AugmentationStep, ScheduleRule
+from mrcnn.training.recipe.scale import Sizes, most_in_a_tile
 from mrcnn.training.run_record import RunRecord
+from mrcnn.training.starting_weights import open_starting_weights
 from mrcnn.weights.h5 import read_h5
+from mrcnn.weights.stored_config import config_to_json
 from tests.support import TRAINED, TRAINED_BY_RECIPE, Data
 
 SMALL = {"TOP_DOWN_PYRAMID_SIZE": 16, "RPN_HEAD_WIDTH": 16, "FPN_CLASSIF_FC_LAYERS_SIZE": 32, "MASK_HEAD_WIDTH": 16}
 MACHINE = {"DEVICE": "cpu", "GPU_COUNT": 1, "DATA_WORKERS": 0}
+NEW = recipe.Recipe(defaults=recipe.DEFAULTS)
 
 
 class Blocks(Dataset):
@@ -62,9 +67,9 @@ def test_objects_too_large_for_a_tile_keep_the_image_whole_and_a_tile_gets_room_
     roots, image = np.repeat([60, 2500], [95, 5]), np.array([[3000, 4000]])
     assert recipe.for_objects(Sizes(image, np.array([100]), [roots], [roots]))["IMAGE_MAX_DIM"] == 1344
     config, crowded = recipe.sized_config(1000), Sizes(image, np.array([6000]), [roots], [roots])
-    assert recipe.most_in_a_tile(crowded, config) is None
+    assert most_in_a_tile(crowded, config) is None
     config.IMAGE_SCALE = 2
-    assert recipe.most_in_a_tile(crowded, config) == pytest.approx(250, abs=1)
+    assert most_in_a_tile(crowded, config) == pytest.approx(250, abs=1)
 
 
 def test_check_judges_objects_at_the_scale_that_training_would_choose():
@@ -73,24 +78,67 @@ def test_check_judges_objects_at_the_scale_that_training_would_choose():
     assert [problem.kind for problem in mrcnn.check(data, size=128).problems] == ["too_small"]
 
 
-def started(tmp_path, data=None, weights="none", size=64, least=0, **asked):
-    record = RunRecord(size=size, layers="all", epochs=5, batch_size=1, weights=weights, least_images_in_an_epoch=least)
-    record.add_settings((SMALL | {"BACKBONE": "tiny"} if weights == "none" else {}) | asked)
-    splits = {"train": data or Data(6), "val": Blocks([(64, 65)], 9) if data else Shapes([99], 64)}
-    return build_model(tmp_path / "train20260101T0000", None, record, splits, MACHINE).config
+def chosen(data=None, weights="none", size=64, least=0, stored=NEW, epochs=5, flips=None, **asked):
+    """Return the config and the recipe of a run before its first step."""
+    asked = (SMALL | {"BACKBONE": "tiny"} if weights == "none" else {}) | MACHINE | {"IMAGES_PER_GPU": 1} | asked
+    validation = Blocks([(64, 65)], 9) if data else Shapes([99], 64)
+    request = recipe.Request(asked, size, epochs, flips=flips, least_images=least)
+    start = open_starting_weights(weights, asked, stored.defaults)
+    return recipe.choose(recipe.RunData(data or Data(6), validation, validation), start, request, stored)
 
 
-def test_an_epoch_covers_large_images_and_repeats_few_and_trained_anchors_stay(tmp_path):
-    config = started(tmp_path, Blocks([(960, 1152)] * 2, 10), weights=str(TRAINED), size=None)
+def started(*arguments, **options):
+    return chosen(*arguments, **options)[0]
+
+
+def test_every_setting_that_the_recipe_changes_has_a_reason():
+    config, made = chosen(size=None, OPTIMIZER="sgd")
+    usual = config_to_json(Config())
+    changed = {name for name, value in config_to_json(config).items() if value != usual[name]}
+    explained = [name for choice in made.choices for name in choice.names]
+    assert changed - set(explained) <= MACHINE.keys()
+    assert len(explained) == len(set(explained))
+    assert "These settings were asked for.\n  BACKBONE = 'tiny'" in str(made)
+    assert str(made).endswith("Augmentation: Zoom(0.7, 1.4), Flip(0.5, 0.0)")
+
+
+def test_a_run_without_a_checkpoint_starts_again_by_its_stored_recipe(monkeypatch):
+    config, made = chosen()
+    stored = msgspec.json.decode(msgspec.json.encode(made), type=recipe.Recipe)
+    # A later release chooses by another rule.
+    monkeypatch.setattr("mrcnn.training.recipe.choosing.for_new_heads", lambda *_: {})
+    again, kept = chosen(stored=stored)
+    assert (config_to_json(again), kept) == (config_to_json(config), stored)
+    # With another batch, the length and the rate have to be chosen anew.
+    assert (config.STEPS_PER_EPOCH, started(stored=stored, IMAGES_PER_GPU=2).STEPS_PER_EPOCH) == (6, 3)
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with_when_it_gets_more_epochs():
+    jitter = [AugmentationStep("ScaleJitter", (0.9, 1.1)), AugmentationStep("Flip", (0.25, 0))]
+    own = msgspec.structs.replace(recipe.DEFAULTS, schedule=ScheduleRule(0.5, 99, 0.7), subpixel_augmentation=jitter)
+    config, made = chosen(stored=recipe.Recipe(defaults=own), epochs=15)
+    assert (config.LR_WARMUP_STEPS, config.LR_DECAY_STEPS) == (45, [63])
+    assert recipe.augmentation(config, made.augmentation) == [ScaleJitter(0.9, 1.1), Flip(0.25)]
+
+    stored = msgspec.structs.replace(made, schedule=None)
+    checkpoint, data = read_h5(TRAINED_BY_RECIPE), recipe.RunData(*[Data(6)] * 3)
+    request = recipe.Request(MACHINE | {"STEPS_PER_EPOCH": 6}, 64, 50, flips="both")
+    config, made = recipe.choose(data, checkpoint, request, stored, resumes=True)
+    assert (config.LR_WARMUP_STEPS, config.LR_DECAY_STEPS) == (99, [210])
+    assert recipe.augmentation(config, made.augmentation) == [ScaleJitter(0.9, 1.1), Flip(0.5, 0.5)]
+
+
+def test_an_epoch_covers_large_images_and_repeats_few_and_trained_anchors_stay():
+    config = started(Blocks([(960, 1152)] * 2, 10), weights=str(TRAINED), size=None)
     assert (config.IMAGE_SCALE, config.STEPS_PER_EPOCH, list(config.RPN_ANCHOR_SCALES)) == (2, 60, [14, 24])
-    assert started(tmp_path, least=200).STEPS_PER_EPOCH == 204
+    assert started(least=200).STEPS_PER_EPOCH == 204
 
 
-def test_what_is_asked_for_overrides_the_recipe_without_a_conflict(tmp_path):
-    config = started(tmp_path, size=None, CONVENTIONS="matterport", IMAGE_RESIZE_MODE="crop", IMAGE_MIN_DIM=64)
+def test_what_is_asked_for_overrides_the_recipe_without_a_conflict():
+    config = started(size=None, CONVENTIONS="matterport", IMAGE_RESIZE_MODE="crop", IMAGE_MIN_DIM=64)
     assert (config.BOX_STAGE, config.MASK_HEAD, config.OPTIMIZER, config.IMAGE_SCALE) == ("box", "mask", "adam", None)
     assert recipe.augmentation(config) == [Flip(), ScaleJitter(0.5, 1.25)]
-    config = started(tmp_path, MASK_HEAD="mask", OPTIMIZER="sgd", LR_DECAY_STEPS=[9])
+    config = started(MASK_HEAD="mask", OPTIMIZER="sgd", LR_DECAY_STEPS=[9])
     assert (config.BOX_STAGE, config.MASK_SHAPE, config.LEARNING_RATE) == ("two_pass_box", [28, 28], 0.008)
     assert (config.LR_SCHEDULE, config.LR_DECAY_STEPS) == ("steps", [9])
 
@@ -126,7 +174,7 @@ def test_a_run_without_a_size_stores_its_scale_and_detection_then_cuts_tiles_una
 
 
 def test_a_config_names_a_preset_and_keeps_a_length_that_the_recipe_chose_open(tmp_path):
-    record = RunRecord(size=None, layers="3+", epochs=12, batch_size=1, least_images_in_an_epoch=128)
+    record = RunRecord(size=None, layers="3+", epochs=12, batch_size=1, least_images_in_an_epoch=128, recipe=NEW)
     run_config.write_config(
         tmp_path / "config.yaml", record, {"data": "photos", "replicas": 1, "augmentation": None, "device": None}
     )

@@ -5,8 +5,11 @@ import pytest
 import yaml
 
 import mrcnn
+from mrcnn.training.recipe import DEFAULTS, Recipe
 from mrcnn.training.run_config import completed, read_config, write_config
 from mrcnn.training.run_record import RunRecord
+
+RECIPE = Recipe(defaults=DEFAULTS)
 
 
 def written(folder, text):
@@ -22,16 +25,20 @@ def test_a_file_from_notepad_is_read_as_it_looks(tmp_path):
     assert read_config(written(tmp_path, text)) == want | {"NAME": "no", "LEARNING_RATE": 0.0001, "TRAIN_BN": None}
 
 
+def test_dates_stay_text_and_leading_zeros_are_not_octal_and_none_is_null(tmp_path):
+    found = read_config(written(tmp_path, "data: 2024-01-02\nepochs: 010\nKEEP_CHECKPOINTS: None"))
+    assert found == {"data": str(tmp_path / "2024-01-02"), "epochs": 10, "KEEP_CHECKPOINTS": None}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("epoch: 3", "Did you mean epochs"),
         ("learning_rate: 0.1", "Did you mean LEARNING_RATE"),
-        ("epochs: 3\nsize: 64\nepochs: 4", "line 3: the key epochs appears twice"),
-        ("LOSS_WEIGHTS: {rpn_bbox_loss: 1, rpn_bbox_loss: 2}", "appears twice"),
+        ("epochs: 3\nsize: 64\nepochs: 4", 'line 3: found duplicate key "epochs"'),
+        ("LOSS_WEIGHTS: {rpn_bbox_loss: 1, rpn_bbox_loss: 2}", "duplicate key"),
         ("epochs: many", "epochs is 'many'"),
         ("epochs: 0", "epochs is 0"),
-        ("epochs: 010", "epochs is '010'"),
         ("USE_MASKS: no", "Expected True or False"),
         ("LEARNING_RATE: true", "Expected a number"),
         ("epochs: !!int many", "not YAML that can be read"),
@@ -56,10 +63,10 @@ def test_an_argument_overrides_the_setting_that_stands_for_it(tmp_path):
     assert got == {"epochs": 4, "size": 64, "seed": 0, "replicas": 1, "OPTIMIZER": "sgd"}
 
 
-@pytest.mark.parametrize("name", ["no", "1e3", "2024", "None", "é: #x"])
+@pytest.mark.parametrize("name", ["no", "1e3", "2024", "089", "2024-01-02", "None", "é: #x"])
 def test_what_is_written_comes_back_here_and_in_pyyaml(tmp_path, name):
     settings = {"NAME": name, "LEARNING_RATE": 1e-5, "EXTRA_HEADS": [{"name": "on", "width": 3}], "TRAIN_BN": None}
-    record = RunRecord(size=64, layers="3+", epochs=2, batch_size=6)
+    record = RunRecord(recipe=RECIPE, size=64, layers="3+", epochs=2, batch_size=6)
     record.add_settings(settings | {"MEAN_PIXEL": np.ones(3), "BACKBONE": len})
     write_config(
         tmp_path / "config.yaml", record, {"data": tmp_path / "a b", "replicas": 2, "device": None, "augmentation": []}
@@ -71,7 +78,9 @@ def test_what_is_written_comes_back_here_and_in_pyyaml(tmp_path, name):
 
 
 def test_several_datasets_and_how_to_read_them_are_kept(tmp_path):
-    record = RunRecord(size=None, layers="3+", epochs=2, batch_size=1, masks="_gt", run_order="rows", stack="images")
+    record = RunRecord(
+        recipe=RECIPE, size=None, layers="3+", epochs=2, batch_size=1, masks="_gt", run_order="rows", stack="images"
+    )
     write_config(
         tmp_path / "config.yaml",
         record,

@@ -9,15 +9,16 @@ import subprocess
 
 import pytest
 
-from mrcnn.training.run_lock import RunInUseError, locked, own_run_folder
+from mrcnn.training.folder import RunFolder, RunInUseError, locked
+from mrcnn.training.recipe import DEFAULTS, Recipe
 from mrcnn.training.run_record import RunRecord, read_record, write_record
 from tests.support import finish, start_python
 
-RECORD = RunRecord(size=64, layers="all", epochs=2, batch_size=2)
+RECORD = RunRecord(size=64, layers="all", epochs=2, batch_size=2, recipe=Recipe(defaults=DEFAULTS))
 
 HOLDER = """
 import os, pathlib, sys, time
-from mrcnn.training.run_lock import locked
+from mrcnn.training.folder import locked
 with locked(pathlib.Path(sys.argv[1])):
     if not os.fork():
         print(os.getpid(), flush=True)
@@ -25,13 +26,14 @@ with locked(pathlib.Path(sys.argv[1])):
 """
 RESUMER = """
 import pathlib, sys
-from mrcnn.training.run_lock import RunInUseError, own_run_folder
+from mrcnn.training.folder import RunFolder, RunInUseError
+from mrcnn.training.recipe import DEFAULTS, Recipe
 from mrcnn.training.run_record import RunRecord
-record = RunRecord(size=64, layers="all", epochs=2, batch_size=2)
+record = RunRecord(size=64, layers="all", epochs=2, batch_size=2, recipe=Recipe(defaults=DEFAULTS))
 print("ready", flush=True)
 input()
 try:
-    with own_run_folder(pathlib.Path(sys.argv[1]), "train", True, record):
+    with RunFolder.open(pathlib.Path(sys.argv[1]), "train", record, True):
         print("owner", flush=True)
         sys.stdin.read()
 except RunInUseError:
@@ -78,12 +80,12 @@ def test_a_file_system_without_locks_gives_a_warning_and_blocks_nobody(tmp_path,
 
 @pytest.mark.parametrize(("error", "runs_left"), [(ValueError, 1), (KeyboardInterrupt, 2)])
 def test_a_mistyped_command_does_not_hide_the_run_before_it_but_a_stopped_one_is_a_run(tmp_path, error, runs_left):
-    with own_run_folder(tmp_path, "train", False, RECORD):
+    with RunFolder.open(tmp_path, "train", RECORD, False):
         pass
-    with contextlib.suppress(error), own_run_folder(tmp_path, "train", False, RECORD):
+    with contextlib.suppress(error), RunFolder.open(tmp_path, "train", RECORD, False):
         raise error
-    with own_run_folder(tmp_path, "train", True, RECORD) as (folder, is_new):
-        assert (folder, is_new) == (sorted(tmp_path.glob("train*"))[runs_left - 1], False)
+    with RunFolder.open(tmp_path, "train", RECORD, True) as folder:
+        assert (folder.path, folder.is_new) == (str(sorted(tmp_path.glob("train*"))[runs_left - 1]), False)
     assert len(list(tmp_path.glob("train*"))) == runs_left
 
 
@@ -93,7 +95,7 @@ def test_an_unrecorded_run_without_a_checkpoint_is_refused_and_not_skipped(tmp_p
         (tmp_path / name).touch()
     with (
         pytest.raises(FileNotFoundError, match=r"T1300.*delete that folder to continue train20260101T1200"),
-        own_run_folder(tmp_path, "train", True, RECORD),
+        RunFolder.open(tmp_path, "train", RECORD, True),
     ):
         pass
 

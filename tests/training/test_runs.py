@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 
 from mrcnn.training import runs
+from mrcnn.training.folder import RunFolder
 
 
 def lay_out(root, *names):
@@ -40,24 +43,28 @@ def test_paths_give_their_run_and_epoch(path, parsed):
 
 
 def test_a_new_run_never_shares_a_folder_with_anothers_checkpoints(tmp_path):
-    first = runs.new_stamp(str(tmp_path), "a")
-    lay_out(tmp_path, f"a{first}/mask_rcnn_a_0001.h5")
-    assert runs.new_stamp(str(tmp_path), "a") > first
+    first = RunFolder(str(tmp_path), "a")
+    lay_out(tmp_path, first.checkpoint_for(1))
+    assert RunFolder(str(tmp_path), "a").path > first.path
 
 
 def test_runs_that_start_in_the_same_minute_claim_different_folders(tmp_path):
-    stamp = runs.new_stamp(str(tmp_path), "a")
-    lay_out(tmp_path, f"a{stamp}/my_own.csv")
-    first, second, third = (runs.claim_stamp(str(tmp_path), "a", stamp) for _ in range(3))
-    assert stamp == first < second < third
+    folders = [RunFolder(str(tmp_path), "a") for _ in range(3)]
+    lay_out(tmp_path, own := folders[0].file("my_own.csv"))
+    for folder in folders:
+        folder.claim("a")
+    assert str(own.parent) == folders[0].path < folders[1].path < folders[2].path
 
 
 def test_pruning_spares_later_epochs_and_other_files(tmp_path):
-    lay_out(tmp_path, *(f"mask_rcnn_a_000{n}.h5" for n in (1, 2, 3, 9)), "mask_rcnn_a_best.h5")
-    runs.prune(str(tmp_path), "a", 3, 2)
-    assert sorted(path.stem[12:] for path in tmp_path.iterdir()) == ["0002", "0003", "0009", "best"]
+    folder = RunFolder(str(tmp_path), "a")
+    lay_out(tmp_path, *map(folder.checkpoint_for, (1, 2, 3, 9)), folder.file("mask_rcnn_a_best.h5"))
+    folder.prune(3, 2)
+    assert sorted(path.stem[12:] for path in Path(folder.path).iterdir()) == ["0002", "0003", "0009", "best"]
 
 
 def test_a_new_run_is_the_latest_even_if_the_clock_went_back(tmp_path):
-    lay_out(tmp_path, "a29990101T2359/mask_rcnn_a_0001.h5", "a00000000T0000/notes.txt", "ab30000101T0000/notes.txt")
-    assert runs.claim_latest_folder(tmp_path, "a") == tmp_path / "a29990102T0000"
+    lay_out(tmp_path, "a29990101T2359/mask_rcnn_a_0001.h5", "a99999999T9999/.claimed", "ab30000101T0000/.claimed")
+    folder = RunFolder(str(tmp_path), "a")
+    folder.claim("a")
+    assert folder.path == str(tmp_path / "a29990102T0000")

@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+from mrcnn.config import Config
+from mrcnn.loader.augmentation import Flip, ScaleJitter
+from mrcnn.training import recipe
 from mrcnn.training.run_record import FORMAT_VERSION, read_record
 
 RECORDS = [read_record(Path(__file__).with_name("stored") / f"record{n}") for n in range(1, FORMAT_VERSION + 1)]
+SCHEDULE = {"LR_WARMUP_STEPS": 0, "LR_DECAY_STEPS": [3]}
 
 
 def test_every_format_gives_its_runs_arguments_and_split():
@@ -13,9 +17,17 @@ def test_every_format_gives_its_runs_arguments_and_split():
         assert [len(record.split[side]) for side in ("train", "val")] == [4, 2]
 
 
-def test_a_run_of_format_1_goes_on_mirroring_and_keeps_its_photos_without_labels():
-    assert (RECORDS[0].mirrors, RECORDS[0].data_options()["unlabelled"]) == (True, "background")
+def test_a_run_of_format_1_gets_its_releases_recipe_and_keeps_its_photos_without_labels():
+    stored = RECORDS[0].recipe
+    assert (stored.schedule, RECORDS[0].data_options()["unlabelled"]) == (SCHEDULE, "background")
+    assert recipe.augmentation(Config(), stored.defaults.augmentation) == [Flip(), ScaleJitter(0.5, 1.25)]
+    assert stored.defaults.schedule.settings_for(9000) == {"LR_WARMUP_STEPS": 500, "LR_DECAY_STEPS": [7200]}
+    # That release mirrored any classes, and kept every checkpoint.
+    assert (stored.defaults.checks_mirroring, "KEEP_CHECKPOINTS" in stored.defaults.settings) == (False, False)
 
 
-def test_a_run_of_format_2_keeps_its_patience_its_flips_and_its_samples():
+def test_a_run_of_format_2_keeps_its_patience_its_samples_and_its_whole_recipe():
+    stored = RECORDS[1].recipe
     assert (RECORDS[1].patience, RECORDS[1].flips, len(RECORDS[1].samples)) == (3, "both", 6)
+    assert (stored.settings["OPTIMIZER"], stored.settings["STEPS_PER_EPOCH"], stored.schedule) == ("muon", 4, SCHEDULE)
+    assert str(stored).endswith("Augmentation: Zoom(0.7, 1.4), Flip(0.5, 0.5)")

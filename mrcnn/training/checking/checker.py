@@ -31,12 +31,12 @@ from mrcnn.training.checking.report import Counts, Report, fit_anchors
 
 @dataclass
 class _Findings:
-    """Of one image."""
+    """What the check found in one image."""
 
     file: str
     faults: list[tuple[str, str]] = field(default_factory=list)  # (kind, detail)
     class_ids: Sequence[int] = ()
-    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # at the training size, crowds aside
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # at the training size, without crowds
     fingerprint: bytes | None = None
     usable: bool = False
     keypoints: int = 0
@@ -93,7 +93,7 @@ def check(data: Any, config: Config | None = None, *, limit: int | None = None) 
     if not config.NUM_KEYPOINTS:
         problems = [x._replace(kind="bad_unused_keypoints") if x.kind == "bad_keypoints" else x for x in problems]
     if total.instances == total.crowds:
-        # One line says more than one for each image. A Caffe database is meant to have none.
+        # A dataset without any objects gets one line, and not one for each image. A Caffe database never has objects.
         problems = [problem for problem in problems if problem.kind != "no_objects"]
         if total.crowds:
             problems.append(Problem("only_crowds", " and ".join(splits), "", f"{total.crowds} crowd(s)"))
@@ -121,7 +121,7 @@ def _examine_all(dataset: Any, config: Config, split: str, limit: int | None) ->
     examine = functools.partial(_examine, dataset, config)
     pool = ThreadPoolExecutor(min(loky.cpu_count(), 8))
     try:
-        # Someone's own dataset may not bear threads.
+        # A user's own Dataset may not be safe to use from several threads.
         results = (pool.map if draws_on_demand(dataset) else map)(examine, image_ids)
         progress = tqdm(results, f"Checking {split}", len(image_ids), leave=False, disable=None, unit=" images")
         return list(zip(image_ids, progress, strict=True))
@@ -142,7 +142,7 @@ def _examine(dataset: Any, config: Config, image_id: int) -> _Findings:
         found.class_ids = class_ids[class_ids != 0].tolist()
         with contract.reading_masks(dataset, image_id):
             _examine_objects(found, masks, class_ids, config)
-        # Without the head, training does not read them.
+        # Without a keypoint head, training does not read the keypoints.
         found.usable = not config.NUM_KEYPOINTS
         if has_keypoints(dataset):
             _examine_keypoints(
@@ -155,7 +155,7 @@ def _examine(dataset: Any, config: Config, image_id: int) -> _Findings:
         kind = "bad_keypoints" if isinstance(error.__cause__, KeypointError) else kind
         cause = error.__cause__ if draws_on_demand(dataset) and error.__cause__ else error
         found.faults.append((kind, str(cause)))
-    except Exception as error:  # a bug in someone's load_mask, which should not hide the other images' problems
+    except Exception as error:  # A bug in a user's load_mask should not hide the other images' problems.
         found.faults.append(("contract", f"Loading {name} raised {type(error).__name__}: {error}"))
     return found
 

@@ -1,7 +1,4 @@
-"""The result of checking a dataset.
-
-How well the anchors suit the objects.
-"""
+"""The result of checking a dataset: its counts, its problems, and how well the anchors suit its objects."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +12,7 @@ from mrcnn.datasets.problems import KINDS, Problem, grouped
 from mrcnn.io import markup
 from mrcnn.structures.anchors import best_anchor_overlaps
 
-# Under this, the RPN's own rule takes an anchor for background.
+# Below this IoU with every object, the RPN takes an anchor for background.
 MATCHING_IOU = 0.3
 _SMALLEST_SCALES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
@@ -39,7 +36,7 @@ class AnchorFit(NamedTuple):
 
 
 def fit_anchors(boxes: np.ndarray, config: Config) -> AnchorFit:
-    """`boxes` is [N, 4], in pixels at the training size. The suggestion doubles from level to level."""
+    """Match anchors to `boxes` [N, 4], in pixels at the training size, and suggest scales that double by level."""
 
     def misfit(scales: Sequence[Any]) -> tuple[int, float]:
         grid = config.RPN_ANCHOR_RATIOS, config.BACKBONE_STRIDES, config.RPN_ANCHOR_STRIDE
@@ -60,7 +57,7 @@ class Counts:
     most_in_one_image: int = 0
     classes: Counter[str] = field(default_factory=Counter)  # instances by class name, crowds included
     crowds_by_class: Counter[str] = field(default_factory=Counter)
-    keypoints: int = 0  # labelled ones
+    keypoints: int = 0  # the labelled points
 
     @property
     def crowds(self) -> int:
@@ -78,7 +75,7 @@ class Counts:
 
 @dataclass
 class Report:
-    """`print` gives it as text. `unusable` has, for each split, the ids of the images that training cannot load."""
+    """A check's result, which `print` shows. `unusable` has the ids of each split's images that cannot be loaded."""
 
     total: Counts
     splits: dict[str, Counts]
@@ -108,7 +105,7 @@ class Report:
         return rows + [(f"  {name}", *(x.classes[name] for x in columns.values())) for name in used]
 
     def _remarks(self) -> list[str]:
-        """The lines below the table."""
+        """Return the lines below the table."""
         unused = sum(not count for count in self.total.classes.values())
         lines = [f"  and {unused} class(es) without instances"] if unused else []
         lines += ["", str(self.anchors)] if self.anchors.objects else []

@@ -22,7 +22,7 @@ _MOST_TILES = 24
 
 
 def draw_sheet(data: Any, path: str | os.PathLike[str], report: Report | None = None) -> None:
-    """Draw up to 24 images of `data`, which is as for `check`: those with errors in `report`, then a spread of all."""
+    """Draw up to 24 images of `data`: first those with errors in `report`, and then an even sample of all."""
     splits = as_splits(data)
     unusable, flagged = (report.unusable, {problem.file for problem in report.errors}) if report else ({}, set())
     images = [(split, int(i)) for split, each in splits.items() for i in each.image_ids]

@@ -15,7 +15,7 @@ from mrcnn.weights.stored import StoredWeights
 
 
 def for_keypoints(dataset: Any, wanted: bool) -> dict[str, Any]:
-    """The keypoint head if the data has labelled points, and then no mask head if it has only boxes."""
+    """Turn the keypoint head on if the data has labelled points, and then the mask head off if it has only boxes."""
     count = _labelled_keypoints(dataset) if wanted and has_keypoints(dataset) else 0
     if not count:
         return {"NUM_KEYPOINTS": 0, "USE_MASKS": True}
@@ -25,14 +25,14 @@ def for_keypoints(dataset: Any, wanted: bool) -> dict[str, Any]:
 
 
 def _labelled_keypoints(dataset: Any) -> int:
-    """How many keypoints the first object with a labelled one has; 0 if there is no such object."""
+    """Count the keypoints of the first object that has a labelled point, or return 0 if no object has one."""
     for image_id, info in enumerate(dataset.image_info):
-        if type(dataset).load_keypoints is AnnotatedDataset.load_keypoints:  # spare it from opening every photo
+        if type(dataset).load_keypoints is AnnotatedDataset.load_keypoints:  # This opens no photo.
             points = [each.keypoints for each in info["photo"].instances if each.keypoints is not None]
         else:
             try:
                 points = dataset.load_keypoints(image_id)
-            except OSError:  # the check of the data names this image
+            except OSError:  # The check of the data names this image.
                 continue
         for each in () if points is None else points:
             # Points of a wrong shape count, so that the check of the data says what is wrong with them.
@@ -42,12 +42,12 @@ def _labelled_keypoints(dataset: Any) -> int:
 
 
 def for_keypoint_classes(dataset: Dataset, config: Config) -> dict[str, Any]:
-    """KEYPOINT_CLASSES, if some classes never have a labelled point. Training would teach nothing about theirs."""
+    """Set KEYPOINT_CLASSES if some classes never have a labelled point, as their points could not be learned."""
     every, found = set(range(1, dataset.num_classes)), set[int]()
     if not config.NUM_KEYPOINTS or len(every) < 2:
         return {}
     for image_id in tqdm(dataset.image_ids, "Finding the classes with keypoints", leave=False, disable=None):
-        with contextlib.suppress(OSError):  # training reports this image, and skips it
+        with contextlib.suppress(OSError):  # Training reports this image, and skips it.
             found |= every & _classes_with_points(dataset, image_id, config.NUM_KEYPOINTS)
         if found == every:
             break
@@ -59,7 +59,7 @@ def for_keypoint_classes(dataset: Dataset, config: Config) -> dict[str, Any]:
 
 
 def _classes_with_points(dataset: Dataset, image_id: int, count: int) -> set[int]:
-    if type(dataset) is AnnotatedDataset:  # spare it from opening the photo and drawing its masks
+    if type(dataset) is AnnotatedDataset:  # This opens no photo and draws no mask.
         info = dataset.image_info[image_id]
         pairs = zip(info["class_ids"], info["photo"].instances, strict=True)
         return {class_id for class_id, x in pairs if x.keypoints is not None and x.keypoints[:, 2].any()}
@@ -68,7 +68,7 @@ def _classes_with_points(dataset: Dataset, image_id: int, count: int) -> set[int
 
 
 def keypoint_layers_to_restart(weights: StoredWeights, config: Config) -> list[str]:
-    """Those whose outputs stand for other points in `weights`."""
+    """Name the layers that start afresh, because their outputs stand for other keypoints in `weights`."""
     stored = weights.config or {}
     names = [list(x or ()) for x in (stored.get("KEYPOINT_NAMES"), config.KEYPOINT_NAMES)]
     other_points = stored.get("NUM_KEYPOINTS") not in (None, 0, config.NUM_KEYPOINTS) or (

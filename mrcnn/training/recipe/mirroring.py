@@ -22,13 +22,14 @@ _OPPOSITES = (
     "esquerda/direita sinistra/destra 左/右 b/d p/q (/) [/] {/} </> ←/→"
 )
 _PARTNERS = [tuple(pair.split("/")) for pair in _OPPOSITES.split()]
-# These say that a class has a side even if the data lacks its partner.
+# These words say that a class has a side even if the data lacks its partner.
 _SIDED_WORDS = {"left", "right", "clockwise", "counterclockwise", "anticlockwise"}
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\s_-]")
 _SIDE = re.compile("left|right")
 
 _MOST_IMAGES, _MOST_OBJECTS_IN_AN_IMAGE = 64, 16
-_THUMBNAIL = 16  # pixels a side
+# A thumbnail has this many pixels a side.
+_THUMBNAIL = 16
 _FEWEST_OBJECTS = 5
 # A class mirrors into another if this share of its objects look like their own class as they are, and this share look
 # like the other class in a mirror.
@@ -36,13 +37,8 @@ _CLEAR_MAJORITY = 0.7
 _ROUNDING = 0.02  # Rounding an outline to pixels gives thumbnails up to this mean squared difference.
 
 
-def reason_not_to_mirror(dataset: Dataset, config: Config, own_labels: Sequence[str] = ()) -> str | None:
-    """The end of a sentence that says what a left-right mirror would mix up, or None.
-
-    `own_labels` names the labels that a user's own heads read.
-    """
-    if own_labels:
-        return f"nothing says how the labels of your own head change in a mirror: {some(own_labels)}"
+def reason_not_to_mirror(dataset: Dataset, config: Config) -> str | None:
+    """Return a clause that says which classes a left-right mirror would mix up, or None if there are none."""
     names = list(dataset.class_names)
     if sided := _sided_names(names[1:]):
         return f"the names of these classes depend on left and right: {some(sided)}"
@@ -58,7 +54,7 @@ def _sided_names(names: Sequence[str]) -> list[str]:
     without_side = Counter(_SIDE.sub("/", name) for name in set(map("".join, present)))
 
     def has_partner(own: tuple[str, ...]) -> bool:
-        # A single letter is more often one of a series, as in "type b" and "type d".
+        # In a longer name, b, d, p and q more often number a series, as in "type b" and "type d".
         pairs = (pair for pair in _PARTNERS if set(pair) & set(own) and (len(own) == 1 or pair[0] not in ("b", "p")))
         swapped = (tuple({a: b, b: a}.get(word, word) for word in own) for a, b in pairs)
         return not present.isdisjoint(swapped) or without_side[_SIDE.sub("/", "".join(own))] > 1
@@ -67,8 +63,8 @@ def _sided_names(names: Sequence[str]) -> list[str]:
 
 
 def _mirror_twins(dataset: Dataset, config: Config) -> tuple[int, int] | None:
-    """The ids of a class and of the class that it looks like in a mirror, by each object's nearest neighbour."""
-    from scipy.spatial.distance import cdist  # late, as it is slow to import
+    """Find the ids of two classes of which one looks like the other in a mirror, by nearest neighbours."""
+    from scipy.spatial.distance import cdist  # SciPy is slow to import.
 
     if not (objects := list(_thumbnails(dataset, config))):
         return None
@@ -76,7 +72,7 @@ def _mirror_twins(dataset: Dataset, config: Config) -> tuple[int, int] | None:
     plain = thumbnails.reshape(len(objects), -1)
 
     def nearest(queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each query, the class of the most similar other object, and the mean squared difference from it."""
+        """For each query, return the most similar other object's class, and its mean squared difference."""
         differences = cdist(queries.reshape(plain.shape), plain, "sqeuclidean") / _THUMBNAIL**2
         np.fill_diagonal(differences, np.inf)
         return class_ids[differences.argmin(1)], differences.min(1)

@@ -43,7 +43,7 @@ class _Sample(NamedTuple):
 def for_pixels(
     dataset: Dataset, asked: Mapping[str, object], inherited: Mapping[str, object] | None = None
 ) -> dict[str, object]:
-    """INTENSITY_SCALING and IMAGE_CHANNEL_COUNT for `dataset`, and MEAN_PIXEL where the channels call for another.
+    """Choose INTENSITY_SCALING and IMAGE_CHANNEL_COUNT for `dataset`, and MEAN_PIXEL if the channels change.
 
     What was `asked` for comes back as it is. `inherited` has the settings of the weights that training starts from.
 
@@ -80,7 +80,7 @@ def _refuse_guessed_pages(dataset: Dataset, asked_channels: object) -> None:
 
 
 def _sample(dataset: Dataset) -> list[_Sample]:
-    """Of images that are spread evenly over `dataset`."""
+    """Look at an even sample of the images in `dataset`."""
     samples, count = [], len(dataset.image_info)
     for image_id in range(0, count, math.ceil(count / _SAMPLED_IMAGES) or 1):
         # Whatever is wrong with an image, the check of the data reports it next.
@@ -93,7 +93,7 @@ def _sample(dataset: Dataset) -> list[_Sample]:
 
 
 def _measured_pixels(dataset: Dataset, image_id: int, is_stack: bool) -> np.ndarray:
-    """The image as [H, W, C], without alpha."""
+    """Return the image as [H, W, C], without alpha."""
     pixels = np.atleast_3d(dataset.load_image(image_id))
     has_alpha = is_grey_with_alpha(pixels) or (pixels.shape[2] == 4 and looks_like_alpha(pixels[..., 3]))
     return without_alpha(pixels) if has_alpha and not is_stack else pixels
@@ -102,10 +102,10 @@ def _measured_pixels(dataset: Dataset, image_id: int, is_stack: bool) -> np.ndar
 def _usual_images(
     dataset: Dataset, samples: list[_Sample], setting: Mapping[str, object], channels: int
 ) -> list[dict[str, float]]:
-    """The value of "keep_blank", from the sampled images that have objects. It is empty if they show nothing."""
+    """Measure the sampled images that have objects, for "keep_blank". The list is empty if there are none."""
     scaling, measured = cast(IntensityScaling, as_scaling({**setting, "keep_blank": False}, channels)), []
     for sample in samples:
-        with contextlib.suppress(Exception):  # as in `_sample`
+        with contextlib.suppress(Exception):  # The check of the data reports what is wrong with this image.
             if not _has_objects(dataset, sample.image_id):
                 continue
             pixels = _measured_pixels(dataset, sample.image_id, sample.is_stack)
@@ -128,11 +128,11 @@ def _measure(plane: np.ndarray, scaling: IntensityScaling) -> UsualImage:
 
 
 def _summary(planes: Sequence[UsualImage]) -> UsualImage:
-    # A stain may be absent from most images, and those that have it show its scale.
+    # A stain may be absent from most images, so only the images that have it give its scale.
     shown = [plane for plane in planes if plane.edges > DISTINCT_EDGES] or planes
     below, above, _ = sorted(shown, key=lambda plane: plane.below + plane.above)[(len(shown) - 1) // 2]
     faint = sorted(plane.edges for plane in planes)[len(planes) // 10]
-    # A channel that is constant in every image has no scale, and any will do.
+    # A channel that is constant in every image has no scale, so any scale will do.
     numbers = max(below, 0), above if below + above > 0 else 1, min(_EDGE_MARGIN * faint, DISTINCT_EDGES)
     return UsualImage(*(float(f"{number:.3g}") for number in numbers))
 
@@ -146,7 +146,7 @@ def _has_measured_channels(path: object) -> bool:
 
 
 def _channel_count(samples: list[_Sample], known: object) -> object:
-    """That of most images. `known` is that of the starting weights, whose first layer adapts only from RGB."""
+    """Return most images' channel count. `known` is the starting weights', whose first layer adapts only from RGB."""
     counts = Counter(3 if sample.channels in _GREY_OR_RGB else sample.channels for sample in samples)
     if not counts or ((found := counts.most_common(1)[0][0]) == 3 and known in _GREY_OR_RGB):
         return known
@@ -159,7 +159,7 @@ def _channel_count(samples: list[_Sample], known: object) -> object:
 
 
 def _is_8_bit(samples: list[_Sample]) -> bool:
-    """Also where a Dataset gives such values in a wider type. In uint16 they are more likely a camera's dim frames."""
+    """Tell whether the values run to 255, in any dtype but uint16, where they are more likely a camera's dim frames."""
     deep = [sample for sample in samples if sample.dtype.itemsize > 1]
     if 2 * len(deep) <= len(samples):
         return True
@@ -168,15 +168,15 @@ def _is_8_bit(samples: list[_Sample]) -> bool:
 
 
 def _is_for_raw_values(mean: object, is_asked: bool, samples: list[_Sample]) -> bool:
-    """Whether MEAN_PIXEL was measured on deep images as they are, which scaling them would make wrong."""
-    with contextlib.suppress(TypeError, ValueError):  # `validate` names a wrong one
+    """Tell whether MEAN_PIXEL was measured on unscaled deep images, so that scaling them would make it wrong."""
+    with contextlib.suppress(TypeError, ValueError):  # `validate` reports a MEAN_PIXEL that is no numbers.
         return bool(np.asarray(mean, float).max() > 255) or (is_asked and not _is_8_bit(samples))
     return False
 
 
 def _scaling(samples: list[_Sample], inherited: object, same_channels: bool) -> object:
     is_8_bit, by_percentiles = _is_8_bit(samples), inherited == "percentiles" or isinstance(inherited, Mapping)
-    # The weights have learned from images that were scaled so. A range belongs to deep data, and to its channels.
+    # The starting weights keep their scaling. But a fixed range suits only deep images with the same channels.
     if inherited not in (None, "bit_depth") and same_channels and (by_percentiles or not is_8_bit):
         return {"percentiles": list(PERCENTILES)} if inherited == "percentiles" else inherited
     if is_8_bit:
@@ -190,7 +190,7 @@ def _scaling(samples: list[_Sample], inherited: object, same_channels: bool) -> 
 def describe_pixels(config: Config) -> str:
     channels, scaling = config.IMAGE_CHANNEL_COUNT, scaling_of(config)
     taken = "as grey" if channels == 1 else f"in {channels} channels"
-    # What was measured is too long for a sentence.
+    # The measured values of "keep_blank" are too long to print.
     value = "" if scaling and scaling.usual else f"={config.INTENSITY_SCALING!r}"
     return f"Images are taken {taken}, {_in_words(scaling)} (INTENSITY_SCALING{value})."
 

@@ -13,14 +13,14 @@ from mrcnn.datasets.regions import at_full_size
 from mrcnn.loader import contract
 from mrcnn.loader.placement import resizer_for, tile_side
 
-# Where the objects tell nothing.
+# This is the long side if no object could be measured.
 SIZE = 512
-# Nine objects in ten are to be this large or larger, as the root of their area.
+# The scale aims to give nine objects in ten a sqrt(area) of this or more.
 _SMALL_OBJECT = 32
 _MOST_ENLARGEMENT = 2
-# A whole image is no longer than the first, and beyond that it is cut into tiles of the second.
+# An image that would be longer than _LONGEST is cut into tiles with a side of _TILE.
 _LONGEST, _TILE = 1344, 1024
-# A crop is this many times as long as nine objects in ten, and no shorter than the second.
+# A crop's side is _CROP_OVER_OBJECT times the 90th percentile of the objects' sides, and at least _SMALLEST_CROP.
 _CROP_OVER_OBJECT, _SMALLEST_CROP = 1.5, 384
 # An epoch of crops covers the images' area, up to this many crops.
 _MOST_CROPS_IN_AN_EPOCH = 1000
@@ -29,12 +29,12 @@ _MEASURED_IMAGES, _MEASURED_OBJECTS = 200, 100
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of some images with objects, in their own pixels.
+    """The sizes of some images and of their objects, in the images' own pixels.
 
     Attributes:
         images: [M, (height, width)].
-        counts: [M], of their objects.
-        roots, sides: for each image, the root of its objects' areas and the long sides of their boxes.
+        counts: [M], the number of objects in each image.
+        roots, sides: for each image, its objects' sqrt(area) and the long sides of their boxes.
     """
 
     images: np.ndarray
@@ -44,7 +44,7 @@ class Sizes:
 
 
 def measure(dataset: Dataset, config: Config) -> Sizes:
-    """From images that are spread evenly over `dataset`, and objects that are spread evenly over each."""
+    """Measure an even sample of the images in `dataset`, and an even sample of each image's objects."""
     images, counts, roots, sides = [], [], [], []
     for image_id in range(0, dataset.num_images, math.ceil(dataset.num_images / _MEASURED_IMAGES) or 1):
         # Whatever is wrong with an image, the check of the data reports it next.
@@ -52,7 +52,7 @@ def measure(dataset: Dataset, config: Config) -> Sizes:
             shape = contract.read_image(dataset, config, image_id).shape
             masks, class_ids = contract.read_instances(dataset, config, image_id, shape)
             objects = np.flatnonzero(class_ids > 0)
-            # One at a time, since a large image's masks can take gigabytes together.
+            # The masks are drawn one at a time, since a large image's masks can take gigabytes together.
             drawn = (at_full_size(masks.select(np.array([x]))).pieces[0] for x in _spread(objects))
             if found := [(np.sqrt(piece.sum()), max(piece.shape)) for piece in drawn if piece.size]:
                 images.append(shape[:2])
@@ -74,7 +74,7 @@ def sized_config(size: int | None) -> Config:
 
 
 def _for_size(size: int) -> dict[str, object]:
-    """With matterport's anchors of 32 to 512 pixels at 1024, and in proportion below."""
+    """Return the resizing and the anchors: matterport's 32 to 512 pixels from a size of 1024, and smaller below."""
     anchors = [min(size, 1024) // 32 * 2**level for level in range(5)]
     return {"IMAGE_MIN_DIM": size, "IMAGE_MAX_DIM": size, "RPN_ANCHOR_SCALES": anchors}
 
@@ -84,7 +84,7 @@ def is_scale_given(size: int | None, asked: Mapping[str, object]) -> bool:
 
 
 def for_objects(sizes: Sizes) -> dict[str, object]:
-    """The resizing, the training crop and the anchors that suit the objects."""
+    """Return the resizing, the training crop and the anchors that suit the objects."""
     if not len(sizes.images):
         return {}
     longs = sizes.images.max(1)
@@ -95,7 +95,7 @@ def for_objects(sizes: Sizes) -> dict[str, object]:
     pixels, size = np.ones(len(longs)), _SMALL_OBJECT / percentile(sizes.roots, longs, 10)
     # A tile has to hold the large objects too.
     room = _TILE / 2 / percentile(sizes.sides, pixels, 98)
-    # Where it will do, all images get one size, as an object in a photo grows with the picture.
+    # If that is enough, all images get one size, as an object in a photo grows with the picture.
     if size <= _LONGEST or room * np.median(longs) <= _LONGEST:
         size = _rounded_up(min(max(size, SIZE), _LONGEST, _MOST_ENLARGEMENT * np.median(longs)) - SIZE_MULTIPLE / 2)
         crop = max(_rounded_up(_CROP_OVER_OBJECT * size * percentile(sizes.sides, longs, 90)), _SMALLEST_CROP)
@@ -106,7 +106,7 @@ def for_objects(sizes: Sizes) -> dict[str, object]:
 
 
 def most_in_a_tile(sizes: Sizes | None, config: Config) -> int | None:
-    """An estimate that allows for objects twice as dense as in their whole image; None without tiles."""
+    """Estimate the objects in the fullest tile, at twice their image's density. Without tiles, return None."""
     if not (sizes and len(sizes.images) and (side := tile_side(config))):
         return None
     return math.ceil(max(sizes.counts * np.minimum(2 * np.minimum(side / sizes.images, 1).prod(1), 1)))
@@ -128,7 +128,7 @@ def describe_scale(config: Config) -> str:
 
 
 def images_in_an_epoch(count: int, sizes: Sizes | None, config: Config, least: int) -> int:
-    """Whole passes over `count` images: enough for crops to cover them once, and to make `least` images."""
+    """Return a multiple of `count` that is at least `least`, and large enough for crops to cover the images once."""
     resizer, crops = resizer_for(config), 1.0
     if config.TRAIN_CROP_DIM and sizes and len(sizes.images):
         crops = float(

@@ -1,0 +1,236 @@
+"""`choose`: from the data, the weights, the devices and what the user asked for, to a Config and its Recipe."""
+
+import copy
+import hashlib
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from mrcnn.config import SETTINGS, Config, changed_parts, validate
+from mrcnn.datasets.dataset import known_first
+from mrcnn.datasets.problems import some
+from mrcnn.keypoint_layout import layout_of
+from mrcnn.loader.augmentation import Flip, ScaleJitter, Zoom
+from mrcnn.setting import Scope
+from mrcnn.training.checking import Report
+from mrcnn.training.recipe import scale
+from mrcnn.training.recipe.data import RunData
+from mrcnn.training.recipe.defaults import DEFAULTS, FLIPS, AugmentationStep, Choice, Defaults, Recipe
+from mrcnn.training.recipe.keypoints import for_keypoint_classes, for_keypoints
+from mrcnn.training.recipe.mirroring import reason_not_to_mirror
+from mrcnn.training.recipe.network import for_new_heads, for_weights, has_heads, is_subpixel
+from mrcnn.training.recipe.pixels import describe_pixels, for_pixels
+from mrcnn.weights.stored import StoredWeights
+from mrcnn.weights.stored_config import config_from_json, config_of, config_to_json
+
+# An average image with more objects than this is crowded.
+_MANY_OBJECTS = 25
+_MOST_VALIDATION_STEPS = 50
+_AUGMENTATIONS: dict[str, type[Flip | ScaleJitter]] = {"Flip": Flip, "ScaleJitter": ScaleJitter, "Zoom": Zoom}
+_OF_THE_MACHINE = {name for name, setting in SETTINGS.items() if setting.scope is Scope.MACHINE}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, and on which devices.
+
+    Attributes:
+        settings: those that win over the recipe's. They include GPU_COUNT, IMAGES_PER_GPU and DEVICE.
+        size, seed, epochs, flips: the arguments of `mrcnn.train`.
+        least_images: an epoch repeats a small dataset until it has shown this many images.
+        has_augmentation: whether the user passed an augmentation in place of the recipe's.
+    """
+
+    settings: Mapping[str, object]
+    size: int | None
+    epochs: int
+    seed: int = 0
+    flips: str | None = None
+    least_images: int = 0
+    has_augmentation: bool = False
+    machines: int = 1
+
+
+def choose(
+    data: RunData, weights: StoredWeights, request: Request, stored: Recipe, resumes: bool = False
+) -> tuple[Config, Recipe]:
+    """Return the Config that a run trains by, and the Recipe that it stores. Whatever `stored` has chosen stays.
+
+    `weights` are the starting weights or, if the run `resumes`, its last checkpoint. `data` loses the images that
+    cannot be loaded, and its classes get the model's ids.
+    """
+    asked, defaults = dict(request.settings), stored.defaults
+    if asked.get("LR_SCHEDULE") == "cosine":
+        asked.setdefault("LR_DECAY_STEPS", [])
+    recipe, basis = copy.copy(stored), _basis(data, weights, request)
+    if resumes:
+        config = config_of(weights, asked)
+        data.check(config)
+        data.renumber(weights.class_names or data.train.class_names)
+    elif stored.settings is not None and stored.basis == basis:
+        # The run stopped before its first checkpoint, and starts again as it did.
+        config = config_from_json(stored.settings, asked, "the run's recipe")
+        data.check(config)
+        _keep_known_ids(data, weights)
+    else:
+        config, choices = _choose_settings(data, weights, request, asked, defaults)
+        settings = {name: value for name, value in config_to_json(config).items() if name not in _OF_THE_MACHINE}
+        recipe = Recipe(defaults=defaults, settings=settings, choices=choices, basis=basis)
+        names = [name for name in ("LR_WARMUP_STEPS", "LR_DECAY_STEPS") if name not in asked]
+        choices.append(Choice("The warm-up and the decay take fixed shares of the run's steps.", names))
+
+    if recipe.schedule is None:
+        recipe.schedule = defaults.schedule.settings_for(math.ceil(config.STEPS_PER_EPOCH) * request.epochs)
+    vars(config).update({name: asked.get(name, value) for name, value in recipe.schedule.items()})
+
+    if recipe.augmentation is None and not request.has_augmentation:
+        recipe.augmentation = defaults.subpixel_augmentation if is_subpixel(config) else defaults.augmentation
+        if defaults.checks_mirroring and not request.flips and (reason := reason_not_to_mirror(data.train, config)):
+            _stop_mirroring(recipe, reason)
+    if recipe.augmentation and request.flips:
+        recipe.augmentation = _with_flips(recipe.augmentation, request.flips)
+    return config, recipe
+
+
+def _choose_settings(
+    data: RunData, weights: StoredWeights, request: Request, asked: Mapping[str, object], defaults: Defaults
+) -> tuple[Config, list[Choice]]:
+    """Choose a new run's settings: its network, then its scale, then its limits, and last its length and rate."""
+    config, new_heads = Config(), not has_heads(weights)
+    choices = [
+        Choice("These settings were asked for.", sorted(asked.keys() - {*_OF_THE_MACHINE, "IMAGES_PER_GPU"})),
+        Choice("The replicas share a step's images.", ["IMAGES_PER_GPU"]),
+    ]
+    vars(config).update(asked)
+
+    def take(reason: str, settings: Mapping[str, object]) -> None:
+        """Give the config those `settings` that the user has not asked for. A later choice replaces an earlier."""
+        if chosen := {name: copy.copy(value) for name, value in settings.items() if name not in asked}:
+            vars(config).update(chosen)
+            choices[:] = [Choice(x.reason, [name for name in x.names if name not in chosen]) for x in choices]
+            choices.append(Choice(reason, list(chosen)))
+
+    take("These suit fine-tuning on few images.", defaults.settings | {"SEED": request.seed})
+    take(f"Images are fitted to a long side of {request.size or scale.SIZE}.", vars(scale.sized_config(request.size)))
+    inherited = for_weights(weights, defaults, asked.get("BACKBONE"))
+    take("The network follows from the starting weights.", inherited)
+    take("The channels and their scaling follow from the images.", for_pixels(data.train, asked, inherited))
+    keypoints = for_keypoints(data.train, asked.get("NUM_KEYPOINTS") != 0)
+    take("The outputs follow from the labels.", {"NUM_CLASSES": max(len(data.train.class_names), 2)} | keypoints)
+    if new_heads:
+        take("New heads of this design learn quickly from few images.", for_new_heads(config, defaults, asked))
+    if is_subpixel(config):
+        take("Heads of the recipe's own design train best with these.", defaults.subpixel_settings)
+        if weights.groups:
+            factor = config.BACKBONE_LR_FACTOR / 4
+            take("A pretrained backbone learns at a quarter of the rate.", {"BACKBONE_LR_FACTOR": factor})
+    # A keypoint head of the user's own may have no output for visibility.
+    if config.NUM_KEYPOINTS and "KEYPOINT_HEAD" not in changed_parts(vars(config)):
+        take("The built-in keypoint head learns which points are visible.", {"KEYPOINT_VISIBILITY": True})
+    validate(config)
+    print(describe_pixels(config), flush=True)
+
+    is_scale_given = scale.is_scale_given(request.size, asked)
+    sizes = scale.measure(data.train, config) if config.TRAIN_CROP_DIM or not is_scale_given else None
+    if sizes and not is_scale_given:
+        resizing = scale.for_objects(sizes)
+        if not new_heads:  # A trained RPN has learned its anchors.
+            resizing.pop("RPN_ANCHOR_SCALES", None)
+        take("The scale makes most objects 32 pixels or larger, as far as the images allow.", resizing)
+        print(scale.describe_scale(config), flush=True)
+
+    report = data.check(config)
+    take("The images are crowded.", _for_crowds(report, scale.most_in_a_tile(sizes, config)))
+    fit = report.anchors
+    if new_heads and fit.unmatched - fit.unmatched_with_suggested > fit.objects / 10:
+        take("These anchors match a tenth more of the objects.", {"RPN_ANCHOR_SCALES": fit.suggested_scales})
+    _keep_known_ids(data, weights)
+    if "KEYPOINT_CLASSES" not in asked:
+        take("Only these classes have labelled keypoints.", for_keypoint_classes(data.train, config))
+    validate(config)
+
+    images = scale.images_in_an_epoch(data.train.num_images, sizes, config, request.least_images)
+    batch_size = config.BATCH_SIZE * request.machines
+    step_size = batch_size * config.GRADIENT_ACCUMULATION_STEPS
+    validation_steps = min(math.ceil(data.val.num_images / batch_size), _MOST_VALIDATION_STEPS)
+    take(
+        f"An epoch shows {images} images, {step_size} in each step.",
+        {"STEPS_PER_EPOCH": math.ceil(images / step_size), "VALIDATION_STEPS": validation_steps},
+    )
+    rate = defaults.learning_rates[config.OPTIMIZER] / (1 if new_heads else 4)
+    take(
+        "The optimizer's rate is divided by 4 for trained heads, and multiplied by sqrt(B / 2) for a batch of B > 2.",
+        {"LEARNING_RATE": rate * math.sqrt(max(step_size / 2, 1))},
+    )
+    return config, [choice for choice in choices if choice.names]
+
+
+def _for_crowds(report: Report, most_in_a_tile: int | None) -> dict[str, object]:
+    """Return limits with room for the fullest image or tile, and more positive ROIs if most images are crowded."""
+    settings: dict[str, object] = {}
+    most = most_in_a_tile or report.total.most_in_one_image
+    if most > Config.MAX_GT_INSTANCES:
+        settings |= {"MAX_GT_INSTANCES": most, "DETECTION_MAX_INSTANCES": most * 5 // 4}
+        settings |= {"PRE_NMS_LIMIT": max(16 * most, 3000), "POST_NMS_ROIS_INFERENCE": max(4 * most, 500)}
+    if report.total.instances > _MANY_OBJECTS * report.total.images:
+        settings |= {"ROI_POSITIVE_RATIO": 0.33}
+    return settings
+
+
+def _keep_known_ids(data: RunData, weights: StoredWeights) -> None:
+    """Put the classes that the starting weights know first, in the weights' order."""
+    if has_heads(weights):
+        data.renumber(known_first(data.train.class_names, weights.class_names or []))
+
+
+def _basis(data: RunData, weights: StoredWeights, request: Request) -> str:
+    """Return a digest of what the settings are chosen from. The same batch on other devices gives the same digest."""
+    config = Config()
+    vars(config).update(request.settings)
+    asked = {x: request.settings[x] for x in sorted(request.settings.keys() - {*_OF_THE_MACHINE, "IMAGES_PER_GPU"})}
+    facts = (
+        vars(request) | {"settings": asked, "machines": None},
+        config.BATCH_SIZE * request.machines,
+        [weights.backbone, weights.config, weights.class_names, has_heads(weights)],
+        [list(data.train.class_names), data.train.num_images, data.val.num_images],
+    )
+    text = json.dumps(facts, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else type(x).__name__)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _with_flips(steps: Sequence[AugmentationStep], flips: str) -> list[AugmentationStep]:
+    return [msgspec.structs.replace(x, arguments=FLIPS[flips]) if x.name == "Flip" else x for x in steps]
+
+
+def _stop_mirroring(recipe: Recipe, reason: str) -> None:
+    sentence = f"Images are not mirrored, as {reason}."
+    print(f"{sentence} --flips horizontal would mirror them.", flush=True)
+    recipe.augmentation = _with_flips(recipe.augmentation or (), "none")
+    recipe.choices = [*recipe.choices, Choice(sentence, [])]
+
+
+def allow_for_own_labels(recipe: Recipe, labels: Sequence[str]) -> None:
+    """Turn the recipe's flips off if a user's own head reads `labels`. Only the built network can name those."""
+    mirrors = any(step.name == "Flip" and any(step.arguments) for step in recipe.augmentation or ())
+    if labels and mirrors and recipe.defaults.checks_mirroring:
+        _stop_mirroring(recipe, f"nothing says how the labels of your own head change in a mirror: {some(labels)}")
+
+
+def augmentation(
+    config: Config, steps: Sequence[AugmentationStep] | None = None, flips: str | None = None
+) -> list[Flip | ScaleJitter]:
+    """Make the augmentation of a Recipe's `steps`, or of a new run.
+
+    Keypoints whose sides are unknown are mirrored only if the user asked for `flips`.
+    """
+    if steps is None:
+        steps = DEFAULTS.subpixel_augmentation if is_subpixel(config) else DEFAULTS.augmentation
+    made = [_AUGMENTATIONS[step.name](*step.arguments) for step in steps if any(step.arguments)]
+    unmirrored, layout = [step for step in made if not isinstance(step, Flip)], layout_of(config)
+    if flips is None and unmirrored != made and layout and layout.flip_pairs is None and layout.count > 1:
+        print("Images are not mirrored, as the keypoints' sides are unknown. Set KEYPOINT_FLIP_PAIRS to turn that on.")
+        return unmirrored
+    return made

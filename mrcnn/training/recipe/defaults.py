@@ -1,0 +1,165 @@
+"""The recipe's fixed values, and the Recipe that a run stores: those values and what was chosen from them."""
+
+import math
+from fractions import Fraction
+from typing import Literal
+
+import msgspec
+
+from mrcnn.config import LOSS_NAMES
+
+WEIGHTS = "timm/resnet18.a1_in1k"
+# These "weights" leave the network as it is built.
+NO_WEIGHTS = "none"
+# Each preset starts from these weights.
+MODELS = {"fast": WEIGHTS, "accurate": "timm/convnext_tiny.fb_in22k"}
+EPOCHS = 12
+# Unless the number of epochs is given, an epoch repeats a small dataset until it has shown this many images.
+LEAST_IMAGES_IN_AN_EPOCH = 128
+BATCH_SIZE = 1
+LAYERS = "3+"
+# Each value of --flips has these probabilities of a horizontal and of a vertical flip.
+FLIPS = {"none": (0, 0), "horizontal": (0.5, 0.0), "vertical": (0, 0.5), "both": (0.5, 0.5)}
+
+FINE_TUNING: dict[str, object] = {
+    "NAME": "train",
+    "KEEP_CHECKPOINTS": 1,
+    "TRAIN_ON_EMPTY_IMAGES": True,
+    "USE_GT_ROIS": True,
+    "HEAD_INIT": "fine_tuning",
+    "OPTIMIZER": "adam",
+    "TRAIN_ROIS_PER_IMAGE": 128,
+    "ROI_POSITIVE_RATIO": 0.125,
+    # The box losses see deltas scaled up five to ten times, and at equal weights they crowd the others out.
+    "LOSS_WEIGHTS": dict(zip(LOSS_NAMES, (2.0, 0.3, 2.0, 0.7, 2.0), strict=True)),
+    "PRE_NMS_LIMIT": 3000,
+    "POST_NMS_ROIS_TRAINING": 1000,
+    "POST_NMS_ROIS_INFERENCE": 500,
+    "DETECTION_NMS_THRESHOLD": 0.5,
+}
+
+
+class AugmentationStep(msgspec.Struct, frozen=True):
+    """A built-in augmentation, by its class's name and arguments. A Flip(0, 0) only keeps the place for --flips."""
+
+    name: Literal["Flip", "ScaleJitter", "Zoom"]
+    arguments: tuple[int | float, int | float]
+
+
+class ScheduleRule(msgspec.Struct, frozen=True):
+    """The warm-up takes `warmup_share` of a run's steps, and the rate falls after `decay_share` of them."""
+
+    warmup_share: float
+    max_warmup_steps: int
+    decay_share: float
+
+    def settings_for(self, steps: int) -> dict[str, object]:
+        # Fractions are exact, whereas 0.7 * 90 is 62.999... in floating point.
+        warmup, decay = (math.floor(steps * Fraction(str(x))) for x in (self.warmup_share, self.decay_share))
+        return {"LR_WARMUP_STEPS": min(warmup, self.max_warmup_steps), "LR_DECAY_STEPS": [decay]}
+
+
+class Defaults(msgspec.Struct, frozen=True, kw_only=True):
+    """The values that the recipe starts from. "Subpixel" networks are those with the recipe's own new heads.
+
+    Attributes:
+        weights: the starting weights.
+        backbone: that of a network which is trained from scratch.
+        settings: those of every run.
+        subpixel_settings: those that a subpixel network gets on top.
+        narrow_backbones, narrow_heads: new heads on these backbones get these widths.
+        box_stage, mask_head: the parts of a new subpixel network.
+        learning_rates: by optimizer, for new heads and up to two images a step.
+        backbone_rates: the shares of the heads' rate for backbones that would forget at the full rate.
+        augmentation, subpixel_augmentation: the steps for other networks, and for subpixel networks.
+        checks_mirroring: whether flips are turned off for classes that a mirror would mix up.
+    """
+
+    weights: str
+    backbone: str
+    settings: dict[str, object]
+    subpixel_settings: dict[str, object]
+    narrow_backbones: list[str]
+    narrow_heads: dict[str, int]
+    box_stage: str
+    mask_head: str
+    learning_rates: dict[str, float]
+    backbone_rates: dict[str, float]
+    augmentation: list[AugmentationStep]
+    subpixel_augmentation: list[AugmentationStep]
+    checks_mirroring: bool
+    schedule: ScheduleRule
+
+
+DEFAULTS = Defaults(
+    weights=WEIGHTS,
+    backbone="torch_resnet18",
+    settings=FINE_TUNING | {"ROI_POSITIVE_RATIO": 0.25, "MINI_MASK_SHAPE": [112, 112]},
+    subpixel_settings={
+        "OPTIMIZER": "muon",
+        "POST_NMS_ROIS_TRAINING": 500,
+        "DETECTION_MIN_CONFIDENCE": 0.5,
+        # The average of the weights does what a falling rate would, so the rate can stay high for longer.
+        "EMA_DECAY": 0.999,
+        "LR_DECAY_FACTOR": 0.5,
+    },
+    narrow_backbones=["torch_resnet18", "torch_resnet34", "torch_convnext_tiny", "dinov2_small"],
+    narrow_heads={
+        "TOP_DOWN_PYRAMID_SIZE": 128,
+        "RPN_HEAD_WIDTH": 128,
+        "MASK_HEAD_WIDTH": 128,
+        "FPN_CLASSIF_FC_LAYERS_SIZE": 512,
+        "KEYPOINT_HEAD_WIDTH": 128,
+        "KEYPOINT_HEAD_DEPTH": 4,
+    },
+    box_stage="two_pass_box",
+    mask_head="fine_mask",
+    learning_rates={"sgd": 0.008, "adam": 0.0004, "adamw": 0.0004, "muon": 0.0015},
+    backbone_rates={"torch_convnext_tiny": 0.25, "dinov2_small": 0.05},
+    augmentation=[AugmentationStep("Flip", (0.5, 0.0)), AugmentationStep("ScaleJitter", (0.5, 1.25))],
+    subpixel_augmentation=[AugmentationStep("Zoom", (0.7, 1.4)), AugmentationStep("Flip", (0.5, 0.0))],
+    checks_mirroring=True,
+    schedule=ScheduleRule(warmup_share=0.1, max_warmup_steps=500, decay_share=0.8),
+)
+
+
+class Choice(msgspec.Struct, frozen=True):
+    """A sentence that says why the recipe chose the values of the settings `names`."""
+
+    reason: str
+    names: list[str]
+
+
+class Recipe(msgspec.Struct, kw_only=True):
+    """All that a run trains by. `print` shows each choice with its reason.
+
+    A run stores its defaults from the first second, and the rest when training begins. So a later release's defaults
+    do not reach it.
+
+    Attributes:
+        settings: the whole Config at the first step, as a checkpoint stores it. A run resumes by its checkpoint's.
+        augmentation: the steps, in order. It is None if the user passed an augmentation.
+        schedule: the warm-up and the decay for the run's epochs. Other epochs get theirs by `defaults.schedule`.
+        basis: a digest of the arguments, the weights and the classes for which `settings` were chosen.
+    """
+
+    defaults: Defaults
+    settings: dict[str, object] | None = None
+    augmentation: list[AugmentationStep] | None = None
+    schedule: dict[str, object] | None = None
+    choices: list[Choice] = []
+    basis: str | None = None
+
+    def __str__(self) -> str:
+        lines, values = [], (self.settings or {}) | (self.schedule or {})
+        for choice in self.choices:
+            lines += [choice.reason, *(f"  {name} = {values[name]!r}" for name in choice.names if name in values)]
+        if self.augmentation is not None:
+            steps = (f"{step.name}{step.arguments}" for step in self.augmentation if any(step.arguments))
+            lines.append(f"Augmentation: {', '.join(steps)}")
+        return "\n".join(lines) or "This run did not store the reasons for its settings."
+
+
+def schedule(steps: int) -> dict[str, object]:
+    """Return the warm-up and the decay that a new run of `steps` steps gets."""
+    return DEFAULTS.schedule.settings_for(steps)
