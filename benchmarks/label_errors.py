@@ -17,7 +17,7 @@ from mrcnn import datasets
 from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import Collected, collect
 from mrcnn.evaluation.errors import Verdict
-from mrcnn.evaluation.overlaps import MATCHING_IOU, overlaps_of
+from mrcnn.evaluation.matching import MATCHING_IOU, iou_table
 from mrcnn.inference.scoring_model import SCORING, scoring_model
 
 SHARE, MIN_SCORE, SCENE_SEEDS = 0.1, 0.5, range(700_000, 700_200)
@@ -53,8 +53,8 @@ def trial(collected: Collected, faults: tuple[str, ...], seed: int) -> tuple[int
     analysis = Analysis(records._replace(objects=kept), names, with_masks, MIN_SCORE)
 
     def planted_one(verdict: Verdict) -> int | None:
-        own = [each for each in planted if each["image_id"] == verdict.scene.image["id"]]
-        overlaps = overlaps_of([verdict.subject], own, "segmentation" if with_masks else "bbox", [0] * len(own))[0]
+        own = [each for each in planted if each["image_id"] == verdict.matched.image["id"]]
+        overlaps = iou_table([verdict.subject], own, "mask" if with_masks else "box", [0] * len(own))[0]
         return id(own[overlaps.argmax()]) if overlaps.max(initial=0) >= MATCHING_IOU else None
 
     listed = [planted_one(each) for each in analysis.errors if each.label_error]
@@ -76,7 +76,7 @@ def main() -> int:
     untouched = Analysis(*collected[:3], MIN_SCORE)
     doubted = sum(each.label_error is not None for each in untouched.errors)
     f1 = untouched.best_f1.f1 if untouched.best_f1 else 0
-    print(f"{len(untouched.scenes)} images, {untouched.labels} labels, best F1 {f1:.3f}, {doubted} doubted as they are")
+    print(f"{len(untouched.images)} images, {untouched.labels} labels, best F1 {f1:.3f}, {doubted} doubted as they are")
     several = [("swapped",), ("removed", "swapped")] if len(collected.class_names) > 2 else []
     shares = []
     for faults in [("removed",), *several]:

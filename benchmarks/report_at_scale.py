@@ -20,7 +20,7 @@ from mrcnn.datasets import Dataset
 from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import collect
 from mrcnn.evaluation.html_report.page import write_errors, write_report
-from mrcnn.evaluation.report import evaluation_of
+from mrcnn.evaluation.scoring import evaluation_of
 from mrcnn.structures.patches import Patches
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

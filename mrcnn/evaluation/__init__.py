@@ -1,1 +1,1 @@
-"""Matching detections to ground truth, average precision and the COCO metrics."""
+"""Scoring detections against labels: AP, confusion, the kinds of error, and the report. Start at `scoring.score`."""

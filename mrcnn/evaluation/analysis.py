@@ -6,8 +6,8 @@ from typing import NamedTuple
 from mrcnn.evaluation.errors import Verdict, error_costs, judge
 from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.label_errors import mark_label_errors
+from mrcnn.evaluation.matching import count_labels, match_images
 from mrcnn.evaluation.records import Records
-from mrcnn.evaluation.scenes import count_labels, scenes_of
 from mrcnn.evaluation.threshold import best_f1
 
 
@@ -18,7 +18,7 @@ class Mistake(NamedTuple):
         image: the image's name. `image_id` is its id in the Dataset.
         kind: "missed", "background", "wrong class", "poor outline" or "duplicate".
         class_name: the detection's class, or the label's if it was missed.
-        score: the detection's. For a missed label, that of a detection on it that is under `min_score`, or None.
+        score: the detection's score. For a missed label, it is that of a detection under `min_score`, or None.
         x1, y1, x2, y2: the detection's box in pixels, or the label's if it was missed.
         true_class, iou: the class of the label in question, and the overlap with it.
         label_error: if the label is in doubt, "no label", "other class" or "no object".
@@ -41,28 +41,34 @@ class Mistake(NamedTuple):
 
 
 class Analysis:
-    """The verdicts on `records`, by masks or else by boxes. `floor` is the lowest score that the detector returns.
+    """Sorts the errors in `records`, matched by masks or else by boxes.
+
+    Args:
+        floor: the lowest score that the detector returns.
 
     Attributes:
-        errors: the verdicts that are errors at `min_score`: doubtful labels by rank, then the others by image.
+        errors: the verdicts that are errors at `min_score`. Doubtful labels come first, by rank, and then the others
+            by image.
+        costs: the AP50 that each kind of error costs.
+        labels: the number of labels, without crowds.
     """
 
     def __init__(
         self, records: Records, class_names: Sequence[str], with_masks: bool, min_score: float, floor: float = 0
     ) -> None:
         self.records, self.class_names, self.with_masks, self.floor = records, class_names, with_masks, floor
-        shape = "segmentation" if with_masks else "bbox"
-        self.scenes = scenes_of(records, shape)
-        self.verdicts = [verdict for scene in self.scenes for verdict in judge(scene, min_score)]
-        mark_label_errors(self.verdicts, shape, min_score)
+        kind = "mask" if with_masks else "box"
+        self.images = match_images(records, kind)
+        self.verdicts = [verdict for matched in self.images for verdict in judge(matched, min_score)]
+        mark_label_errors(self.verdicts, kind, min_score)
         self.errors = sorted((x for x in self.verdicts if x.is_error(min_score)), key=lambda x: -(x.suspicion or 0))
-        self.costs = error_costs(self.scenes, self.verdicts)
-        self.outcomes = [outcome for scene in self.scenes for outcome in scene.outcomes()]
-        self.labels = count_labels(self.scenes).total()
+        self.costs = error_costs(self.images, self.verdicts)
+        self.outcomes = [outcome for matched in self.images for outcome in matched.outcomes()]
+        self.labels = count_labels(self.images).total()
         self.best_f1 = best_f1(self.outcomes, self.labels, floor)
 
     def mistake(self, verdict: Verdict) -> Mistake:
-        label, image = verdict.label, verdict.scene.image
+        label, image = verdict.label, verdict.matched.image
         return Mistake(
             image["name"],
             verdict.kind,
@@ -78,7 +84,7 @@ class Analysis:
 
 
 def corners(record: Record) -> tuple[float, float, float, float]:
-    """(x1, y1, x2, y2) in pixels, with whole numbers as ints."""
+    """Return the record's box as (x1, y1, x2, y2) in pixels, with whole numbers as ints."""
     x, y, width, height = record["bbox"]
     x1, y1, x2, y2 = (round(value, 2) if value % 1 else int(value) for value in (x, y, x + width, y + height))
     return x1, y1, x2, y2

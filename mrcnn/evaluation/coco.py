@@ -1,25 +1,27 @@
-"""The COCO box, mask and keypoint metrics of a detector on any Dataset. pycocotools turns our matches into curves."""
+"""COCO's box, mask and keypoint metrics. The tests hold them equal to pycocotools', which is slow on crowded images."""
 
-import contextlib
-import io
+import functools
 import sys
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.evaluation.ground_truth import Record as Record
-from mrcnn.evaluation.overlaps import MATCHING_IOU, Touching, greedy_matches, similar_keypoints, touching_of
-from mrcnn.evaluation.records import Detect, Records, gather
+from mrcnn.evaluation.matching import MatchedImage, match_images
+from mrcnn.evaluation.records import Detect, distinct, gather
+from mrcnn.structures.matching import greedy_matches
 
 Metrics = dict[str, float | None]
 
-# These are in the order of COCOeval.stats.
+# These are in the order of pycocotools' `COCOeval.stats`.
 METRIC_NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 KEYPOINT_METRIC_NAMES = ("AP", "AP50", "AP75", "APm", "APl", "AR", "AR50", "AR75", "ARm", "ARl")
+
+_IOUS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+# The objects' areas in square pixels, by the ending of a metric's name. Both ends belong to a range.
+_AREAS = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10)}
 
 
 def coco_metrics(dataset: Dataset, detect: Detect, *, per_class: bool = False) -> dict[str, Metrics]:
@@ -33,138 +35,118 @@ def coco_metrics(dataset: Dataset, detect: Detect, *, per_class: bool = False) -
     Args:
         dataset: a prepared Dataset. A negative class id marks a crowd of that class, on which detections are ignored.
         detect: takes an image and returns "rois" [N, (y1, x1, y2, x2)] in pixels, "class_ids" [N], "scores" [N] and
-            "masks" [height, width, N],
-            as `lambda image: model.detect([image])[0]` does. Without masks, boxes stand in.
+            "masks" [height, width, N], as `lambda image: model.detect([image])[0]` does. It may also return
+            Detections. Without masks, boxes stand in.
         per_class: add "AP/<class name>" for each class.
     """
     names = list(dataset.class_names)
-    records = gather(dataset, detect, np.arange(len(names)))
-    metrics = {}
-    for kind, evaluator in match(records, len(names)).items():
-        metrics[kind] = summary(evaluator)
-        for class_id, name in enumerate(distinct(names)[1:] if per_class else (), 1):
-            metrics[kind][f"AP/{name}"] = or_none(precisions(evaluator)[:, :, class_id - 1].mean())
+    records, metrics = gather(dataset, detect, np.arange(len(names))), {}
+    for kind in ("box", "mask"):
+        scores = CocoScores(match_images(records, kind), len(names), kind)
+        metrics[kind] = scores.metrics()
+        if per_class:
+            by_class = zip(distinct(names)[1:], scores.curves()[0].mean((0, 1)), strict=True)
+            metrics[kind] |= {f"AP/{name}": or_none(value) for name, value in by_class}
     return metrics
 
 
-class Evaluator(COCOeval):
-    """COCOeval, with a matcher that compares only the objects that touch. Its own compares every pair in Python.
+def precision_curve(hits: np.ndarray, labels: int) -> np.ndarray:
+    """Return the best precision at each of COCO's 101 recalls or above, and 0 at a recall that is never reached.
+
+    `hits` is bool [N], and says for each detection, from the best score down, whether it is a true positive.
+    """
+    right = np.cumsum(hits)
+    precisions = np.maximum.accumulate((right / (np.arange(1, len(right) + 1) + np.spacing(1)))[::-1])[::-1]
+    return np.append(precisions, 0)[np.searchsorted(right / labels, _RECALLS)]
+
+
+class CocoScores:
+    """The matches of one `kind` ("box", "mask" or "keypoint") at each of COCO's IoUs and ranges of area.
 
     Attributes:
         cap: COCO's limit on the detections of a class in an image, which is 100, or 20 for keypoints.
-        most_objects: the number of objects in the fullest image. If that is over `cap`, the cap would keep a perfect
-            detector from an AP of 1, so a further entry in `params.maxDets` lets every detection count.
+        most_objects: the number of objects in the fullest image.
+        is_uncapped: whether an image has more objects than `cap`. The cap would then keep a perfect detector from an
+            AP of 1, so every detection counts.
     """
 
-    def __init__(self, truth: COCO, found: COCO, kind: str, sigmas: Sequence[float]) -> None:
-        super().__init__(truth, found, kind)
-        self.params.kpt_oks_sigmas, self.cap = np.array(sigmas), self.params.maxDets[-1]
-        counted = Counter(each["image_id"] for each in truth.anns.values() if not self._is_ignored(each))
-        self.most_objects = max(counted.values(), default=0)
-        if self.is_uncapped:
-            self.params.maxDets = [*self.params.maxDets, sys.maxsize]
-
-    @property
-    def is_uncapped(self) -> bool:
-        return bool(self.most_objects > self.cap)
+    def __init__(self, images: Sequence[MatchedImage], num_classes: int, kind: str) -> None:
+        self._kind, self._num_classes, self.cap = kind, num_classes, 20 if kind == "keypoint" else 100
+        counted = [[label for label in image.labels if not self._is_ignored(label)] for image in images]
+        self.most_objects = max(map(len, counted))
+        self.is_uncapped = self.most_objects > self.cap
+        self._labels = {
+            size: Counter(x["category_id"] for labels in counted for x in labels if least <= x["area"] <= most)
+            for size, (least, most) in _AREAS.items()
+        }
+        found = [each for image in images for each in image.found]
+        # The detections of all images are kept by class, and within a class from the best score down.
+        class_ids = np.array([each["category_id"] for each in found], int)
+        order = np.lexsort([-np.array([each["score"] for each in found]), class_ids])
+        self._class_starts = np.searchsorted(class_ids[order], np.arange(1, num_classes + 1))
+        self._ranks = np.array([rank for image in images for rank in _ranks_in_class(image.found)], int)[order]
+        self._hits, self._passed_over = np.concatenate([self._match(image) for image in images], -1)[..., order]
 
     def _is_ignored(self, label: Record) -> bool:
-        return bool(label["iscrowd"] or (self.params.iouType == "keypoints" and not label["num_keypoints"]))
+        return bool(label["iscrowd"] or (self._kind == "keypoint" and not label["num_keypoints"]))
 
-    def computeIoU(self, imgId: int, catId: int) -> tuple[list[Record], list[Record], list[Touching]] | None:
-        """The labels, the detections from the best score down, and the overlaps that could be matches."""
-        labels, found, kind = self._gts.get((imgId, catId), []), self._dts.get((imgId, catId), []), self.params.iouType
-        if not labels and not found:
-            return None
-        found = sorted(found, key=lambda each: -each["score"])[: self.params.maxDets[-1]]
-        if kind == "keypoints":
-            return labels, found, similar_keypoints(found, labels, self.params.kpt_oks_sigmas)
-        touching = touching_of(found, labels, "segmentation" if kind == "segm" else "bbox")
-        return labels, found, [{place: iou for place, iou in row.items() if iou >= MATCHING_IOU} for row in touching]
+    def _match(self, image: MatchedImage) -> np.ndarray:
+        """Return bool [2, ranges of area, IoUs, detections]: whether each detection matches, and whether it is ignored.
 
-    computeOks = computeIoU
+        A detection is ignored if its label is. One without a label is ignored if its own area is out of the range.
+        """
+        hits, passed_over = result = np.zeros((2, len(_AREAS), len(_IOUS), len(image.found)), bool)
+        areas = np.array([x["area"] if self._kind == "mask" else x["bbox"][2] * x["bbox"][3] for x in image.found])
+        candidates = {row: overlaps for row, overlaps in enumerate(image.candidates()) if overlaps}
+        rows, crowds = list(candidates.values()), [bool(label["iscrowd"]) for label in image.labels]
+        for size, (least, most) in enumerate(_AREAS.values()):
+            passed_over[size] = (areas < least) | (areas > most)
+            ignored = [self._is_ignored(label) or not least <= label["area"] <= most for label in image.labels]
+            for level, min_iou in enumerate(_IOUS.tolist() if rows else ()):
+                for row, index in zip(candidates, greedy_matches(rows, min_iou, ignored, crowds), strict=True):
+                    if index is not None:
+                        hits[size, level, row], passed_over[size, level, row] = True, ignored[index]
+        return result
 
-    def evaluateImg(self, imgId: int, catId: int, aRng: Sequence[float], maxDet: int) -> dict[str, object] | None:
-        """What `accumulate` reads about one image, one class and one range of areas."""
-        if self.ious[imgId, catId] is None:
-            return None
-        labels, found, touching = self.ious[imgId, catId]
-        crowds = [bool(each["iscrowd"]) for each in labels]
-        ignored = [self._is_ignored(each) or not aRng[0] <= each["area"] <= aRng[1] for each in labels]
-        matched = np.zeros((len(self.params.iouThrs), len(found)), bool)
-        # A detection is ignored if its label is. One without a label is ignored if its own area is out of the range.
-        passed_over = matched | np.array([not aRng[0] <= each["area"] <= aRng[1] for each in found], bool)
-        rows = [row for row, near in enumerate(touching) if near]
-        for level, least_iou in enumerate(self.params.iouThrs.tolist() if rows else ()):
-            places = greedy_matches([touching[row] for row in rows], least_iou, ignored, crowds)
-            for row, place in zip(rows, places, strict=True):
-                if place is not None:
-                    matched[level, row], passed_over[level, row] = True, ignored[place]
-        scores = [each["score"] for each in found]
-        return {"dtScores": scores, "dtMatches": matched, "dtIgnore": passed_over, "gtIgnore": np.array(ignored, int)}
+    def curves(self, size: str = "", cap: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return precision [10 IoUs from 0.5, 101 recalls from 0, classes from 1] and recall [10 IoUs, classes from 1].
 
+        `size` is "s", "m", "l", or "" for all objects. At most `cap` detections of a class count in an image. A class
+        without objects is -1 throughout.
+        """
+        precision = np.full((len(_IOUS), len(_RECALLS), self._num_classes - 1), -1.0)
+        recall, area = precision[:, 0].copy(), list(_AREAS).index(size)
+        cap = cap or (sys.maxsize if self.is_uncapped else self.cap)
+        for class_id, labels in self._labels[size].items():
+            own = slice(*self._class_starts[class_id - 1 : class_id + 1])
+            counts = (self._ranks[own] < cap) & ~self._passed_over[area, :, own]
+            for level, (hits, counted) in enumerate(zip(self._hits[area, :, own], counts, strict=True)):
+                precision[level, :, class_id - 1] = precision_curve(hits[counted], labels)
+                recall[level, class_id - 1] = np.count_nonzero(hits[counted]) / labels
+        return precision, recall
 
-def match(
-    records: Records, num_classes: int, masks: bool = True, sigmas: Sequence[float] | None = None
-) -> dict[str, Evaluator]:
-    """Evaluate "box", "mask" and with `sigmas` "keypoint". `num_classes` includes the background."""
-    # The area decides in which size range an unmatched detection counts as false.
-    boxes = [{**found, "area": found["bbox"][2] * found["bbox"][3]} for found in records.detections]
-    evaluators = {}
-    with contextlib.redirect_stdout(io.StringIO()):
-        truth = _index(records.images, num_classes, records.objects)
-        kinds = [("box", "bbox", boxes)]
-        if masks:
-            kinds.append(("mask", "segm", records.detections))
-        if sigmas:
-            kinds.append(("keypoint", "keypoints", boxes))
-        for name, kind, found in kinds:
-            evaluator = Evaluator(truth, _index(records.images, num_classes, found), kind, sigmas or ())
-            evaluator.evaluate()
-            evaluator.accumulate()
-            # These are large for thousands of images, and are no longer needed.
-            evaluator.evalImgs, evaluator.ious = [], {}
-            evaluators[name] = evaluator
-    return evaluators
-
-
-def summary(evaluator: Evaluator, cap: int | None = None) -> Metrics:
-    """COCO's metrics by name. With a `cap`, they count so many detections even if the evaluator has lifted it."""
-    params, metrics = evaluator.params, {}
-    for name in KEYPOINT_METRIC_NAMES if params.iouType == "keypoints" else METRIC_NAMES:
-        # The name's ending gives the IoU, the objects' size, or the number of detections.
-        table, ending = evaluator.eval["precision" if name.startswith("AP") else "recall"], name[2:]
-        ious = {"50": [0], "75": [5]}.get(ending, slice(None))
-        area = params.areaRngLbl.index({"s": "small", "m": "medium", "l": "large"}.get(ending, "all"))
-        most = int(ending) if ending in ("1", "10", "100") else cap or params.maxDets[-1]
-        values = table[ious, ..., area, params.maxDets.index(most)]
-        metrics[name] = float(values[values >= 0].mean()) if (values >= 0).any() else None
-    return metrics
-
-
-def precisions(evaluator: Evaluator) -> np.ndarray:
-    """[10 IoUs from 0.5, 101 recalls from 0, classes from 1]. A class without objects is -1 throughout."""
-    return evaluator.eval["precision"][:, :, :, 0, -1]
+    def metrics(self, cap: int | None = None) -> Metrics:
+        """Return COCO's metrics by name. A `cap` holds even if an image has more objects."""
+        metrics, curves = {}, functools.cache(self.curves)
+        for name in KEYPOINT_METRIC_NAMES if self._kind == "keypoint" else METRIC_NAMES:
+            # The name's ending gives the IoU, the objects' size, or the number of detections.
+            ending = name[2:]
+            precision, recall = curves(
+                ending if ending in _AREAS else "", int(ending) if ending in ("1", "10", "100") else cap
+            )
+            values = (precision if name.startswith("AP") else recall)[{"50": [0], "75": [5]}.get(ending, slice(None))]
+            metrics[name] = float(values[values >= 0].mean()) if (values >= 0).any() else None
+        return metrics
 
 
 def or_none(value: float) -> float | None:
     return None if value < 0 else float(value)
 
 
-def distinct(names: Sequence[str]) -> list[str]:
-    """The names, with their class ids added where one repeats."""
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({class_id})" for class_id, name in enumerate(names)]
-
-
-def _index(images: list[Record], num_classes: int, records: list[Record]) -> COCO:
-    """Build the index directly: COCO.loadRes fails on no detections, and gives masks the areas of their boxes."""
-    index = COCO()
-    index.dataset = {
-        "images": images,
-        "categories": [{"id": class_id} for class_id in range(1, num_classes)],
-        # From 1, because COCOeval takes an id of 0 to mean unmatched.
-        "annotations": [{**record, "id": number} for number, record in enumerate(records, 1)],
-    }
-    index.createIndex()
-    return index
+def _ranks_in_class(found: Sequence[Record]) -> list[int]:
+    """Number each of an image's detections among those of its class, from 0."""
+    ranks, seen = [], Counter[int]()
+    for each in found:
+        ranks.append(seen[each["category_id"]])
+        seen[each["category_id"]] += 1
+    return ranks

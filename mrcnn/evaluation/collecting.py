@@ -9,8 +9,7 @@ import numpy as np
 from mrcnn.datasets.annotated import has_boxes_alone, has_keypoints
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.problems import some
-from mrcnn.evaluation.coco import distinct
-from mrcnn.evaluation.records import Detect, Records, gather
+from mrcnn.evaluation.records import Detect, Records, distinct, gather
 from mrcnn.keypoint_layout import KeypointLayout, check_keypoint_order
 
 # The kinds of Problem for which a reader leaves out a whole image, and what each says about that image.
@@ -24,13 +23,13 @@ _LEFT_OUT = {
 
 
 class Collected(NamedTuple):
-    """What is scored.
+    """The labels and the detections of a dataset, and how they can be compared.
 
     Attributes:
         class_names: the dataset's, then any that only the model has.
         with_masks: whether both the model and the labels have masks, by which objects are then matched.
-        layout: without one, no keypoints count.
-        model_has_masks: if so there is a mask AP, even against rectangles.
+        layout: the keypoints' layout, or None if no keypoints are scored.
+        model_has_masks: whether the model gives masks. If it does there is a mask AP, even against rectangles.
         left_out: a sentence for each image that the dataset's reader could not take.
     """
 
@@ -48,7 +47,7 @@ def collect(
     class_names: Sequence[str] | None = None,
     keypoint_layout: KeypointLayout | None = None,
 ) -> Collected:
-    """The arguments are those of `evaluate_detector`. The objects of an image that cannot be scored count as missed."""
+    """Run `detect` on every image, and keep the labels and the detections. The arguments are those of `score`."""
     names, class_map = _common_classes(list(dataset.class_names), class_names)
     layout, with_masks = keypoint_layout if has_keypoints(dataset) else None, True
     if layout and (own := getattr(dataset, "keypoint_layout", None)):
@@ -79,7 +78,7 @@ def collect(
 
 
 def _common_classes(of_data: list[str], of_model: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
-    """All the names, and the position among them of each of the model's classes."""
+    """Return the class names of the data and the model together, and the index of each model class among them."""
     if of_model is None or list(of_model[1:]) == of_data[1:]:
         return of_data, np.arange(len(of_data))
     # A lone class is often named after its folder.

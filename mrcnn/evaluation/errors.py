@@ -1,12 +1,15 @@
 """Sorting a detector's errors into five kinds, and the AP that each costs, after TIDE (Bolya et al., ECCV 2020)."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from mrcnn.evaluation.coco import precision_curve
 from mrcnn.evaluation.ground_truth import Record
-from mrcnn.evaluation.overlaps import MATCHING_IOU
-from mrcnn.evaluation.scenes import Outcome, Scene, count_labels, mean_ap
+from mrcnn.evaluation.matching import MATCHING_IOU, MatchedImage, Outcome, count_labels
 
 MISSED, BACKGROUND, WRONG_CLASS, POOR_OUTLINE, DUPLICATE = KINDS = (
     "missed",
@@ -21,17 +24,17 @@ BACKGROUND_IOU = 0.1
 
 @dataclass(slots=True)
 class Verdict:
-    """What a detection is, or that a label was missed.
+    """Says whether a detection is right or which error it is, or says that a label was missed.
 
     Attributes:
         kind: one of KINDS, RIGHT, or IGNORED for a detection on a crowd or a difficult object.
-        detection: for MISSED, the best one on that label, whose score is too low, or None.
-        place: the label's in the scene. None for BACKGROUND.
-        iou: with that label.
+        detection: the detection. For MISSED, it is the best one on the label, whose score is too low, or None.
+        place: the label's index in its image, or None for BACKGROUND.
+        iou: the detection's overlap with that label.
         label_error, suspicion: why the label is in doubt, and how much, from 0 to 1.
     """
 
-    scene: Scene
+    matched: MatchedImage
     kind: str
     detection: Record | None
     place: int | None = None
@@ -41,7 +44,7 @@ class Verdict:
 
     @property
     def label(self) -> Record | None:
-        return None if self.place is None else self.scene.labels[self.place]
+        return None if self.place is None else self.matched.labels[self.place]
 
     @property
     def score(self) -> float | None:
@@ -56,32 +59,32 @@ class Verdict:
         return self.kind == MISSED or (self.kind in KINDS and self.subject["score"] >= min_score)
 
 
-def judge(scene: Scene, min_score: float) -> list[Verdict]:
-    """A verdict for each detection, best first, then for each label that none from `min_score` accounts for."""
+def judge(matched: MatchedImage, min_score: float) -> list[Verdict]:
+    """Give a verdict on each detection, and then on each label that no detection from `min_score` accounts for."""
     verdicts = []
-    for detection, touching, place in zip(scene.found, scene.touching, scene.matches(), strict=True):
+    for detection, overlaps, place in zip(matched.found, matched.overlaps, matched.matches, strict=True):
         if place is None:
-            kind, place = _fault(scene, detection, touching)
+            kind, place = _fault(matched, detection, overlaps)
         else:
-            kind = IGNORED if scene.labels[place]["iscrowd"] else RIGHT
-        verdicts.append(Verdict(scene, kind, detection, place, None if place is None else touching[place]))
+            kind = IGNORED if matched.labels[place]["iscrowd"] else RIGHT
+        verdicts.append(Verdict(matched, kind, detection, place, None if place is None else overlaps[place]))
     best = {each.place: each for each in reversed(verdicts)}
-    for place, label in enumerate(scene.labels):
-        claim = best.get(place, Verdict(scene, MISSED, None))
+    for place, label in enumerate(matched.labels):
+        claim = best.get(place, Verdict(matched, MISSED, None))
         if not label["iscrowd"] and (claim.score is None or claim.score < min_score):
-            verdicts.append(Verdict(scene, MISSED, claim.detection, place, claim.iou))
+            verdicts.append(Verdict(matched, MISSED, claim.detection, place, claim.iou))
     return verdicts
 
 
-def _fault(scene: Scene, detection: Record, touching: dict[int, float]) -> tuple[str, int | None]:
-    """The kind of an unmatched detection, and its label. The order of the tests is TIDE's."""
+def _fault(matched: MatchedImage, detection: Record, overlaps: dict[int, float]) -> tuple[str, int | None]:
+    """Return the kind of error of an unmatched detection, and its label's index. The order of the tests is TIDE's."""
 
     def nearest(same_class: bool) -> tuple[float, int | None]:
         choices = (
             (iou, place)
-            for place, iou in touching.items()
-            if not scene.labels[place]["iscrowd"]
-            and (scene.labels[place]["category_id"] == detection["category_id"]) == same_class
+            for place, iou in overlaps.items()
+            if not matched.labels[place]["iscrowd"]
+            and (matched.labels[place]["category_id"] == detection["category_id"]) == same_class
         )
         return max(choices, key=lambda choice: choice[0], default=(0, None))
 
@@ -93,27 +96,37 @@ def _fault(scene: Scene, detection: Record, touching: dict[int, float]) -> tuple
     return (DUPLICATE, own) if own_iou >= MATCHING_IOU else (BACKGROUND, None)
 
 
-def error_costs(scenes: Sequence[Scene], verdicts: Sequence[Verdict]) -> dict[str, float]:
-    """For each of KINDS, the AP50 that is gained if that kind alone is put right. Empty without labels."""
-    if not (labels := count_labels(scenes)):
+def error_costs(images: Sequence[MatchedImage], verdicts: Sequence[Verdict]) -> dict[str, float]:
+    """Return, for each of KINDS, the AP50 that is gained if that kind alone is put right. It needs some labels."""
+    if not (labels := count_labels(images)):
         return {}
-    base = mean_ap(_outcomes(verdicts, None), labels)
+    base = _mean_ap(_outcomes(verdicts, None), labels)
     unseen = Counter(x.subject["category_id"] for x in verdicts if x.kind == MISSED and x.detection is None)
     fewer = {class_id: count - unseen[class_id] for class_id, count in labels.items()}
     return {
-        kind: max(mean_ap(_outcomes(verdicts, kind), fewer if kind == MISSED else labels) - base, 0.0) for kind in KINDS
+        kind: max(_mean_ap(_outcomes(verdicts, kind), fewer if kind == MISSED else labels) - base, 0.0)
+        for kind in KINDS
     }
 
 
+def _mean_ap(outcomes: Iterable[Outcome], labels: Mapping[int, int]) -> float:
+    """Return AP50, averaged over the classes in `labels`. A class with a count of 0 has nothing left to find."""
+    hits = defaultdict[int, list[bool]](list)
+    for each in sorted(outcomes, key=lambda each: -each.score):
+        hits[each.class_id].append(each.is_right)
+    values = [precision_curve(np.array(hits[key], bool), count).mean() if count else 1 for key, count in labels.items()]
+    return math.fsum(values) / len(values)
+
+
 def _outcomes(verdicts: Sequence[Verdict], mended: str | None) -> Iterator[Outcome]:
-    """Detections of the `mended` kind vanish, except that the best one on a label that nothing matched is right."""
+    """Drop the errors of the `mended` kind. If a label has no match, its best such error becomes right instead."""
     served = {id(each.label) for each in verdicts if each.kind == RIGHT}
     for each in verdicts:
         if each.kind in (MISSED, IGNORED):
             continue
         label, score = each.label, each.subject["score"]
         if each.kind != mended:
-            yield each.subject["category_id"], score, each.kind == RIGHT
+            yield Outcome(each.subject["category_id"], score, each.kind == RIGHT)
         elif label and id(label) not in served:
-            yield label["category_id"], score, True
+            yield Outcome(label["category_id"], score, True)
         served.add(id(label))

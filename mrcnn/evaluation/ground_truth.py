@@ -1,4 +1,4 @@
-"""What annotation files say about their images and objects beyond the masks, in the terms of COCO's records."""
+"""What annotation files say beyond the masks, such as boxes, areas and difficult objects, as COCO's records."""
 
 import os
 from collections import Counter
@@ -11,12 +11,12 @@ from mrcnn.datasets.annotated import Stated
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.structures.patches import NOTHING, run_lengths
 
-# An entry of a COCO file, as pycocotools takes it.
+# A record is an entry of a COCO file, as pycocotools takes it.
 Record = dict[str, Any]
 
 
 def list_images(dataset: Dataset) -> list[Record]:
-    """For each of `image_ids`, its "dataset_id", its "name", and an "id" from 1.
+    """Return a record for each image, with its "dataset_id", its "name", and an "id" from 1.
 
     The ids rise as a COCO file's own do, because pycocotools ranks equal scores by them.
     """
@@ -38,17 +38,17 @@ def _path(info: Mapping[str, object]) -> str:
 
 
 def _longer(name: str, info: Mapping[str, object]) -> str:
-    """For one of several images of one name."""
+    """Add the path or the id to a name that several images share."""
     return f"{name} ({_path(info) if 'photo' in info else info.get('id')})"
 
 
 def with_stated(
     records: list[Record], dataset: Dataset, image_id: int, size: tuple[int, ...], keypoints: int
 ) -> list[Record]:
-    """The `records` of `load_mask`'s masks that can be scored, with the file's own boxes, areas and difficult flags."""
+    """Give `records` the file's own boxes, areas and difficult flags, and drop those that nothing could match."""
     stated: Stated | None = dataset.load_stated(image_id) if hasattr(dataset, "load_stated") else None
     if stated is None or len(stated.instances) != len(records):
-        return [record for record in records if record["area"]]  # nothing could match an empty mask
+        return [record for record in records if record["area"]]
     records = list(records)
     # pycocotools counts an annotation whose outline covers no pixel, and a detection can still match its box.
     class_ids = {entry["name"]: place for place, entry in enumerate(dataset.class_info) if place}
@@ -60,7 +60,7 @@ def with_stated(
     kept = []
     for record, each in zip(records, [*stated.instances, *left_out], strict=True):
         if record["area"] or each.box:
-            # Tools that work out neither write zeros.
+            # A tool that computes no box or area writes zeros.
             if each.box and (min(each.box[2:]) > 0 or not record["area"]):
                 record["bbox"] = list(each.box)
             record["area"] = each.area or record["area"]
@@ -69,6 +69,6 @@ def with_stated(
 
 
 def keypoint_fields(points: np.ndarray | None, count: int) -> Record:
-    """A record's fields for `points` [count, (x, y, visibility)]. Any others count as unlabelled."""
+    """Return a record's fields for `points` [count, (x, y, visibility)]. Points of another count are unlabelled."""
     points = points if points is not None and len(points) == count else np.zeros((count, 3))
     return {"keypoints": points.ravel().tolist(), "num_keypoints": np.count_nonzero(points[:, 2])}

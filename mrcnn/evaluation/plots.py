@@ -16,7 +16,7 @@ _MOST_CURVES, _MOST_CLASSES = 10, 40
 
 
 def training_curves(epochs: Sequence[Mapping[str, Any]]) -> Figure:
-    """From one dict of logs for each epoch, with its "epoch"."""
+    """Plot the losses and the validation AP. `epochs` has each epoch's logs, with its number under "epoch"."""
     figure = Figure((14, 4), layout="constrained")
     panels = {
         "Loss": ["loss", "val_loss"],
@@ -49,7 +49,7 @@ def precision_recall_curves(evaluation: Evaluation) -> Figure:
     if len(curves) > 1:
         mean = np.mean(list(curves.values()), 0)
         lines, labels = [*lines, *ax.plot(recalls, mean, "k", linewidth=2.5)], [*labels, f"all ({mean.mean():.2f})"]
-    # Filled in afterwards, since a legend hides labels that start with an underscore.
+    # The labels are filled in afterwards, since a legend hides labels that start with an underscore.
     legend = figure.legend(lines, ["x"] * len(lines), loc="outside right upper", title="AP50")
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, **literal(label))

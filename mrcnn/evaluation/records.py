@@ -4,6 +4,7 @@ Masks go from their boxes straight to run lengths. A stack [H, W, N] exists only
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from mrcnn.structures.boxes import as_boxes, as_masks, require_same_count
 from mrcnn.structures.keypoints import keep_inside
 from mrcnn.structures.patches import NOTHING, Patches, Placed, run_lengths
 
-# It returns Detections, or a dict as matterport's `detect` gives.
+# A detector returns Detections, or a dict as matterport's `detect` gives.
 Detect = Callable[[np.ndarray], object]
 Size = tuple[int, int]
 _DRAWN_AT_ONCE = 32  # masks
@@ -65,10 +66,16 @@ def gather(
     return records
 
 
+def distinct(names: Sequence[str]) -> list[str]:
+    """Return the class names, with the class id added to any name that repeats."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({class_id})" for class_id, name in enumerate(names)]
+
+
 def _score_image(
     dataset: Dataset, image_id: int, name: str, detect: Detect, num_classes: int, keypoints: int
 ) -> tuple[Size, list[Record], list[Record], Exception | None]:
-    """The image's size, its objects, its detections, and the error that kept it from being searched."""
+    """Return the image's size, its objects, its detections, and any error that kept it from being searched."""
     image, fault = None, None
     try:
         image = dataset.load_image(image_id)
@@ -142,7 +149,7 @@ def _objects(dataset: Dataset, image_id: int, size: Size | None, keypoints: int)
 
 
 def _objects_as_listed(info: Record, keypoints: int) -> tuple[Size, list[Record]]:
-    """The objects that the annotation file lists, for an image whose masks cannot be drawn on its photo."""
+    """Return the objects that the annotation file lists, for an image whose masks cannot be drawn on its photo."""
     size, records = (max(info["height"], 1), max(info["width"], 1)), []
     for class_id, instance in zip(info["class_ids"], info["photo"].instances, strict=True):
         placed = NOTHING
@@ -160,7 +167,7 @@ def _object(class_id: int, size: Size, placed: Placed) -> Record:
 
 
 def as_detections(result: object, image: np.ndarray, class_names: Sequence[str] = ()) -> Detections:
-    """What a detector returned for `image`. A dict as matterport's `detect` gives is checked and converted."""
+    """Return a detector's result for `image` as Detections. A dict of matterport's form is checked and converted."""
     if isinstance(result, Detections):
         return result
     if not isinstance(result, Mapping) or not {"rois", "class_ids", "scores", "masks"} <= result.keys():
@@ -191,7 +198,7 @@ def _detection_records(found: Detections, num_classes: int, size: Size) -> list[
 
 
 def _as_patches(masks: Patches | np.ndarray, size: Size, threshold: float) -> Patches:
-    """Of a stack [H, W, N], the values over `threshold`. An empty stack of any shape stands for an image of `size`."""
+    """Convert a stack [H, W, N], whose values over `threshold` are the masks. An empty stack may have any shape."""
     if isinstance(masks, Patches):
         return masks
     if not np.size(masks):
@@ -205,7 +212,7 @@ def _as_patches(masks: Patches | np.ndarray, size: Size, threshold: float) -> Pa
 
 
 def _check(masks: Regions | Patches, class_ids: np.ndarray, num_classes: int, size: Size) -> int:
-    """Return the number of masks."""
+    """Check the masks' size and the class ids, and return the number of masks."""
     count = len(masks.pieces if isinstance(masks, Patches) else masks.instances)
     require_same_count(masks=count, class_ids=len(class_ids))
     if count and tuple(masks.size) != size:

@@ -1,5 +1,6 @@
 """A detector's scores on a dataset: COCO's metrics, and precision, recall, confusion and errors at one score."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,16 +10,11 @@ import numpy as np
 
 from mrcnn.datasets.problems import shortened
 from mrcnn.evaluation import coco
-from mrcnn.evaluation.analysis import Analysis, Mistake
-from mrcnn.evaluation.collecting import Collected, collect
-from mrcnn.evaluation.confusion import confusion_of
+from mrcnn.evaluation.analysis import Mistake
 from mrcnn.evaluation.errors import KINDS
-from mrcnn.evaluation.overlaps import MATCHING_IOU as MATCHING_IOU
-from mrcnn.evaluation.records import Detect
-from mrcnn.evaluation.scenes import scenes_of
+from mrcnn.evaluation.matching import MATCHING_IOU as MATCHING_IOU
 from mrcnn.evaluation.threshold import OperatingPoint
 from mrcnn.io import markup
-from mrcnn.keypoint_layout import KeypointLayout
 
 # Only a class with more than half of the probability is sure to be its ROI's likeliest.
 SURELY_LIKELIEST = 0.5
@@ -27,23 +23,26 @@ _PRINTED_IMAGES = 20
 
 @dataclass
 class Evaluation:
-    """Scores run from 0 to 1, and are None where there is nothing to measure. `print` gives a table.
+    """A model's scores on a dataset. `print` gives a table.
+
+    Scores run from 0 to 1, and are None where there is nothing to measure.
 
     Attributes:
         box, mask: COCO's twelve metrics. They count 100 detections of a class in an image, as COCO does, unless an
             image has more objects than that. Then every detection counts.
-        keypoint: COCO's ten, by OKS, if both the model and the data have keypoints.
-        kinds: those of "box", "mask" and "keypoint" that were scored. Without masks, boxes stand in below.
+        keypoint: COCO's ten metrics by object keypoint similarity, if both the model and the data have keypoints.
+        kinds: which of "box", "mask" and "keypoint" were scored. Without masks, the other attributes go by boxes.
         class_names: the background, the dataset's classes, then any that only the model has.
-        class_scores: for "<kind>_AP" and "<kind>_AP50", a value for each class from 1.
-        curves: float [classes from 1, 101]: the masks' precision at IoU 0.5 and each hundredth of recall, or -1.
+        class_scores: for "<kind>_AP" and "<kind>_AP50", a list with each class's value, from class 1.
+        curves: float [classes from 1, 101]: the masks' precision at IoU 0.5 and each hundredth of recall. A class
+            without objects has -1.
         confusion: int [true class, detected class], of detections from `min_score`, matched at IoU 0.5, by masks
             if the labels have them. Row 0 counts detections that match no object, and column 0 missed objects.
-        notes: sentences on the settings that hold these scores down, or that are not the checkpoint's own.
-        errors: each false detection from `min_score` and each label that those miss, as in errors.csv.
+        notes: sentences on whatever moves these scores, such as a limit or the images that were left out.
+        errors: each false detection from `min_score` and each label that those detections miss, as in errors.csv.
         error_costs: for each kind of error, the AP50 that is gained if that kind alone is put right.
         best_f1: the `threshold` with the highest `f1`, and its `precision` and `recall`. None if nothing is right.
-        uncapped: for each kind whose cap was lifted, its AP, AP50 and AP75 once more.
+        uncapped: AP, AP50 and AP75 for each kind in which every detection counted, because an image was crowded.
         unscored: by name, the images that could not be read or searched, with the cause. Their objects count as missed.
         left_out: a sentence for each listed image that the dataset's reader left out, in whichever split.
     """
@@ -68,7 +67,7 @@ class Evaluation:
 
     @property
     def label_errors(self) -> list[Mistake]:
-        """Those of `errors` in which the label is likely at fault, the likeliest first."""
+        """The errors in which the label is likely at fault, the likeliest first."""
         return [each for each in self.errors if each.label_error]
 
     @property
@@ -86,7 +85,7 @@ class Evaluation:
 
     @property
     def classes(self) -> dict[str, dict[str, Any]]:
-        """By name: "instances" without crowds, those of `class_scores`, "precision" and "recall"."""
+        """For each class name, its "instances" without crowds, its APs, its "precision" and its "recall"."""
         true, detected, right = self.confusion.sum(1), self.confusion.sum(0), self.confusion.diagonal()
         return {
             name: {
@@ -111,7 +110,7 @@ class Evaluation:
         return {name: getattr(self, name) for name in names} | found | {"confusion": confusion} | notes
 
     def tables(self) -> dict[str, list[list[Any]]]:
-        """The scores as rows under a heading row, by title."""
+        """The tables that `print` shows, by title. Each is a list of rows, of which the first is the heading."""
         columns = [(kind, metric) for kind in self.kinds for metric in ("AP", "AP50")]
         overall = [*(getattr(self, kind)[metric] for kind, metric in columns), self.precision, self.recall]
         classes = self.classes
@@ -151,7 +150,10 @@ class Evaluation:
         return self.tables() | ({title: [["kind", "errors", "cost"], *rows]} if rows else {})
 
     def __str__(self) -> str:
-        tables = ("\n".join([title, *_table(rows)]) for title, rows in self._tables_with_costs().items())
+        tables = (
+            f"{title}\n{textwrap.indent(markup.text_table(rows), '  ')}"
+            for title, rows in self._tables_with_costs().items()
+        )
         return "\n\n".join([*tables, *self.remarks()])
 
     def __repr__(self) -> str:
@@ -172,77 +174,10 @@ def _share(part: int, whole: int) -> float | None:
     return float(part / whole) if whole else None
 
 
-def _table(rows: Sequence[Sequence[Any]]) -> list[str]:
-    cells = [list(map(markup.cell_text, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    sides = [str.ljust if isinstance(x, str) else str.rjust for x in rows[-1]]
-    return [
-        "  " + "  ".join(side(x, width) for side, x, width in zip(sides, row, widths, strict=True)).rstrip()
-        for row in cells
-    ]
-
-
 def evaluate_detector(
-    dataset: Any,
-    detect: Detect,
-    class_names: Sequence[str] | None = None,
-    min_score: float = 0.5,
-    keypoint_layout: KeypointLayout | None = None,
+    dataset: Any, detect: Any, class_names: Any = None, min_score: float = 0.5, keypoint_layout: Any = None
 ) -> Evaluation:
-    """Score `detect`, which is as for `coco_metrics`. With its `class_names`, classes are matched by name.
+    import importlib
 
-    With its `keypoint_layout`, keypoints are scored too, if the dataset has any.
-    """
-    check_min_score(min_score)
-    collected = collect(dataset, detect, class_names, keypoint_layout)
-    return evaluation_of(collected, min_score, Analysis(*collected[:3], min_score))
-
-
-def check_min_score(min_score: float) -> None:
-    if not 0 <= min_score <= 1:
-        raise ValueError(f"min_score: expected a score from 0 to 1, received {min_score}.")
-
-
-def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | None = None) -> Evaluation:
-    """Without an `analysis`, the result has the scores alone."""
-    records, names, with_masks, layout, model_has_masks, left_out = collected
-    scenes = analysis.scenes if analysis else scenes_of(records, "segmentation" if with_masks else "bbox")
-    evaluators = coco.match(records, len(names), model_has_masks, layout.oks_sigmas() if layout else None)
-    tables = {kind: coco.precisions(evaluator) for kind, evaluator in evaluators.items()}
-    class_scores = {
-        f"{kind}_{metric}": [coco.or_none(value) for value in table[ious].mean((0, 1))]
-        for kind, table in tables.items()
-        for metric, ious in (("AP", slice(None)), ("AP50", slice(1)))
-    }
-    metrics = {kind: coco.summary(evaluator) for kind, evaluator in evaluators.items()}
-    result = Evaluation(
-        len(records.images),
-        metrics["box"],
-        metrics.get("mask", dict.fromkeys(coco.METRIC_NAMES)),
-        names,
-        class_scores,
-        tables["mask" if model_has_masks else "box"][0].T,
-        confusion_of(scenes, len(names), min_score),
-        min_score,
-        metrics.get("keypoint"),
-        tuple(metrics),
-        unscored={image["name"]: image["fault"] for image in records.images if "fault" in image},
-        left_out=list(left_out),
-    )
-    if model_has_masks and not with_masks and records.objects:
-        result.notes.append(
-            "The labels are boxes alone, so precision, recall and the errors go by boxes. "
-            "Mask AP compares the model's masks with those rectangles."
-        )
-    if analysis:
-        result.errors, result.error_costs = list(map(analysis.mistake, analysis.errors)), analysis.costs
-        result.best_f1 = analysis.best_f1
-    if crowded := {kind: evaluator for kind, evaluator in evaluators.items() if evaluator.is_uncapped}:
-        result.uncapped = {kind: {name: metrics[kind][name] for name in ("AP", "AP50", "AP75")} for kind in crowded}
-        capped = (f"{kind} AP {markup.cell_text(coco.summary(x, x.cap)['AP'])}" for kind, x in crowded.items())
-        most = max(each.most_objects for each in crowded.values())
-        result.notes.append(
-            f"An image has {most} objects, so AP counts every detection. "
-            f"With COCO's cap on the detections of a class in an image, it would be {', '.join(capped)}."
-        )
-    return result
+    score = importlib.import_module("mrcnn.evaluation.scoring").score
+    return score(detect, dataset, class_names=class_names, min_score=min_score, keypoint_layout=keypoint_layout)

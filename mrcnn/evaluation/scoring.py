@@ -12,13 +12,15 @@ from mrcnn.datasets.dataset import Dataset
 from mrcnn.detections import Detections
 from mrcnn.drawing import sheets
 from mrcnn.evaluation.analysis import Analysis
-from mrcnn.evaluation.collecting import collect
+from mrcnn.evaluation.coco import METRIC_NAMES, CocoScores, or_none
+from mrcnn.evaluation.collecting import Collected, collect
 from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.html_report.page import write_errors, write_report
+from mrcnn.evaluation.matching import confusion_of, count_labels, match_images
 from mrcnn.evaluation.plots import confusion_matrix, precision_recall_curves
 from mrcnn.evaluation.records import Detect, as_detections
-from mrcnn.evaluation.report import Evaluation, evaluation_of
-from mrcnn.evaluation.scenes import count_labels
+from mrcnn.evaluation.report import Evaluation
+from mrcnn.io.markup import cell_text
 from mrcnn.io.outputs.folder import OutputFolder, copy_latest
 from mrcnn.keypoint_layout import KeypointLayout, layout_of
 from mrcnn.loader.placement import tile_side
@@ -91,6 +93,55 @@ def score(
     return result
 
 
+def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | None = None) -> Evaluation:
+    """Compute the scores. With an `analysis`, the result also has the errors and the best threshold."""
+    records, names, with_masks, layout, model_has_masks, left_out = collected
+    main_kind, sigmas = "mask" if with_masks else "box", layout.oks_sigmas() if layout else ()
+    images = analysis.images if analysis else match_images(records, main_kind)
+    scores = {
+        kind: CocoScores(images if kind == main_kind else match_images(records, kind, sigmas), len(names), kind)
+        for kind in ("box", *["mask"] * model_has_masks, *["keypoint"] * bool(layout))
+    }
+    precisions = {kind: each.curves()[0] for kind, each in scores.items()}
+    class_scores = {
+        f"{kind}_{metric}": [or_none(value) for value in precision[ious].mean((0, 1))]
+        for kind, precision in precisions.items()
+        for metric, ious in (("AP", slice(None)), ("AP50", slice(1)))
+    }
+    metrics = {kind: each.metrics() for kind, each in scores.items()}
+    result = Evaluation(
+        len(records.images),
+        metrics["box"],
+        metrics.get("mask", dict.fromkeys(METRIC_NAMES)),
+        names,
+        class_scores,
+        precisions["mask" if model_has_masks else "box"][0].T,
+        confusion_of(images, len(names), min_score),
+        min_score,
+        metrics.get("keypoint"),
+        tuple(metrics),
+        unscored={image["name"]: image["fault"] for image in records.images if "fault" in image},
+        left_out=list(left_out),
+    )
+    if model_has_masks and not with_masks and records.objects:
+        result.notes.append(
+            "The labels are boxes alone, so precision, recall and the errors go by boxes. "
+            "Mask AP compares the model's masks with those rectangles."
+        )
+    if analysis:
+        result.errors, result.error_costs = list(map(analysis.mistake, analysis.errors)), analysis.costs
+        result.best_f1 = analysis.best_f1
+    if crowded := {kind: each for kind, each in scores.items() if each.is_uncapped}:
+        result.uncapped = {kind: {name: metrics[kind][name] for name in ("AP", "AP50", "AP75")} for kind in crowded}
+        capped = (f"{kind} AP {cell_text(each.metrics(each.cap)['AP'])}" for kind, each in crowded.items())
+        most = max(each.most_objects for each in crowded.values())
+        result.notes.append(
+            f"An image has {most} objects, so AP counts every detection. "
+            f"With COCO's cap on the detections of a class in an image, it would be {', '.join(capped)}."
+        )
+    return result
+
+
 def write_metrics(out: OutputFolder, scores: Mapping[str, object]) -> None:
     with out.writing(METRICS_FILE) as path:
         path.write_text(json.dumps(scores, indent=2) + "\n")
@@ -109,12 +160,12 @@ def show_latest(out: OutputFolder, names: Sequence[str]) -> None:
 def _notes_on_slots(analysis: Analysis, config: Config, min_score: float) -> list[str]:
     """Say so if DETECTION_MAX_INSTANCES is too few for the objects, or the sure detections, of an image or a tile."""
     limit, side, short = config.DETECTION_MAX_INSTANCES, tile_side(config), 0
-    for scene in analysis.scenes:
-        size = scene.image["height"], scene.image["width"]
+    for matched in analysis.images:
+        size = matched.image["height"], matched.image["width"]
         windows = tile_boxes(size, side) if side else np.array([[0, 0, *size]])
-        labels = _most_in_a_window([each for each in scene.labels if not each["iscrowd"]], windows)
-        sure = _most_in_a_window([each for each in scene.found if each["score"] >= min_score], windows)
-        unmatched = count_labels([scene]).total() - sum(right for _, _, right in scene.outcomes())
+        labels = _most_in_a_window([each for each in matched.labels if not each["iscrowd"]], windows)
+        sure = _most_in_a_window([each for each in matched.found if each["score"] >= min_score], windows)
+        unmatched = count_labels([matched]).total() - sum(right for _, _, right in matched.outcomes())
         short += labels > limit or (sure >= limit and unmatched > 0)
     note = (
         f"DETECTION_MAX_INSTANCES = {limit} is too few for {'tiles of ' if side else ''}{short} image(s). That can "

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mrcnn.evaluation.scenes import Outcome
+from mrcnn.evaluation.matching import Outcome
 
 
 class OperatingPoint(NamedTuple):
-    """What keeping the detections from the score `threshold` gives, over all classes together and at IoU 0.5."""
+    """The scores of the detections from `threshold`, over all classes together and at an IoU of 0.5."""
 
     threshold: float
     f1: float
@@ -18,7 +18,7 @@ class OperatingPoint(NamedTuple):
 
 
 def f1_curve(outcomes: Sequence[Outcome], labels: int, thresholds: np.ndarray) -> np.ndarray:
-    """float [thresholds, (F1, precision, recall)], for this many `labels`. Precision is 1 where nothing is kept."""
+    """Return float [thresholds, (F1, precision, recall)] for this many `labels`. Keeping nothing has precision 1."""
     scores = np.sort([score for _, score, _ in outcomes])
     right_scores = np.sort([score for _, score, right in outcomes if right])
     kept, hits = (len(each) - np.searchsorted(each, thresholds) for each in (scores, right_scores))
@@ -27,10 +27,10 @@ def f1_curve(outcomes: Sequence[Outcome], labels: int, thresholds: np.ndarray) -
 
 
 def best_f1(outcomes: Sequence[Outcome], labels: int, floor: float = 0) -> OperatingPoint | None:
-    """None if no detection is right. `floor` is the score under which the detector returned nothing.
+    """Return the threshold with the best F1, or None if no detection is right.
 
-    The threshold lies in the middle between two scores, so that rounding on another device moves nothing across it.
-    Of equally good gaps the widest wins.
+    The threshold lies midway between two scores, so that rounding on another device moves no detection across it. Among
+    equally good gaps, the widest wins. `floor` is the lowest score that the detector returns.
     """
     if not any(right for _, _, right in outcomes):
         return None

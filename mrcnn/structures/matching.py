@@ -1,5 +1,9 @@
-"""Average precision and recall for one image. For a whole dataset, see `mrcnn.evaluation.coco`."""
+"""Matching detections to true objects, and matterport's average precision and recall for one image.
 
+`greedy_matches` is the package's only matcher. `mrcnn.evaluation` builds the scores of a whole dataset on it.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +11,28 @@ from numpy.typing import ArrayLike
 
 from mrcnn.structures.boxes import as_boxes, as_masks, compute_overlaps
 from mrcnn.structures.masks import compute_overlaps_masks
+
+
+def greedy_matches(
+    overlaps: Sequence[Mapping[int, float]], min_iou: float, ignored: Sequence[bool], crowds: Sequence[bool]
+) -> list[int | None]:
+    """Return the index of the label that each detection matches, or None, by COCO's rule.
+
+    Each detection in turn takes the free label that it overlaps most, and the later label wins a tie. It takes an
+    ignored label only if no other one fits. A crowd stays free, so it can match any number of detections.
+
+    Args:
+        overlaps: for each detection, from the best score down, the IoU with each label that it may match, by index.
+        ignored, crowds: a flag for each label.
+    """
+    taken, matches = set[int](), list[int | None]()
+    for row in overlaps:
+        choices = [(not ignored[at], iou, at) for at, iou in row.items() if iou >= min_iou and at not in taken]
+        best = max(choices)[2] if choices else None
+        if best is not None and not crowds[best]:
+            taken.add(best)
+        matches.append(best)
+    return matches
 
 
 @dataclass(frozen=True)
@@ -17,15 +43,17 @@ class _Pairs:
     same_class: np.ndarray
 
     def match(self, min_iou: float) -> tuple[np.ndarray, np.ndarray]:
-        """Let each prediction in turn take the free object of its class that it overlaps most."""
+        """Return each object's prediction and each prediction's object, with -1 where there is none."""
         pred_match, gt_match = (np.full(count, -1.0) for count in self.overlaps.shape)
         # float64, because NumPy 1 and 2 compare float32 with a Python float differently.
         allowed = self.same_class & (self.overlaps.astype(np.float64) >= min_iou)
-        for prediction in np.flatnonzero(allowed.any(axis=1)):
-            # Reversed, so that the later object wins a tie.
-            free = np.flatnonzero(allowed[prediction] & (gt_match < 0))[::-1]
-            if free.size:
-                taken = free[self.overlaps[prediction, free].argmax()]
+        rows = [
+            {at: float(row[at]) for at in np.flatnonzero(own).tolist()}
+            for row, own in zip(self.overlaps, allowed, strict=True)
+        ]
+        neither = [False] * len(gt_match)
+        for prediction, taken in enumerate(greedy_matches(rows, min_iou, neither, neither)):
+            if taken is not None:
                 pred_match[prediction], gt_match[taken] = taken, prediction
         return gt_match, pred_match
 

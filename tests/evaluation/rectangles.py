@@ -3,7 +3,7 @@
 import numpy as np
 
 from mrcnn.datasets import Dataset
-from mrcnn.evaluation.report import evaluate_detector
+from mrcnn.evaluation.scoring import score
 from mrcnn.structures.patches import Patches
 
 SIZE = (120, 200)
@@ -49,7 +49,7 @@ class Rectangles(Dataset):
         return result_of(self.images[self.current][1], with_masks=self.with_masks)
 
     def evaluated(self, **options):
-        return evaluate_detector(self, self.detect, **options)
+        return score(self.detect, self, **options)
 
 
 def random_images(seed, count=12, classes=3):

@@ -12,7 +12,7 @@ from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import collect
 from mrcnn.evaluation.html_report import page as report
 from mrcnn.evaluation.html_report.page import write_errors
-from mrcnn.evaluation.report import evaluation_of
+from mrcnn.evaluation.scoring import evaluation_of
 from tests.browser import browser_page
 from tests.evaluation.rectangles import SIZE, Rectangles, random_images, slot
 

@@ -7,21 +7,34 @@ import tracemalloc
 import numpy as np
 import pytest
 from PIL import Image
+from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mrcnn import datasets
-from mrcnn.evaluation import coco, overlaps
+from mrcnn.evaluation import coco, matching
 from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.collecting import collect
 from mrcnn.evaluation.html_report.page import write_report
 from mrcnn.evaluation.records import gather
-from mrcnn.evaluation.report import evaluate_detector, evaluation_of
+from mrcnn.evaluation.scoring import evaluation_of, score
 from tests.evaluation.rectangles import Rectangles, random_images, result_of, slot
 
+SIGMAS = [0.15, 0.2]
 
-def by_pycocotools(ours, **params):
-    theirs = COCOeval(copy.deepcopy(ours.cocoGt), copy.deepcopy(ours.cocoDt), ours.params.iouType)
-    vars(theirs.params).update(kpt_oks_sigmas=ours.params.kpt_oks_sigmas, **params)
+
+def by_pycocotools(records, kind, **params):
+    def index(annotations):
+        found = COCO()
+        numbered = [each | {"id": number} for number, each in enumerate(copy.deepcopy(annotations), 1)]
+        found.dataset = {"images": records.images, "categories": [{"id": 1}, {"id": 2}], "annotations": numbered}
+        found.createIndex()
+        return found
+
+    # As in COCO.loadRes, a detection's area is its box's unless masks are scored.
+    boxes = [each | {"area": each["bbox"][2] * each["bbox"][3]} for each in records.detections]
+    name = {"box": "bbox", "mask": "segm", "keypoint": "keypoints"}[kind]
+    theirs = COCOeval(index(records.objects), index(records.detections if kind == "mask" else boxes), name)
+    vars(theirs.params).update(kpt_oks_sigmas=np.array(SIGMAS), **params)
     theirs.evaluate()
     theirs.accumulate()
     return theirs
@@ -29,7 +42,7 @@ def by_pycocotools(ours, **params):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_our_matching_gives_pycocotools_metrics_with_crowds_ties_and_keypoints(seed, monkeypatch):
-    monkeypatch.setattr(overlaps, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(matching, "_ROWS_AT_ONCE", 2)
     data, rng = Rectangles(random_images(seed, 25, classes=2)), np.random.default_rng(seed)
     records = gather(data, data.detect, np.arange(3))
     for each in records.objects + records.detections:
@@ -37,10 +50,14 @@ def test_our_matching_gives_pycocotools_metrics_with_crowds_ties_and_keypoints(s
         visible = rng.integers(0, 2, 2) * 2
         each.update(keypoints=[x, y, visible[0], x + width, y + height, visible[1]], num_keypoints=visible.sum() // 2)
         each.update({"score": round(each["score"], 1)} if "score" in each else {"iscrowd": int(rng.random() < 0.15)})
-    for ours in coco.match(records, 3, sigmas=[0.15, 0.2]).values():
-        (theirs := by_pycocotools(ours)).summarize()
-        np.testing.assert_array_equal(ours.eval["precision"], theirs.eval["precision"])
-        assert [-1 if x is None else x for x in coco.summary(ours).values()] == pytest.approx(theirs.stats.tolist())
+    for kind in ("box", "mask", "keypoint"):
+        ours = coco.CocoScores(matching.match_images(records, kind, SIGMAS), 3, kind)
+        (theirs := by_pycocotools(records, kind)).summarize()
+        for area, label in enumerate(theirs.params.areaRngLbl):
+            for most, cap in enumerate(theirs.params.maxDets):
+                precision, _ = ours.curves("" if label == "all" else label[0], cap)
+                np.testing.assert_array_equal(precision, theirs.eval["precision"][..., area, most])
+        assert [-1 if x is None else x for x in ours.metrics().values()] == pytest.approx(theirs.stats.tolist())
         assert theirs.stats[1] > 0.02
 
 
@@ -50,8 +67,8 @@ def test_in_a_crowded_image_every_detection_counts():
     found = [(box + rng.integers(-1, 2, 4), 1, rng.random()) for box in boxes + boxes[:20]]
     data = Rectangles([([(box, 1) for box in boxes], found), *random_images(0, 3, classes=2)])
     result = data.evaluated()
-    for kind, ours in coco.match(gather(data, data.detect, np.arange(3)), 3).items():
-        theirs = by_pycocotools(ours, maxDets=[100, 1000], areaRng=[[0, 1e10]])
+    for kind in ("box", "mask"):
+        theirs = by_pycocotools(gather(data, data.detect, np.arange(3)), kind, maxDets=[100, 1000], areaRng=[[0, 1e10]])
         capped, table = np.moveaxis(theirs.eval["precision"], -1, 0)
         expected = {"AP": table.mean(), "AP50": table[0].mean(), "AP75": table[5].mean()}
         assert {name: getattr(result, kind)[name] for name in expected} == pytest.approx(expected)
@@ -139,4 +156,4 @@ def test_the_evaluation_fails_by_name_if_misses_cannot_be_counted_or_nothing_was
     with pytest.raises(OSError, match=r"labels of 1.png.*share is gone"):
         NoLabels(random_images(0, 3, classes=2)).evaluated()
     with pytest.raises(ValueError, match=r"0.png cannot be scored: too few channels"):
-        evaluate_detector(Rectangles(random_images(0, 3, classes=2)), refuse)
+        score(refuse, Rectangles(random_images(0, 3, classes=2)))

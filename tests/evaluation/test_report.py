@@ -6,7 +6,7 @@ import pytest
 
 from mrcnn import utils
 from mrcnn.evaluation import plots
-from mrcnn.evaluation.report import evaluate_detector
+from mrcnn.evaluation.scoring import score
 
 NAMES = ["BG", "_cat $1$", r"dog $\x$", "bird"]
 
@@ -50,7 +50,7 @@ def detector(*found):
 def test_every_kind_of_mistake_lands_in_its_cell():
     right, twice, wrong_class, unsure = (0, 1, 0.9), (0, 1, 0.8), (1, 2, 0.9), (2, 2, 0.3)
     on_the_crowd, on_nothing, outbid = (4, 2, 0.9), (7, 3, 0.6), [(3, 1, 0.95), (3, 2, 0.7)]
-    result = evaluate_detector(Row(), detector(right, twice, wrong_class, unsure, on_the_crowd, on_nothing, *outbid))
+    result = score(detector(right, twice, wrong_class, unsure, on_the_crowd, on_nothing, *outbid), Row())
     assert result.confusion.tolist() == [[0, 2, 0, 1], [0, 1, 1, 0], [1, 0, 1, 0], [0, 0, 0, 0]]
     assert (result.precision, result.recall) == (2 / 6, 2 / 4)
     cat, dog, bird = json.loads(json.dumps(result.to_dict()))["classes"].values()
@@ -62,18 +62,18 @@ def test_every_kind_of_mistake_lands_in_its_cell():
 
 def test_classes_are_matched_by_name():
     perfect = detector((0, 3, 1), (1, 3, 1), (2, 1, 1), (3, 1, 1), (6, 2, 1))
-    result = evaluate_detector(Row(), perfect, ["BG", NAMES[2], "fish", NAMES[1]])
+    result = score(perfect, Row(), class_names=["BG", NAMES[2], "fish", NAMES[1]])
     assert (result.mask["AP"], result.classes["fish"]["precision"]) == (pytest.approx(1), 0)
     with pytest.warns(UserWarning, match="does not know.*dog"):
-        assert evaluate_detector(Row(), detector(), ["BG", NAMES[1]]).recall == 0
+        assert score(detector(), Row(), class_names=["BG", NAMES[1]]).recall == 0
     with pytest.raises(ValueError, match="no name in common"):
-        evaluate_detector(Row(), detector(), ["BG", "car"])
+        score(detector(), Row(), class_names=["BG", "car"])
 
 
 @pytest.mark.parametrize("found", [[], [(0, 1, 0.9)]])
 @pytest.mark.parametrize("plot", [plots.confusion_matrix, plots.precision_recall_curves])
 def test_plots_show_names_as_they_are(found, plot):
-    figure = plot(evaluate_detector(Row(), detector(*found)))
+    figure = plot(score(detector(*found), Row()))
     figure.savefig(io.BytesIO())
     texts = [x.get_text() for x in figure.findobj(lambda artist: hasattr(artist, "get_parse_math"))]
     assert all(any(text.startswith(name) for text in texts) for name in NAMES[1:3])

@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 
 from mrcnn import datasets
 from mrcnn.datasets.splits.stored import Subset
-from mrcnn.evaluation.report import evaluate_detector
+from mrcnn.evaluation.scoring import score
 from mrcnn.training.renumbering import with_class_order
 from tests.evaluation.rectangles import SIZE, result_of, slot
 from tests.support import SHARED
@@ -36,7 +36,7 @@ def assert_equal_to_pycocotools(dataset, file):
             found[-1] |= {"segmentation": rle.encode(np.asfortranarray(masks[-1]))}
         results.append(result_of(own, size, False) | {"masks": np.dstack(masks) if masks else np.zeros(0)})
     remaining = iter(results)
-    ours = evaluate_detector(dataset, lambda _: next(remaining))
+    ours = score(lambda _: next(remaining), dataset)
     for metrics, kind, other in ((ours.box, "bbox", "segmentation"), (ours.mask, "segm", "bbox")):
         theirs = COCOeval(truth, truth.loadRes([{k: v for k, v in x.items() if k != other} for x in found]), kind)
         theirs.evaluate()
@@ -86,7 +86,7 @@ def test_a_subclasss_own_masks_give_the_boxes(loose_file):
     dataset = datasets.load(loose_file)
     own = result_of([(slot(number), 1, 1.0) for number in range(7)])
     dataset.load_mask = lambda _: (own["masks"].dense(), own["class_ids"])
-    assert evaluate_detector(dataset, lambda _: own).box["AP"] == pytest.approx(1)
+    assert score(lambda _: own, dataset).box["AP"] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("stated", [{"bbox": [0, 0, 0, 0], "area": 0}, {"bbox": [], "area": None}, {"bbox": "none"}])
@@ -94,7 +94,7 @@ def test_placeholders_give_way_to_the_mask(tmp_path, stated):
     Image.new("RGB", SIZE[::-1]).save(tmp_path / "a.png")
     entry = {"image_id": 1, "segmentation": [[10, 10, 60, 10, 60, 50, 10, 50]], **stated}
     dataset = datasets.load(write_coco(tmp_path, [{"id": 1, "file_name": "a.png"}], [entry]))
-    result = evaluate_detector(dataset, lambda _: result_of([((10, 10, 50, 60), 1, 1.0)]))
+    result = score(lambda _: result_of([((10, 10, 50, 60), 1, 1.0)]), dataset)
     assert result.box["APm"] == pytest.approx(1)
 
 
@@ -108,7 +108,7 @@ def test_a_box_that_was_drawn_without_the_exif_rotation_is_turned_with_its_photo
     entry = {"image_id": 1, "segmentation": [[15, 23, 66, 23, 66, 48]], "bbox": [10, 20, 60, 30]}
     upright = ImageOps.exif_transpose(Image.open(tmp_path / "a.png"))
     dataset = datasets.load(write_coco(tmp_path, [image], [entry]))
-    (missed,) = evaluate_detector(dataset, lambda pixels: result_of([], pixels.shape)).errors
+    (missed,) = score(lambda pixels: result_of([], pixels.shape), dataset).errors
     assert (missed.x1, missed.y1, missed.x2, missed.y2) == upright.getbbox()
 
 
@@ -126,7 +126,7 @@ def test_a_difficult_object_is_neither_a_miss_nor_a_false_detection(tmp_path, ot
     Image.new("RGB", SIZE[::-1]).save(tmp_path / "a.jpg")
     (tmp_path / "a.xml").write_text(f"<annotation><filename>a.jpg</filename>{objects}</annotation>")
     dataset = datasets.load(tmp_path)
-    result = evaluate_detector(dataset, lambda _: result_of([(slot(0), 1, 0.6), *others]))
+    result = score(lambda _: result_of([(slot(0), 1, 0.6), *others]), dataset)
     assert (result.recall, result.classes["cat"]["instances"], len(result.errors)) == (1, 1, wrong)
     assert [result.precision, result.box["AP"], result.mask["AP"]] == pytest.approx([1 / (1 + wrong)] * 3)
     assert dataset.load_mask(0)[1].tolist() == [1, 1]  # training still sees both
@@ -137,7 +137,7 @@ def test_labels_that_are_boxes_alone_are_matched_by_boxes(tmp_path):
     entry = {"image_id": 1, "segmentation": [], "bbox": [0, 0, 20, 20]}
     dataset = datasets.load(write_coco(tmp_path, [{"id": 1, "file_name": "a.png"}], [entry]))
     diagonal = np.pad(np.eye(20, dtype=bool), [(0, SIZE[0] - 20), (0, SIZE[1] - 20)])[..., None]
-    result = evaluate_detector(dataset, lambda _: result_of([(slot(0), 1, 0.9)]) | {"masks": diagonal})
+    result = score(lambda _: result_of([(slot(0), 1, 0.9)]) | {"masks": diagonal}, dataset)
     assert (result.errors, result.precision, result.recall, result.best_f1.f1) == ([], 1, 1, 1)
     assert result.mask["AP"] == 0
     assert "boxes alone" in str(result)
