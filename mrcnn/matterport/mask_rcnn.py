@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 import threading
 import warnings
 from collections import OrderedDict
@@ -25,34 +24,32 @@ from mrcnn.keypoint_layout import KeypointLayout, layout_of
 from mrcnn.loader.contract import check_finite
 from mrcnn.matterport import fit, inspection
 from mrcnn.matterport.as_model import MaskRCNNModel, Result
+from mrcnn.matterport.fit import OfRunFolder
 from mrcnn.matterport.inspection import log
 from mrcnn.matterport.keras_model import KerasModel, build_keras_model, keras_model_over
 from mrcnn.matterport.parallel_model import ParallelModel
 from mrcnn.matterport.replacements import refuse_replaced_functions
-from mrcnn.network.backbones.declaration import layers_from_stage
 from mrcnn.network.distribute.cluster import training_replicas
 from mrcnn.network.distribute.replicas import Replicas, local_replicas
 from mrcnn.network.model import FilePath
 from mrcnn.network.pretrained import imagenet_weights_for
 from mrcnn.network.pyramid import normalised_anchors
 from mrcnn.network.rcnn import RCNN
-from mrcnn.network.variables import leaf_layers, top_layers
+from mrcnn.network.variables import top_layers
 from mrcnn.structures.anchors import image_anchors
 from mrcnn.structures.patches import check_form, in_form
 from mrcnn.training import runs
-from mrcnn.training.folder import OfRunFolder, RunFolder, Saving
-from mrcnn.training.keras_optimizers import keras_optimizer
+from mrcnn.training.folder import RunFolder
+from mrcnn.training.loop import TrainingLoop
 from mrcnn.training.optimizers import Schedule
 from mrcnn.training.state import TrainingState
-from mrcnn.training.trainer import Trainer
+from mrcnn.training.trainer import Trainer, set_trainable
 from mrcnn.weights.h5 import read_training_state
 from mrcnn.weights.inferred_config import with_background
-from mrcnn.weights.matching import LoadReport, abbreviate
+from mrcnn.weights.matching import LoadReport
 from mrcnn.weights.sources import open_weights
-from mrcnn.weights.stored import HEAD_LAYERS, StoredWeights
+from mrcnn.weights.stored import StoredWeights
 from mrcnn.weights.stored_config import config_of, warn_of_other_scaling
-
-LAYER_GROUPS = {"heads": HEAD_LAYERS, **{f"{n}+": f"(res|bn)[{n}-5].*|{HEAD_LAYERS}" for n in (3, 4, 5)}, "all": ".*"}
 
 _UNTRAINED = (
     "No weights have been loaded, so this model's are random and its detections mean nothing. "
@@ -80,7 +77,7 @@ class MaskRCNN:
     counting: Counting | None = None
     given_settings: tuple[str, ...] | None = None
     anchors: np.ndarray
-    training_state: TrainingState | None = None
+    training_state = OfRunFolder[TrainingState | None]("state")
     model_dir = OfRunFolder[str]("model_dir")
     log_dir = OfRunFolder[str]("path")
     checkpoint_path = OfRunFolder[str]("checkpoint_path")
@@ -228,8 +225,7 @@ class MaskRCNN:
         if self._loaded:
             self._loaded.checkpoint = self.last_good_checkpoint
         if saved and not report.left_random:
-            self.training_state = TrainingState.from_stored(*saved)
-            self.epoch = self.training_state.epoch
+            self.run_folder.restore(saved)
         return report
 
     def get_imagenet_weights(self) -> str:
@@ -240,7 +236,6 @@ class MaskRCNN:
         """Start a new run, or take the folder and epoch of the checkpoint `model_path` if it lies in a run folder."""
         checkpoint = os.fspath(model_path) if model_path else None
         self.run_folder.choose(runs.run_name(self.config), checkpoint)
-        self.training_state = None
 
     def claim_run_folder(self) -> None:
         """Give a new run a folder of its own, the same on every machine. Paths that the user has set stay."""
@@ -254,20 +249,14 @@ class MaskRCNN:
 
     def compile(self, learning_rate: float | Schedule, momentum: float) -> None:
         """Set `keras_model.optimizer`, whose learning rate and momentum each step reads."""
-        optimizer = keras_optimizer(self.config.OPTIMIZER, learning_rate, momentum)
-        self.keras_model.optimizer = self.inner_model.optimizer = optimizer
+        self._trainer(self.config).compile(learning_rate, momentum)
 
     def set_trainable(self, layer_regex: str, keras_model: Any = None, indent: int = 0, verbose: int = 1) -> None:
         """Train the layers whose whole name matches `layer_regex`, and freeze the others."""
         model = self.inner_model if keras_model is None else getattr(keras_model, "inner_model", keras_model)
-        # A frozen model hides its layers' weights, whatever they say.
-        model.trainable = True
-        layers = [layer for layer in leaf_layers(model) if layer.weights]
-        for layer in layers:
-            layer.trainable = bool(re.fullmatch(layer_regex, layer.name))
+        summary = set_trainable(model, layer_regex)
         if verbose:
-            names = [layer.name for layer in layers if layer.trainable]
-            log(f"{' ' * indent}Training {len(names)} of {len(layers)} layers: {abbreviate(names)}")
+            log(" " * indent + summary)
 
     def train(
         self,
@@ -291,29 +280,24 @@ class MaskRCNN:
             no_augmentation_sources: the sources whose images are not augmented.
         """
         self._require_mode("training", "train")
-        self.set_trainable(self._layer_regex(layers))
-        if not self.inner_model.trainable_weights:
-            raise ValueError(
-                f"layers={layers!r} matches no layer. Use {', '.join(LAYER_GROUPS)} or a regular expression."
-            )
+        trainer = self._trainer(self.config)
+        self.set_trainable(trainer.layer_regex(layers))
+        trainer.check_trainable(layers)
         self.compile(learning_rate, self.config.LEARNING_MOMENTUM)
         options = {"augmentation": augmentation, "no_augmentation_sources": no_augmentation_sources}
-        self._fit(self.config, (train_dataset, val_dataset), epochs, custom_callbacks or (), **options)
+        self._fit(
+            fit.FitCall(self.config, train_dataset, val_dataset, self.epoch, epochs, custom_callbacks or (), options)
+        )
 
-    def trainer(self, config: Config, state: TrainingState) -> Trainer:
-        """A Trainer of the compiled model, which saves to this run's folder."""
-        model = self.inner_model
+    def trainer(self, config: Config, state: TrainingState) -> TrainingLoop:
+        """Return a training loop for the compiled model, which saves to this run's folder."""
+        return self._trainer(config).loop(state)
 
-        def write(path: str, state: TrainingState) -> None:
-            model.write(path, state.to_stored())
+    def _trainer(self, config: Config) -> Trainer:
+        return Trainer(self.inner_model, config, self.run_folder, self.keras_model)
 
-        saving = Saving(self.run_folder, self.claim_run_folder, self.checkpoint_for, write)
-        return Trainer(self.keras_model, model.network, model.replicas, config, state, saving)
-
-    def _fit(
-        self, config: Config, datasets: Sequence[Any], epochs: int, callbacks: Sequence[Any], **options: Any
-    ) -> None:
-        network, replicas = self.network, self.replicas
+    def _fit(self, call: fit.FitCall) -> None:
+        trainer = self._trainer(call.config)
         refuse_replaced_functions("training")
         if type(self).build is not MaskRCNN.build:
             warnings.warn(
@@ -321,36 +305,21 @@ class MaskRCNN:
                 f"Keras graph, so outputs and losses that are added there have no effect. {_INSTEAD_OF_BUILD}",
                 stacklevel=3,
             )
-        by_role = fit.checked_datasets(network, replicas, config, datasets, options.get("augmentation"))
-        self.inner_model.settings = config
-        if epochs <= self.epoch:
-            warnings.warn(
-                f"Nothing to train: epochs={epochs} counts from the start, and the run has completed {self.epoch}. "
-                f"For {epochs} more, pass epochs={self.epoch + epochs}.",
-                stacklevel=3,
-            )
-            return
-        self.class_names = self.inner_model.class_names = [str(name) for name in datasets[0].class_names]
-        state = self.training_state = fit.state_to_continue(self.training_state, self.epoch, config, replicas)
-        sources = fit.example_sources(network, config, by_role, state.seed, replicas.machines, **options)
-        self.trainer(config, state).fit(sources["training"], sources.get("validation"), epochs, callbacks)
-        self.epoch = max(self.epoch, epochs)
+        self.epoch = call.initial_epoch
+        try:
+            trainer.fit(call.training, call.validation, call.epochs, call.callbacks, **call.options)
+        finally:
+            self.class_names = list(self.inner_model.class_names or ()) or self.class_names
+        # matterport's code counts the epochs that an early stop left out.
+        self.epoch = max(self.epoch, call.epochs)
 
     def _fit_generator(self, *args: Any, **kwargs: Any) -> keras.callbacks.History | None:
         """This serves as `keras_model.fit`, for subclasses with a `train` of their own."""
         call = fit.read_fit_call(self.config, *args, **kwargs)
         if getattr(self.keras_model, "optimizer", None) is None:
             raise ValueError("The model has no optimizer yet. Call MaskRCNN.compile(learning_rate, momentum) first.")
-        self.epoch = call.initial_epoch
-        self._fit(call.config, call.datasets, call.epochs, call.callbacks, **call.options)
+        self._fit(call)
         return getattr(self.keras_model, "history", None)
-
-    def _layer_regex(self, layers: str) -> str:
-        """A stage is known by the backbone's graph, whatever its layers are called."""
-        if layers not in ("3+", "4+", "5+"):
-            return LAYER_GROUPS.get(layers, layers)
-        names = layers_from_stage(self.network.pyramid.image, self.network.pyramid.stages, int(layers[0]))
-        return "|".join([LAYER_GROUPS[layers], *map(re.escape, sorted(names))])
 
     def _require_mode(self, mode: str, method: str) -> None:
         if self.mode != mode:

@@ -7,9 +7,9 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -329,36 +329,3 @@ def _latest_run(out: Path, name: str) -> Path | None:
             f"anew, or delete that folder to continue {can_resume.name}."
         )
     return can_resume
-
-
-# The rest serves matterport/mask_rcnn.py, until its training methods call a Trainer.
-
-Value = TypeVar("Value")
-
-
-class HasRunFolder(Protocol):
-    run_folder: RunFolder
-
-
-class OfRunFolder(Generic[Value]):
-    """An attribute of a model that its `run_folder` holds, under `name`."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __get__(self, model: HasRunFolder | None, _: type | None = None) -> Value:
-        return cast(Value, self) if model is None else getattr(model.run_folder, self.name)
-
-    def __set__(self, model: HasRunFolder, value: Value) -> None:
-        if "run_folder" not in vars(model):  # a subclass's constructor may do without ours
-            model.run_folder = RunFolder("logs", "model")
-        setattr(model.run_folder, self.name, value)
-
-
-class Saving(NamedTuple):
-    """How a Trainer stores its run. `claim` and `checkpoint_for` do what the folder's own do, or a user's variants."""
-
-    folder: RunFolder
-    claim: Callable[[], None]
-    checkpoint_for: Callable[[int], str]
-    write: Callable[[str, TrainingState], None]  # the model's weights and the state, to a path

@@ -60,13 +60,6 @@ class Trainer:
         keras_model: the model that callbacks get as `self.model`, if that is a ParallelModel around `model`.
     """
 
-    def __new__(cls, *arguments):
-        """Serve matterport/mask_rcnn.py's call for a loop, until its training methods call a Trainer."""
-        if len(arguments) != 6:
-            return super().__new__(cls)
-        keras_model, _, _, config, state, saving = arguments
-        return TrainingLoop(getattr(keras_model, "inner_model", keras_model), keras_model, config, state, saving.folder)
-
     def __init__(
         self, model: NetworkModel, config: Config, folder: RunFolder, keras_model: keras.Model | None = None
     ) -> None:

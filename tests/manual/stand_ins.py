@@ -89,6 +89,7 @@ def shrink_training() -> None:
     from mrcnn.matterport.mask_rcnn import MaskRCNN
     from mrcnn.network.distribute.devices import claim_cpus
     from mrcnn.training import train as fine_tuning
+    from mrcnn.training import trainer
 
     claim_cpus(8)
     for name, value in vars(TinyConfig).items():
@@ -96,12 +97,20 @@ def shrink_training() -> None:
             setattr(Config, name, value)
     Config.KEYPOINT_HEAD_WIDTH, Config.KEYPOINT_HEAD_DEPTH = 16, 1
     train, build_model, train_model = fine_tuning.train, MaskRCNN.__init__, MaskRCNN.train
+    build_network, fit = trainer.network_for_training, trainer.Trainer.fit
+
+    def with_tiny_backbone(config):
+        if config.BACKBONE == "torch_resnet18":  # The stand-in for its ImageNet weights is a tiny model's.
+            config.BACKBONE = "tiny"
+        return config
 
     @functools.wraps(build_model)
     def tiny_model(self, mode, config, *arguments, **options):
-        if config.BACKBONE == "torch_resnet18":  # the stand-in for its ImageNet weights is a tiny model's
-            config.BACKBONE = "tiny"
-        build_model(self, mode, config, *arguments, **options)
+        build_model(self, mode, with_tiny_backbone(config), *arguments, **options)
+
+    def one_step_an_epoch(self, *arguments, **options):
+        self.config.STEPS_PER_EPOCH = self.config.VALIDATION_STEPS = 1
+        return fit(self, *arguments, **options)
 
     @functools.wraps(train)
     def short_run(*arguments, **options):
@@ -110,8 +119,9 @@ def shrink_training() -> None:
 
     @functools.wraps(train_model)
     def short_training(self, train_dataset, val_dataset, learning_rate, epochs, *arguments, **options):
-        self.config.STEPS_PER_EPOCH = self.config.VALIDATION_STEPS = 1
         epochs = min(epochs, self.epoch + 1)
         return train_model(self, train_dataset, val_dataset, learning_rate, epochs, *arguments, **options)
 
     fine_tuning.train, MaskRCNN.__init__, MaskRCNN.train = short_run, tiny_model, short_training
+    trainer.network_for_training = lambda config: build_network(with_tiny_backbone(config))
+    trainer.Trainer.fit = one_step_an_epoch
