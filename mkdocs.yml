@@ -15,6 +15,7 @@ nav:
       - Count and measure: measuring.md
       - Video and tracking: video.md
       - Microscope images: microscopy.md
+      - Find keypoints: keypoints.md
       - Use several GPUs: multi-gpu.md
       - Extending the network: extending.md
       - Come from matterport: migrating.md
@@ -23,13 +24,19 @@ nav:
   - Reference:
       - Python API: api.md
       - settings.md
+      - recipe.md
+      - evaluation.md
+      - formats-written.md
+      - detection.md
+      - intensity.md
+      - distributed.md
+      - server-api.md
       - datasets.md
       - splits.md
       - outputs.md
       - augmentation.md
       - backbones.md
       - optimizers.md
-      - keypoints.md
       - weights.md
       - foreign-weights.md
       - schedulers.md

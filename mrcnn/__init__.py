@@ -29,7 +29,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from mrcnn.detections import Detections
-    from mrcnn.evaluation.report import Evaluation
+    from mrcnn.evaluation.result import Evaluation
     from mrcnn.inference.detect.job import detect
     from mrcnn.inference.detect.request import Detected
     from mrcnn.inference.evaluate import evaluate
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = {
         "Report": "training.checking.report",
-        "Evaluation": "evaluation.report",
+        "Evaluation": "evaluation.result",
         "Detections": "detections",
         "check": "training.check",
         "detect": "inference.detect.job",

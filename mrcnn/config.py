@@ -13,7 +13,7 @@ import numpy as np
 
 from mrcnn.conventions import MATTERPORT, conventions_of
 from mrcnn.keypoint_layout import COCO_PERSON, layout_of
-from mrcnn.setting import Computed, Part, Scope, alternatives, brief, plain, take_declarations, topic
+from mrcnn.setting import Computed, PartChoice, Scope, alternatives, brief, plain, take_declarations, topic
 
 LOSS_NAMES = ("rpn_class_loss", "rpn_bbox_loss", "mrcnn_class_loss", "mrcnn_bbox_loss", "mrcnn_mask_loss")
 KEYPOINT_LOSS, VISIBILITY_LOSS = "mrcnn_keypoint_loss", "mrcnn_keypoint_visibility_loss"
@@ -182,18 +182,18 @@ class Config:
         [28, 28], "The (height, width) of a predicted mask. It must be 2, 4 or 8 times `MASK_POOL_SIZE`", scope=LAYERS)
 
     NECK: Any = _parts(
-        "fpn", "The part that makes the pyramid from the backbone's stages", kind=Part, scope=LAYERS, added=True)
+        "fpn", "The part that makes the pyramid from the backbone's stages", kind=PartChoice, scope=LAYERS, added=True)
     RPN_HEAD: Any = _parts(
-        "rpn", "The part that scores and refines the anchors", kind=Part, scope=LAYERS, added=True)
+        "rpn", "The part that scores and refines the anchors", kind=PartChoice, scope=LAYERS, added=True)
     BOX_STAGE: Any = _parts(
-        "box", "The part that classifies and refines the proposals", kind=Part, scope=LAYERS, added=True)
+        "box", "The part that classifies and refines the proposals", kind=PartChoice, scope=LAYERS, added=True)
     MASK_HEAD: Any = _parts(
-        "mask", "The part that predicts masks, if `USE_MASKS` is True", kind=Part, scope=LAYERS, added=True)
+        "mask", "The part that predicts masks, if `USE_MASKS` is True", kind=PartChoice, scope=LAYERS, added=True)
     KEYPOINT_HEAD: Any = _parts(
         "keypoint", "The part that predicts keypoints, if `NUM_KEYPOINTS` is above 0",
-        kind=Part, scope=LAYERS, added=True)
+        kind=PartChoice, scope=LAYERS, added=True)
     EXTRA_HEADS: Sequence[Any] = _parts(
-        (), "Further heads that run on each ROI", kind=Sequence[Part], longest=100, scope=LAYERS, added=True)
+        (), "Further heads that run on each ROI", kind=Sequence[PartChoice], longest=100, scope=LAYERS, added=True)
 
     # `layout_of` checks the names, flip pairs, skeleton and sigmas.
     NUM_KEYPOINTS: int = _keypoints(
@@ -359,7 +359,7 @@ DERIVED_NAMES = tuple(_DERIVED)
 SIZE_NAMES = ("IMAGE_RESIZE_MODE", "IMAGE_MIN_DIM", "IMAGE_MAX_DIM", "IMAGE_MIN_SCALE", "IMAGE_SCALE")
 RESIZING_NAMES = (*SIZE_NAMES, "MEAN_PIXEL", "INTENSITY_SCALING")
 SETTING_NAMES = (*SETTINGS, *DERIVED_NAMES)
-PART_NAMES = tuple(name for name, setting in SETTINGS.items() if setting.kind in (Part, Sequence[Part]))
+PART_NAMES = tuple(name for name, setting in SETTINGS.items() if setting.kind in (PartChoice, Sequence[PartChoice]))
 # These settings decide the shapes of a model's layers.
 LAYOUT_NAMES = tuple(name for name, setting in SETTINGS.items() if setting.scope is LAYERS)
 # A change to one of these settings has no effect on a model that is already built.

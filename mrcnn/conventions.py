@@ -6,8 +6,6 @@ import numbers
 import reprlib
 from typing import Any
 
-FORMAT_2_FIELDS = ("antialiasing", "exact_pasting")
-
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
@@ -64,12 +62,8 @@ class Conventions:
         object.__setattr__(self, "padding_colour", colour)
 
     def to_stored(self) -> dict[str, object]:
-        """Return the dict that a checkpoint holds. Fields added in format 2 are left out unless they are set."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if value or name not in FORMAT_2_FIELDS}
-
-    def __repr__(self) -> str:
-        """Show the fields of `to_stored`, so that conventions which format 1 can hold keep the text they had there."""
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.to_stored().items())})"
+        """Return the dict that a checkpoint holds."""
+        return dataclasses.asdict(self)
 
     def __str__(self) -> str:
         return next((repr(name) for name, known in NAMED.items() if known == self), repr(self))

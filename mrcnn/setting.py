@@ -36,7 +36,7 @@ class Scope(enum.IntEnum):
     LAYERS = enum.auto()  # is like WEIGHTS, and also decides the layers' shapes
 
 
-class Part:
+class PartChoice:
     """The type of a setting that chooses a part: a registered name, or a dict of "name" and JSON options."""
 
 
@@ -191,7 +191,7 @@ def is_of_type(value: object, kind: object, strict: bool = False) -> bool:
     if kind is np.ndarray:
         value = np.asarray(value).tolist() if hasattr(value, "__array__") else value
         return is_of_type(value, float, strict) or (_is_list(value) and all(is_of_type(x, kind, strict) for x in value))
-    if kind is Part:
+    if kind is PartChoice:
         name = value.get("name") if isinstance(value, dict) else value
         return isinstance(name, str) and bool(name) and is_json(value)
     if strict and kind in (bool, int, float):
@@ -212,6 +212,6 @@ def describe_type(kind: object) -> str:
         return f"a list, each {describe_type(inner[0])}"
     if origin is dict:
         return "a dict of numbers"
-    if kind is Part:
+    if kind is PartChoice:
         return "a registered name, or a dict with 'name' and options that JSON can hold"
     return next((words for known, words in _TYPE_NAMES.items() if known is kind), "any value")

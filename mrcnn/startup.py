@@ -41,6 +41,11 @@ def import_tensorflow() -> None:
     try:
         importlib.import_module("tensorflow")
     finally:
+        # The next two collections would each go through all of TensorFlow's objects. Freezing and unfreezing makes
+        # them old at once. That would also undo a freeze of the user's own.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
         if was_on:
             gc.enable()
 

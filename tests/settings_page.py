@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 from mrcnn.config import BUILT_IN_NAMES, SETTINGS
-from mrcnn.setting import MAX_NESTING, Part, describe_type
+from mrcnn.setting import MAX_NESTING, PartChoice, describe_type
 from mrcnn.weights import config_limits
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
@@ -21,7 +21,7 @@ def _settings():
         for name, setting in settings:
             marks = (" \\*" if setting.added else "") + (" †" if name in BUILT_IN_NAMES else "")
             default = "all 1" if name == "LOSS_WEIGHTS" else f"`{setting.shown_default()}`"
-            values = setting.expected().replace(describe_type(Part), "a part")
+            values = setting.expected().replace(describe_type(PartChoice), "a part")
             rows.append([f"`{name}`{marks}", default, values.replace("any value", ""), setting.help])
         sections.append(f"## {heading}\n\n{_table(['Setting', 'Default', 'Values', 'Meaning'], rows)}")
     return "\n\n".join(sections)

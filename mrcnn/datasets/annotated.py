@@ -14,7 +14,7 @@ from mrcnn.datasets.regions import Regions, SizeMismatchError, at_full_size
 from mrcnn.io.images import read_header, read_image
 
 
-class Stated(NamedTuple):
+class FileAnnotations(NamedTuple):
     """An image's annotations as its file gives them, with their boxes turned into the upright image."""
 
     instances: Sequence[Instance]  # in the order of `load_mask`
@@ -76,13 +76,13 @@ class AnnotatedDataset(Dataset):
         regions = Regions((info["height"], info["width"]), [x.parts for x in photo.instances], info["orientation"])
         return regions, np.array(info["class_ids"], np.int32)
 
-    def load_stated(self, image_id: int) -> Stated | None:
+    def load_file_annotations(self, image_id: int) -> FileAnnotations | None:
         """Return the file's own boxes, areas and flags, for scoring, or None if a subclass makes its own masks."""
         methods = ("load_mask", "load_regions")
         if any(getattr(getattr(self, x), "__func__", None) is not getattr(AnnotatedDataset, x) for x in methods):
             return None
         photo, regions = self.image_info[image_id]["photo"], self.load_regions(image_id)[0]
-        return Stated(*([_upright(x, regions) for x in side] for side in (photo.instances, photo.left_out)))
+        return FileAnnotations(*([_upright(x, regions) for x in side] for side in (photo.instances, photo.left_out)))
 
     def load_keypoints(self, image_id: int) -> np.ndarray:
         """Return float32 [N, K, (x, y, visibility)], in the upright image."""

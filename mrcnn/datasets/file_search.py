@@ -26,7 +26,7 @@ COCO_FILE, CSV_FILE, COUNTS_FILE = "detections.json", "detections.csv", "counts.
 LABEL_NEXT_FILE, TRACKS_FILE, TRACK_COUNTS_FILE = "label_next.csv", "tracks.csv", "track_counts.csv"
 INCOMPLETE_FILE, DRAWN_FOLDER, FRAMES_FOLDER = "INCOMPLETE.txt", "drawn", "frames"
 # The description in the COCO file of `mrcnn detect` begins with this text.
-DESCRIPTION = "Predictions of a model, by mask-rcnn"
+PREDICTIONS_DESCRIPTION = "Predictions of a model, by mask-rcnn"
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -49,7 +49,7 @@ def is_predictions(file: Path) -> bool:
     with contextlib.suppress(OSError):
         if file.name == COCO_FILE and file.is_file():
             with open(file, "rb") as stream:
-                return DESCRIPTION.encode() in stream.read(256)
+                return PREDICTIONS_DESCRIPTION.encode() in stream.read(256)
     return False
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mrcnn.datasets.annotated import Stated
+from mrcnn.datasets.annotated import FileAnnotations
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.structures.patches import NOTHING, run_lengths
 
@@ -42,23 +42,25 @@ def _longer(name: str, info: Mapping[str, object]) -> str:
     return f"{name} ({_path(info) if 'photo' in info else info.get('id')})"
 
 
-def with_stated(
+def with_file_annotations(
     records: list[Record], dataset: Dataset, image_id: int, size: tuple[int, ...], keypoints: int
 ) -> list[Record]:
     """Give `records` the file's own boxes, areas and difficult flags, and drop those that nothing could match."""
-    stated: Stated | None = dataset.load_stated(image_id) if hasattr(dataset, "load_stated") else None
-    if stated is None or len(stated.instances) != len(records):
+    annotations: FileAnnotations | None = (
+        dataset.load_file_annotations(image_id) if hasattr(dataset, "load_file_annotations") else None
+    )
+    if annotations is None or len(annotations.instances) != len(records):
         return [record for record in records if record["area"]]
     records = list(records)
     # pycocotools counts an annotation whose outline covers no pixel, and a detection can still match its box.
     class_ids = {entry["name"]: place for place, entry in enumerate(dataset.class_info) if place}
-    left_out = [each for each in stated.left_out if each.label in class_ids]
+    left_out = [each for each in annotations.left_out if each.label in class_ids]
     for each in left_out:
         record: Record = {"category_id": class_ids[each.label], "iscrowd": int(each.crowd), "area": 0}
         record["segmentation"] = run_lengths(size, *NOTHING)
         records.append(record | (keypoint_fields(each.keypoints, keypoints) if keypoints else {}))
     kept = []
-    for record, each in zip(records, [*stated.instances, *left_out], strict=True):
+    for record, each in zip(records, [*annotations.instances, *left_out], strict=True):
         if record["area"] or each.box:
             # A tool that computes no box or area writes zeros.
             if each.box and (min(each.box[2:]) > 0 or not record["area"]):

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from mrcnn.config import KEYPOINT_LOSS, LOSS_NAMES, VISIBILITY_LOSS
 from mrcnn.drawing.artists import literal
-from mrcnn.evaluation.report import Evaluation
+from mrcnn.evaluation.result import Evaluation
 
 _MOST_CURVES, _MOST_CLASSES = 10, 40
 

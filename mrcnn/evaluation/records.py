@@ -14,7 +14,7 @@ from mrcnn.datasets.annotated import AnnotatedDataset
 from mrcnn.datasets.dataset import Dataset, overrides, read_keypoints
 from mrcnn.datasets.regions import Regions, at_full_size
 from mrcnn.detections import Detections
-from mrcnn.evaluation.ground_truth import Record, keypoint_fields, list_images, with_stated
+from mrcnn.evaluation.ground_truth import Record, keypoint_fields, list_images, with_file_annotations
 from mrcnn.structures.boxes import as_boxes, as_masks, require_same_count
 from mrcnn.structures.keypoints import keep_inside
 from mrcnn.structures.patches import NOTHING, Patches, Placed, run_lengths
@@ -145,7 +145,7 @@ def _objects(dataset: Dataset, image_id: int, size: Size | None, keypoints: int)
     if keypoints:
         labelled = keep_inside(read_keypoints(dataset, image_id, len(records), keypoints), size, margin=1)
         records = [each | keypoint_fields(points, keypoints) for each, points in zip(records, labelled, strict=True)]
-    return size, with_stated(records, dataset, image_id, size, keypoints)
+    return size, with_file_annotations(records, dataset, image_id, size, keypoints)
 
 
 def _objects_as_listed(info: Record, keypoints: int) -> tuple[Size, list[Record]]:

@@ -19,7 +19,7 @@ from mrcnn.evaluation.html_report.page import write_errors, write_report
 from mrcnn.evaluation.matching import confusion_of, count_labels, match_images
 from mrcnn.evaluation.plots import confusion_matrix, precision_recall_curves
 from mrcnn.evaluation.records import Detect, as_detections
-from mrcnn.evaluation.report import Evaluation
+from mrcnn.evaluation.result import Evaluation
 from mrcnn.io.markup import cell_text
 from mrcnn.io.outputs.folder import OutputFolder, copy_latest
 from mrcnn.keypoint_layout import KeypointLayout, layout_of

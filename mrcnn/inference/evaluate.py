@@ -12,7 +12,7 @@ from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.file_search import split_named
 from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths
 from mrcnn.datasets.splits.origins import unchanged_predictions
-from mrcnn.evaluation.report import Evaluation
+from mrcnn.evaluation.result import Evaluation
 from mrcnn.evaluation.scoring import SCORE_FILES, score, write_metrics
 from mrcnn.inference.loading import detection_defaults
 from mrcnn.inference.model import HasModel, Model

@@ -49,7 +49,8 @@ class OversizeWatch:
     ) -> str | None:
         """Warn if tiles would suit an image of `size`, in which `boxes` [N, 4] were found.
 
-        Returns advice for whoever sent such an image, even after the one warning, and None for any other image.
+        Returns advice if the image shows no objects or only tiny ones, and otherwise None. A server sends the advice to
+        its client, so it depends on this image alone and not on the sample tiles of earlier ones.
 
         Args:
             trained_side: the longest side of the training images, if it is known.
@@ -67,36 +68,38 @@ class OversizeWatch:
             f"An image of {size[1]} x {size[0]} pixels was shrunk {shrinking:.2g} times, and its objects may have "
             "vanished"
         )
-        if group in self._warned:
-            # No tiles are searched again, so the image has to show nothing, or objects that are hard to find.
-            if not len(boxes) or np.median(_sides(boxes)) < small / 2:
-                return f"{fact}, as they did in an earlier image. Send it in tiles of {side} pixels."
-            return None
         # Only the 1st, 2nd, 4th, 8th... such image is searched, so that a folder or a video costs next to nothing more.
         self._suspects[group] += 1
-        if self._suspects[group].bit_count() > 1:
-            return None
-        extent = np.minimum(side, size)
-        sampled = in_tiles = before = 0
-        for places in _PLACES:
-            corners = np.unique(np.rint(places * (size - extent)).astype(int), axis=0)
-            tiles, inner = np.hstack([corners, corners + extent]), np.hstack([(2, 2), extent - 2])
-            # An object that a tile's edge cuts may be a part of a large one.
-            in_tiles += sum(int((_within(x, inner) & (_sides(x) < small)).sum()) for x in search(tiles))
-            before += sum(int(_within(boxes, tile).sum()) for tile in tiles)
-            sampled += len(tiles)
-            if not 0 < in_tiles < _FEWEST_OBJECTS:
-                break
-        if in_tiles >= max(_FEWEST_OBJECTS, _GAIN * before):
-            evidence = f"{sampled} sample tiles hold {in_tiles} objects, where the whole image showed {before}"
-        elif trained_side and not len(boxes):
-            evidence = f"nothing was found, and the training images were {trained_side} pixels long at most"
-        else:
-            return None
-        self._warned.add(group)
-        advice = f"To count them, cut such images into tiles with --tile {side}, or with tile={side} in Python."
-        warnings.warn(f"{fact}: {evidence}. {advice}", LargeImageWarning, stacklevel=1)
-        return f"{fact}: {evidence}. Send it in tiles of {side} pixels."
+        if group not in self._warned and self._suspects[group].bit_count() == 1:
+            evidence = _evidence_from_tiles(side, size, small, boxes, search)
+            if not evidence and trained_side and not len(boxes):
+                evidence = f"nothing was found, and the training images were {trained_side} pixels long at most"
+            if evidence:
+                self._warned.add(group)
+                advice = f"To count them, cut such images into tiles with --tile {side}, or with tile={side} in Python."
+                warnings.warn(f"{fact}: {evidence}. {advice}", LargeImageWarning, stacklevel=1)
+        is_hard = not len(boxes) or np.median(_sides(boxes)) < small / 2
+        return f"{fact}. If it holds small ones, send it in tiles of {side} pixels." if is_hard else None
+
+
+def _evidence_from_tiles(
+    side: int, size: tuple[int, int], small: float, boxes: np.ndarray, search: Callable[[np.ndarray], list[np.ndarray]]
+) -> str | None:
+    """Search sample tiles, and say so if they hold far more `small` objects than the whole image's `boxes` do."""
+    extent = np.minimum(side, size)
+    sampled = in_tiles = before = 0
+    for places in _PLACES:
+        corners = np.unique(np.rint(places * (size - extent)).astype(int), axis=0)
+        tiles, inner = np.hstack([corners, corners + extent]), np.hstack([(2, 2), extent - 2])
+        # An object that a tile's edge cuts may be a part of a large one.
+        in_tiles += sum(int((_within(x, inner) & (_sides(x) < small)).sum()) for x in search(tiles))
+        before += sum(int(_within(boxes, tile).sum()) for tile in tiles)
+        sampled += len(tiles)
+        if not 0 < in_tiles < _FEWEST_OBJECTS:
+            break
+    if in_tiles < max(_FEWEST_OBJECTS, _GAIN * before):
+        return None
+    return f"{sampled} sample tiles hold {in_tiles} objects, where the whole image showed {before}"
 
 
 def _sides(boxes: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.records import OPTION_NAMES
 from mrcnn.datasets.splits.fingerprints import fingerprints, seen_images
-from mrcnn.datasets.splits.stored import Division, subset
+from mrcnn.datasets.splits.stored import RunSplit, subset
 from mrcnn.io.text import read_text
 from mrcnn.weights.stored import Provenance
 
@@ -88,10 +88,10 @@ def trained_on(
         warnings.simplefilter("ignore")
         if (run := _run_beside(checkpoint)) and run.split and (paths := _data_of_run(Path(checkpoint or "").parent)):
             with contextlib.suppress(OSError, ValueError):
-                division = Division(paths if len(paths) > 1 else paths[0], None, **run.data_options)
-                return fingerprints(division.keep_to(run.split)[0]["train"])
+                run_split = RunSplit(paths if len(paths) > 1 else paths[0], None, **run.data_options)
+                return fingerprints(run_split.keep_to(run.split)[0]["train"])
             if data:
-                return fingerprints(Division(data, None).keep_to(run.split)[0]["train"])
+                return fingerprints(RunSplit(data, None).keep_to(run.split)[0]["train"])
     return ()
 
 

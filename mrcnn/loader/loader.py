@@ -38,7 +38,7 @@ MOST_UNUSABLE_IN_A_ROW = 2000
 
 
 @dataclass(frozen=True)
-class Share:
+class MachineShare:
     """This machine's index among those that share each batch, and a function that sums a vector over them all."""
 
     machine: int = 0
@@ -46,7 +46,7 @@ class Share:
     sum_over_machines: Callable[[np.ndarray], np.ndarray] = lambda values: values
 
 
-ONE_MACHINE = Share()
+ONE_MACHINE = MachineShare()
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class StatusSpans:
     """The samples that a vector from `Loader.status` describes."""
 
     order: Order
@@ -95,7 +95,7 @@ class Loader:
         pool: WorkerPool,
         batch_size: int,
         cursor: Cursor = 0,
-        share: Share = ONE_MACHINE,
+        share: MachineShare = ONE_MACHINE,
         *,
         canvases: bool = True,
     ) -> None:
@@ -158,7 +158,7 @@ class Loader:
         self._work_ahead()
         return Batch(examples, canvas)
 
-    def status(self) -> tuple[Ticket, np.ndarray]:
+    def status(self) -> tuple[StatusSpans, np.ndarray]:
         """Return this machine's statuses of the coming samples, as float32 [status_size], without waiting for any."""
         spans = coming(self._order, self._positions, self._total, self._reported) if self.status_size else []
         vector, start = np.zeros(self.status_size, np.float32), 0
@@ -171,9 +171,9 @@ class Loader:
                     at = 2 * (start + position - span.start)
                     vector[at], vector[at + 1] = _status_of(future.result())
             start += len(span)
-        return Ticket(self._order, spans), vector
+        return StatusSpans(self._order, spans), vector
 
-    def merge_status(self, ticket: Ticket, summed: np.ndarray) -> None:
+    def merge_status(self, ticket: StatusSpans, summed: np.ndarray) -> None:
         """Record `summed`, the sum over all machines of the vectors that `status` gave with `ticket`."""
         if np.shape(summed) != (self.status_size,):
             raise ValueError(

@@ -23,6 +23,7 @@ from mrcnn.network.structures import Features, Rois, Truth
 _TAKEN_NAMES = (
     *("rois", "boxes", "class_ids", "scores", "names", "class_names", "keypoint_layout"),
     *("image", "path", "page", "capped", "outputs", "plot", "save", "to_dict", "measure", "label_image"),
+    *("stack", "patches", "mask_source", "track_ids", "size_warning", "image_name", "frame_time"),
 )
 
 

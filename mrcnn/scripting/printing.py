@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from mrcnn.datasets import Dataset
 
 if TYPE_CHECKING:
-    from mrcnn.evaluation.report import Evaluation
+    from mrcnn.evaluation.result import Evaluation
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
 

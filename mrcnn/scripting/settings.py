@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mrcnn.config import SETTINGS, Config
-from mrcnn.setting import Part, alternatives, describe_type, is_of_type
+from mrcnn.setting import PartChoice, alternatives, describe_type, is_of_type
 
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -99,9 +99,9 @@ def _read(written: str, kind: object) -> object:
     try:
         value = _WORDS[written.lower()] if written.lower() in _WORDS else ast.literal_eval(written)
     except (ValueError, SyntaxError, TypeError):
-        if Part in (kind, _item_kind(kind)) and written[0] in "[({":  # This is a mistyped dict, not a name.
+        if PartChoice in (kind, _item_kind(kind)) and written[0] in "[({":  # This is a mistyped dict, not a name.
             return None
-        return tuple(word.strip() for word in written.split(",")) if _item_kind(kind) in (str, Part) else written
+        return tuple(word.strip() for word in written.split(",")) if _item_kind(kind) in (str, PartChoice) else written
     if is_of_type(value, kind, strict=True):
         return value
     if _item_kind(kind) and not isinstance(value, list | tuple):

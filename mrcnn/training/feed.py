@@ -18,7 +18,7 @@ from mrcnn.datasets.dataset import DatasetError
 from mrcnn.loader.batches import collate, padded_to
 from mrcnn.loader.contract import UnreadableImageError
 from mrcnn.loader.example import Example
-from mrcnn.loader.loader import Batch, Loader, Ticket
+from mrcnn.loader.loader import Batch, Loader, StatusSpans
 from mrcnn.loader.order import Cursor, Size
 from mrcnn.loader.workers import LoaderError
 from mrcnn.network.distribute.replicas import place_on
@@ -130,7 +130,7 @@ class _Running(NamedTuple):
     position: int
     outcome: "Future[tuple[Report, Timing]]"
     fetched: _Fetched
-    ticket: Ticket
+    ticket: StatusSpans
     activity: str
     extra_seconds: float
 

@@ -14,7 +14,7 @@ from mrcnn.datasets.dataset import DatasetError, describe_image
 from mrcnn.io.signals import deferred_stop, stop_for
 from mrcnn.loader.contract import UnreadableImageError
 from mrcnn.loader.example import ExampleSource
-from mrcnn.loader.loader import Loader, Share
+from mrcnn.loader.loader import Loader, MachineShare
 from mrcnn.loader.workers import LoaderError, WorkerPool, worker_count
 from mrcnn.network.compat import tell_direction
 from mrcnn.network.distribute.cluster import reporting_lost_machines
@@ -107,7 +107,7 @@ class TrainingLoop:
             check_machines_agree(replicas, facts | {"whether there is a validation set": validation is not None})
         pool = WorkerPool([training, *filter(None, [validation])], worker_count(config, config.BATCH_SIZE), config)
         stack.callback(pool.close)
-        share = Share(replicas.machine, replicas.machines, replicas.sum_over_machines)
+        share = MachineShare(replicas.machine, replicas.machines, replicas.sum_over_machines)
         self._loader = Loader(training, pool, config.BATCH_SIZE, state.cursor, share)
         self._validation = Loader(validation, pool, config.BATCH_SIZE, 0, share) if validation else None
         if self._validation:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mrcnn.evaluation.analysis import Mistake
-from mrcnn.evaluation.report import Evaluation
+from mrcnn.evaluation.result import Evaluation
 from mrcnn.evaluation.scoring import METRICS_FILE, PICTURE_FILES, REPORT_FILE
 from mrcnn.evaluation.threshold import OperatingPoint
 from mrcnn.io import markup

@@ -13,8 +13,8 @@ from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.regions import at_full_size
 from mrcnn.datasets.splits.fingerprints import fingerprints, seen_images
+from mrcnn.datasets.splits.names import name_of
 from mrcnn.datasets.splits.stored import subset
-from mrcnn.datasets.splits.thumbnails import name_of
 from mrcnn.loader import contract
 from mrcnn.training.folder import RunFolder
 from mrcnn.training.recipe import Recipe

@@ -24,7 +24,7 @@ from mrcnn.config import Config
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.loading import PATHS, Paths
 from mrcnn.datasets.splits.fingerprints import fingerprints
-from mrcnn.datasets.splits.stored import Division
+from mrcnn.datasets.splits.stored import RunSplit
 from mrcnn.inference.provenance import trained_on, without_seen
 from mrcnn.startup import start_tensorflow
 from mrcnn.training import recipe, resuming, run_config
@@ -358,11 +358,11 @@ def _join_cluster(call: _Call) -> "Replicas | None":
 
 def _divide(call: _Call, record: RunRecord, has_begun: bool) -> dict[str, Dataset]:
     """Return the record's "train" and "val" images. A record without a split gets one."""
-    division = Division(call.data, call.validation, **record.data_options())
+    run_split = RunSplit(call.data, call.validation, **record.data_options())
     is_first = record.split is None
-    record.split = record.split or division.names(has_begun=has_begun)
-    splits, changes = division.keep_to(record.split)
-    how = ", held out as `mrcnn evaluate --split val` does" if division.held_out and not changes else ""
+    record.split = record.split or run_split.names(has_begun=has_begun)
+    splits, changes = run_split.keep_to(record.split)
+    how = ", held out as `mrcnn evaluate --split val` does" if run_split.held_out and not changes else ""
     counts = f"{splits['train'].num_images} training and {splits['val'].num_images} validation images{how}"
     print(f"{counts}. Classes: {', '.join(splits['train'].class_names[1:])}", flush=True)
     if is_first and has_begun:

@@ -15,7 +15,7 @@ from mrcnn.datasets.splits.stored import subset
 from mrcnn.detections import Detections
 from mrcnn.drawing import sheets
 from mrcnn.evaluation.plots import training_curves
-from mrcnn.evaluation.report import SURELY_LIKELIEST, Evaluation
+from mrcnn.evaluation.result import SURELY_LIKELIEST, Evaluation
 from mrcnn.evaluation.scoring import score, show_latest
 from mrcnn.inference.model import Model
 from mrcnn.inference.scoring_model import scoring_model

@@ -154,6 +154,7 @@ def test_an_epoch_that_was_saved_but_not_scored_is_scored_on_resuming(second):
 
 def test_after_all_that_and_with_images_added_the_run_ends_as_an_unbroken_one(second):
     assert "6 image(s) were added. This run leaves them out" in second.scoring.output
+    assert "would now be on the other side" not in second.scoring.output
     assert all(stem in second.scoring.output for stem in exports.scenes(2, 6))
     got, want = (weights_in(folder / "mask_rcnn_train_0002.h5") for folder in (second.b, second.a))
     assert update_error(weights_in(second.a / "mask_rcnn_train_0001.h5"), got, want) < 1e-4

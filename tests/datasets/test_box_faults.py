@@ -44,7 +44,7 @@ def test_a_box_that_does_not_fit_is_named_and_not_scored(tmp_path, outline, box,
     dataset = read(coco(tmp_path, {"segmentation": OUTLINES[outline], "bbox": box, "area": 0.09}))
     (detail,) = details(dataset, kind)
     assert cause in detail
-    (instance,) = dataset.load_stated(0).instances
+    (instance,) = dataset.load_file_annotations(0).instances
     assert (instance.box, instance.area) == (None, None)
 
 
@@ -53,13 +53,13 @@ def test_a_box_that_does_not_fit_is_named_and_not_scored(tmp_path, outline, box,
 def test_a_loose_box_is_scored_as_it_is(tmp_path, outline, box):
     dataset = read(coco(tmp_path, {"segmentation": OUTLINES[outline], "bbox": box}))
     assert not dataset.problems
-    assert dataset.load_stated(0).instances[0].box == box
+    assert dataset.load_file_annotations(0).instances[0].box == box
 
 
 def test_no_box_is_scored_where_most_are_wrong(tmp_path):
     boxes = [(1, 1, 5, 5), (2, 20, 9, 9), (33, 4, 26, 16)]
     dataset = read(coco(tmp_path, *({"segmentation": OUTLINES["polygon"], "bbox": box} for box in boxes)))
-    assert [instance.box for instance in dataset.load_stated(0).instances] == [None] * 3
+    assert [instance.box for instance in dataset.load_file_annotations(0).instances] == [None] * 3
 
 
 def test_corners_without_outlines_are_refused_unless_the_file_says_so(tmp_path):
@@ -121,13 +121,13 @@ AS_BOX, AS_POLYGON = "0 0.5 0.5 0.25 0.5", "0 0.375 0.25 0.625 0.25 0.625 0.75 0
 def test_scores_and_tracks_after_yolo_lines(tmp_path, line, endings, scores):
     dataset = yolo(tmp_path, "".join(f"{line} {ending}\n" for ending in endings))
     assert_objects(dataset, [("bolt", mask_of((24, 10, 40, 30)))] * 2)
-    assert [instance.score for instance in dataset.load_stated(0).instances] == scores
+    assert [instance.score for instance in dataset.load_file_annotations(0).instances] == scores
 
 
 def test_a_predicted_pose(tmp_path):
     dataset = yolo(tmp_path, f"{AS_BOX} 0.5 0.25 0.98 0.1 0.1 0.02 0.77", "kpt_shape: [2, 3]")
     assert dataset.load_keypoints(0).tolist() == [[[32, 10, 2], [0, 0, 0]]]
-    assert dataset.load_stated(0).instances[0].score == 0.77
+    assert dataset.load_file_annotations(0).instances[0].score == 0.77
 
 
 @pytest.mark.parametrize("text", [f"{AS_POLYGON}\n{AS_POLYGON[:-5]}", f"{AS_BOX} .5 .5 1 .4 .4 0 .6 .6 1"])

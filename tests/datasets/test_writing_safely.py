@@ -130,6 +130,6 @@ def test_the_command_converts_and_reports(tmp_path, capsys):
 
 
 def test_libraries_that_few_datasets_need_load_late():
-    late = "{'bs4', 'roifile', 'contourpy', 'scipy.spatial', 'tifffile'}"
+    late = "{'chardet', 'roifile', 'contourpy', 'scipy.spatial', 'tifffile'}"
     script = f"import sys, mrcnn.datasets; print({late} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

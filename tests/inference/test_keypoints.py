@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from mrcnn.datasets import ShapeCorners
-from mrcnn.evaluation.report import evaluate_detector
+from mrcnn.evaluation.scoring import score
 from mrcnn.loader.batches import collate
 from mrcnn.loader.example import ExampleSource
 from mrcnn.model import DatasetError, Flip, MaskRCNN, data_generator, evaluate
@@ -130,6 +130,6 @@ def test_oks_ap_falls_with_the_distance(error, want):
             "keypoints": points,
         }
 
-    result = evaluate_detector(data, detect, keypoint_layout=data.keypoint_layout)
+    result = score(detect, data, keypoint_layout=data.keypoint_layout)
     assert (result.keypoint["AP"], result.box["AP"], result.mask["AP"]) == (pytest.approx(want), pytest.approx(1), None)
     assert "keypoint AP50" in str(result)

@@ -10,7 +10,7 @@ import pytest
 
 from mrcnn.loader.batches import padded_to
 from mrcnn.loader.example import ExampleSource, load_image_gt
-from mrcnn.loader.loader import Loader, Share
+from mrcnn.loader.loader import Loader, MachineShare
 from mrcnn.loader.workers import WorkerPool
 from mrcnn.structures.anchors import image_anchors
 from mrcnn.structures.boxes import apply_box_deltas
@@ -139,7 +139,7 @@ def test_machines_that_swap_statuses_a_step_late_take_one_machines_batches_witho
             return total(values)
 
         batches, sent = [], []
-        loader = canvas_loader(data, 4, share=Share(index, 2, waiting_total))
+        loader = canvas_loader(data, 4, share=MachineShare(index, 2, waiting_total))
         for _ in range(20):
             batches.append(described(loader.next_batch()))
             ticket, status = loader.status()

@@ -11,7 +11,7 @@ from mrcnn.datasets.dataset import DatasetError
 from mrcnn.loader.augmentation import ScaleJitter
 from mrcnn.loader.contract import UnreadableImageError
 from mrcnn.loader.example import ExampleSource
-from mrcnn.loader.loader import Loader, Share
+from mrcnn.loader.loader import Loader, MachineShare
 from mrcnn.loader.workers import LoaderError, WorkerPool
 from tests.support import Data, run_python, start_python, tiny_config
 
@@ -74,7 +74,7 @@ def test_machines_share_out_exactly_the_batch_of_one_machine_despite_skips():
             meeting.wait()
             return result
 
-        with loading(dataset, options={"share": Share(index, 3, total)}) as loader:
+        with loading(dataset, options={"share": MachineShare(index, 3, total)}) as loader:
             return [[example.image_id for example in loader.next_batch().examples] for _ in range(8)]
 
     with ThreadPoolExecutor(3) as threads:

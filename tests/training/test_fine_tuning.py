@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 from mrcnn import evaluate, load, train
-from mrcnn.evaluation.report import evaluate_detector
+from mrcnn.evaluation.scoring import score
 from mrcnn.evaluation.threshold import OperatingPoint
 from mrcnn.model import MaskRCNN
 from mrcnn.training import results
@@ -45,7 +45,7 @@ def test_the_best_weights_scores_stand_beside_the_last_epochs(run):
 
 
 def f1_of_detect(model, min_score=0):
-    result = evaluate_detector(Data(4), lambda image: model.mask_rcnn.detect([image])[0], min_score=min_score)
+    result = score(lambda image: model.mask_rcnn.detect([image])[0], Data(4), min_score=min_score)
     return 2 * result.confusion.trace() / (result.confusion[1:].sum() + result.confusion[:, 1:].sum())
 
 

@@ -12,9 +12,9 @@ from mrcnn.datasets.annotated import draws_on_demand
 from mrcnn.datasets.dataset import Dataset, with_images
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.splits.groups import ONE_IN, Group, copies, find_groups
+from mrcnn.datasets.splits.names import file_of, name_of
 from mrcnn.datasets.splits.origins import unchanged_predictions
 from mrcnn.datasets.splits.shots import look_alike, numbered_series
-from mrcnn.datasets.splits.thumbnails import file_of, name_of
 
 _PAIRS_TRIED = 9
 

@@ -17,7 +17,8 @@ import cv2
 import numpy as np
 
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.splits.thumbnails import SIDE, file_of, map_images, name_of, thumbnail
+from mrcnn.datasets.splits.names import file_of, name_of
+from mrcnn.datasets.splits.thumbnails import SIDE, map_images, thumbnail
 
 _VERSION = "1:"
 _SKETCH_LENGTH = 24

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.splits.names import ImageName, file_of, name_of, parse_name
 from mrcnn.datasets.splits.shots import NumberedFrame, Series, find_shots, split_at_number
-from mrcnn.datasets.splits.thumbnails import ImageName, file_of, map_images, name_of, parse_name
+from mrcnn.datasets.splits.thumbnails import map_images
 
 _SAMPLE_BYTES, _CHUNK_BYTES = 2**12, 2**20
 

@@ -23,7 +23,7 @@ from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.file_search import holds_predictions
 from mrcnn.datasets.regions import at_full_size
-from mrcnn.datasets.splits.thumbnails import ImageName, file_of, name_of, parse_name
+from mrcnn.datasets.splits.names import ImageName, file_of, name_of, parse_name
 from mrcnn.io.outputs.manifest import untouched_in_early_export
 from mrcnn.structures.patches import Placed
 

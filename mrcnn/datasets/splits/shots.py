@@ -13,7 +13,8 @@ import cv2
 import numpy as np
 
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.splits.thumbnails import ImageName, rough_thumbnails
+from mrcnn.datasets.splits.names import ImageName
+from mrcnn.datasets.splits.thumbnails import rough_thumbnails
 
 # A date with its time of day, as in 2024_05_01_12_00_44, is one number.
 _NUMBER = re.compile(r"((?:19|20)\d\d(?:_?\d\d){2}[_t]?\d\d(?:_?\d\d){2}(?!\d)|\d{1,18})", re.ASCII)

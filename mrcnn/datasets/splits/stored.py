@@ -16,7 +16,7 @@ from mrcnn.datasets.file_search import fold
 from mrcnn.datasets.loading import PATHS, Paths, has_validation, load_splits, pooled, sides_of
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.splits.dividing import TrainValSplit, divide
-from mrcnn.datasets.splits.thumbnails import file_of
+from mrcnn.datasets.splits.names import file_of
 
 _SIDES = {"train": "training", "val": "validation"}
 _NAMES_SHOWN = 20
@@ -74,7 +74,7 @@ class _Pool(NamedTuple):
     offered: dict[str, list[int]]
 
 
-class Division:
+class RunSplit:
     """A run's data as it is now, to be split anew or matched to a stored split.
 
     `held_out` says that the data has no validation images of its own, so a fifth of its images were chosen.

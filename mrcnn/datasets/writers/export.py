@@ -23,7 +23,7 @@ from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.sources import UNSPLIT
 from mrcnn.datasets.splits import origins
 from mrcnn.datasets.splits.dividing import TrainValSplit, divide, keep_apart
-from mrcnn.datasets.splits.thumbnails import name_of
+from mrcnn.datasets.splits.names import name_of
 from mrcnn.datasets.writers import WRITTEN_FORMATS, destination, photos, uncertainty
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, objects_of
 from mrcnn.datasets.writers.writer import Writer

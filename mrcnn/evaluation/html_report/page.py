@@ -22,7 +22,7 @@ from mrcnn.evaluation.analysis import Analysis, Mistake, corners
 from mrcnn.evaluation.errors import KINDS, MISSED, Verdict
 from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.matching import MatchedImage
-from mrcnn.evaluation.report import Evaluation
+from mrcnn.evaluation.result import Evaluation
 from mrcnn.evaluation.threshold import f1_curve
 from mrcnn.io.files import atomic_path
 from mrcnn.io.markup import csv_text

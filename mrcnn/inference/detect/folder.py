@@ -16,7 +16,7 @@ from mrcnn.inference.detect.tables import Writer, own_file
 from mrcnn.inference.sources import Source
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.io.tables import partial_name
-from mrcnn.io.video import Append, video_writer
+from mrcnn.io.video import Append, has_pyav, video_writer
 
 PARTIAL_TABLES = partial_name(CSV_FILE), partial_name(COUNTS_FILE)
 # A drawing never has its photo's own name, or a reader of the JSON could take the drawing for the photo.
@@ -94,7 +94,7 @@ def picture_writer(
             if not pictures:
                 return
             drawn = draw_detections(found)
-            if source.video is None:
+            if source.video is None or not has_pyav():  # Without PyAV, a GIF is drawn as separate pictures.
                 return _save(drawn, out, _drawn_name(str(found.image_name)))
             if append is None:
                 pictures = False  # If the video fails to open, it is not tried again.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mrcnn.datasets.file_search import COCO_FILE, COUNTS_FILE, CSV_FILE, DESCRIPTION
+from mrcnn.datasets.file_search import COCO_FILE, COUNTS_FILE, CSV_FILE, PREDICTIONS_DESCRIPTION
 from mrcnn.detections import Detections
 from mrcnn.inference.sources import Skipped
 from mrcnn.io.calibration import PixelSize
@@ -172,7 +172,7 @@ def coco_writer(
     ):
         yield write
         with out.writing(COCO_FILE) as scratch, open(scratch, "w") as file:
-            about = {"description": f"{DESCRIPTION} {__version__}", **(info or {})}
+            about = {"description": f"{PREDICTIONS_DESCRIPTION} {__version__}", **(info or {})}
             file.write(f'{{"info": {json.dumps(about)},')
             file.write(f'\n"categories": {json.dumps(_categories(class_names, layout))}')
             for name, entries in (("images", image_list), ("annotations", annotation_list)):

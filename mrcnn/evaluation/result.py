@@ -172,12 +172,3 @@ def _listing(subject: str, cases: Sequence[str]) -> str:
 
 def _share(part: int, whole: int) -> float | None:
     return float(part / whole) if whole else None
-
-
-def evaluate_detector(
-    dataset: Any, detect: Any, class_names: Any = None, min_score: float = 0.5, keypoint_layout: Any = None
-) -> Evaluation:
-    import importlib
-
-    score = importlib.import_module("mrcnn.evaluation.scoring").score
-    return score(detect, dataset, class_names=class_names, min_score=min_score, keypoint_layout=keypoint_layout)
