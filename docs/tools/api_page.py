@@ -29,6 +29,8 @@ _PART_MEMBERS = "losses predict loss class_loss logits head levels crop crop_ima
 _MATTERPORT_MEMBERS = """from_checkpoint network build find_last load_weights get_imagenet_weights set_log_dir compile
     set_trainable train mold_inputs unmold_detections detect detect_molded export get_anchors ancestor
     find_trainable_layer get_trainable_layers run_graph to_dict display"""
+# These members of Model and Detections serve the package itself, and may change.
+_INTERNAL_MEMBERS = ("around", "rules", "find", "warn_if_capped", "rebuilt", "patches")
 _KINDS = griffe.ParameterKind
 
 
@@ -102,7 +104,8 @@ def _members(item: griffe.Object) -> Iterator[tuple[str, griffe.Object]]:
     """Yield a class's public methods and properties that have a docstring."""
     for name, member in item.members.items() if isinstance(item, griffe.Class) else ():
         if (name == "__call__" or not name.startswith("_")) and not member.is_alias and member.docstring:
-            yield name, _resolved(member)
+            if not (item.name in ("Model", "Detections") and name in _INTERNAL_MEMBERS):
+                yield name, _resolved(member)
 
 
 def _in_full(path: str, item: griffe.Object) -> Iterator[str]:

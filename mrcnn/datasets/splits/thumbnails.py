@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from mrcnn.datasets.annotated import reads_files
 from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.splits.names import file_of
 
 _Result = TypeVar("_Result")
 

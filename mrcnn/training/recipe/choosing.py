@@ -229,7 +229,8 @@ def augmentation(
     if steps is None:
         steps = DEFAULTS.subpixel_augmentation if is_subpixel(config) else DEFAULTS.augmentation
     made = [_AUGMENTATIONS[step.name](*step.arguments) for step in steps if any(step.arguments)]
-    unmirrored, layout = [step for step in made if not isinstance(step, Flip)], layout_of(config)
+    unmirrored: list[Flip | ScaleJitter] = [step for step in made if not isinstance(step, Flip)]
+    layout = layout_of(config)
     if flips is None and unmirrored != made and layout and layout.flip_pairs is None and layout.count > 1:
         print("Images are not mirrored, as the keypoints' sides are unknown. Set KEYPOINT_FLIP_PAIRS to turn that on.")
         return unmirrored
