@@ -65,6 +65,14 @@ class Conventions:
         """Return the dict that a checkpoint holds."""
         return dataclasses.asdict(self)
 
+    def __repr__(self) -> str:
+        """List the fields. The two that refine another rule are left out while they are off."""
+        fields = self.to_stored().items()
+        shown = [
+            f"{name}={value!r}" for name, value in fields if value or name not in ("antialiasing", "exact_pasting")
+        ]
+        return f"Conventions({', '.join(shown)})"
+
     def __str__(self) -> str:
         return next((repr(name) for name, known in NAMED.items() if known == self), repr(self))
 
