@@ -103,9 +103,9 @@ def _first_sentence(item: griffe.Object) -> str:
 def _members(item: griffe.Object) -> Iterator[tuple[str, griffe.Object]]:
     """Yield a class's public methods and properties that have a docstring."""
     for name, member in item.members.items() if isinstance(item, griffe.Class) else ():
-        if (name == "__call__" or not name.startswith("_")) and not member.is_alias and member.docstring:
-            if not (item.name in ("Model", "Detections") and name in _INTERNAL_MEMBERS):
-                yield name, _resolved(member)
+        internal = name.startswith("_") or (item.name in ("Model", "Detections") and name in _INTERNAL_MEMBERS)
+        if (name == "__call__" or not internal) and not member.is_alias and member.docstring:
+            yield name, _resolved(member)
 
 
 def _in_full(path: str, item: griffe.Object) -> Iterator[str]:
