@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image
 
 from mrcnn import datasets, utils
-from mrcnn.cli import recipe
 from mrcnn.config import Config
 from mrcnn.model import Flip, MaskRCNN
 from mrcnn.network.ops.sampling import POSITIVE_IOU, positive_slots
+from mrcnn.training import recipe
 
 TIMED_PHOTOS, STEPS = 4, 100
 

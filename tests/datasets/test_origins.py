@@ -11,7 +11,7 @@ import yaml
 from pycocotools import mask as coco_mask
 
 from mrcnn import datasets
-from mrcnn.datasets.file_search import DESCRIPTION
+from mrcnn.datasets.file_search import PREDICTIONS_DESCRIPTION
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from tests.datasets.exports import write
 
@@ -109,6 +109,6 @@ def test_an_earlier_releases_export_of_detections_is_truth_only_where_it_was_sav
         record.unlink()
     digests = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
     (folder / ".written-by-mrcnn").write_text(json.dumps(digests))
-    write(tmp_path / "results/detections.json", {"info": {"description": DESCRIPTION}})
+    write(tmp_path / "results/detections.json", {"info": {"description": PREDICTIONS_DESCRIPTION}})
     edit(folder / "4.json", lambda document: document["shapes"].pop())
     assert truth_in(folder) == {"4"}

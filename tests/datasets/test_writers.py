@@ -15,7 +15,7 @@ from scipy import ndimage
 from skimage import draw
 
 from mrcnn import datasets
-from mrcnn.datasets.file_search import DESCRIPTION
+from mrcnn.datasets.file_search import PREDICTIONS_DESCRIPTION
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.datasets.writers.uncertainty import doubt
 
@@ -68,7 +68,7 @@ def iou(first, second):
 def detections(folder, images):
     """A detections.json from {name: [(score, mask)]}."""
     folder.mkdir(parents=True)
-    document = {"info": {"description": DESCRIPTION}, "categories": [{"id": 1, "name": "cell"}]}
+    document = {"info": {"description": PREDICTIONS_DESCRIPTION}, "categories": [{"id": 1, "name": "cell"}]}
     document |= {"images": [], "annotations": []}
     for key, (name, found) in enumerate(images.items()):
         Image.fromarray(noise()).save(photo := folder.parent / name)
