@@ -1,4 +1,4 @@
-"""The engine that runs `RCNN.predict` in TensorFlow, on one device or several."""
+"""The engine that runs the network in TensorFlow, on one device or several."""
 
 import functools
 import threading
