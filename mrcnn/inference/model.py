@@ -48,24 +48,26 @@ class Model:
     """
 
     engine: Engine
-    known_names: list[str] | None = None  # The class names, or None if the checkpoint has none.
-    checkpoint: str | None = None  # The file that the weights came from.
-    given_settings: tuple[str, ...] | None = None  # The settings passed to `load`, or None for a user's own Config.
-    counting: Counting | None = None  # Without one, the results are matterport's.
-    in_training = False  # Whether `config` holds the settings of training, with which the model cannot detect.
+    known_names: list[str] | None  # The class names, or None if the checkpoint has none.
+    checkpoint: str | None  # The file that the weights came from.
+    given_settings: tuple[str, ...] | None  # The settings passed to `load`, or None for a user's own Config.
+    counting: Counting | None  # Without one, the results are matterport's.
+    in_training: bool  # Whether `config` holds the settings of training, with which the model cannot detect.
     warned: set[str]  # The warnings that this model has given, and does not repeat.
     oversize: OversizeWatch
     _config: Config
     _mask_rcnn: "MaskRCNN | None" = None
 
-    def __new__(cls, mask_rcnn: "MaskRCNN | None" = None) -> "Model":
-        return super().__new__(cls) if mask_rcnn is None else as_model(mask_rcnn)
+    def __init__(self, mask_rcnn: "MaskRCNN") -> None:
+        self.mask_rcnn = mask_rcnn
 
     @staticmethod
     def around(engine: Engine, config: Config) -> "Model":
         """Return a model that prepares images as `config` says, and finds their objects with `engine`."""
-        model = Model()
+        model = Model.__new__(Model)
         model.engine, model._config, model.warned, model.oversize = engine, config, set(), OversizeWatch()
+        model.known_names = model.checkpoint = model.given_settings = model.counting = None
+        model.in_training = False
         return model
 
     @property
@@ -140,6 +142,8 @@ class Model:
 
         With `paste=False`, the masks stay at the network's small size until they are read.
         """
+        if self._mask_rcnn is not None:
+            return self._mask_rcnn.as_model().find(images, tile=tile, overlap=overlap, paste=paste)
         if self.config.IMAGE_RESIZE_MODE == "crop":
             raise ValueError("IMAGE_RESIZE_MODE 'crop' looks at a random part of the image. Detect with 'pad64'.")
         side, several = tile_side(self.config) if tile is None else tile, operator.length_hint(images) > 1
@@ -243,6 +247,8 @@ class Model:
         `masks` is "full" for bool [N, H, W], "small" for each box's probabilities [N, *MASK_SHAPE], or None.
         `input_type` is "uint8", "uint16", "int16" or "float32", for a model with INTENSITY_SCALING.
         """
+        if self._mask_rcnn is not None:
+            return self._mask_rcnn.export(path, masks=masks, input_type=input_type)
         from mrcnn.inference.export import writing
         from mrcnn.inference.tensorflow_engine import weights_of
 
@@ -261,20 +267,42 @@ class Model:
         """Return a model of the same kind with a new network for `config`, whose weights still have to be assigned."""
         from mrcnn.inference.tensorflow_engine import TensorFlowEngine
 
+        if self._mask_rcnn is not None:
+            return self._mask_rcnn.rebuilt(config).as_model()
         return Model.around(TensorFlowEngine.build(config), config)
 
     @property
     def mask_rcnn(self) -> "MaskRCNN":
-        """matterport's class over this model's own layers, with this model's results. It is built when first read."""
+        """matterport's class over this model's own layers. It is built when first read.
+
+        From then on the model follows it, so weights that you load into it and methods that you replace apply to both.
+        """
         from mrcnn.matterport.mask_rcnn import MaskRCNN
 
         if self._mask_rcnn is None:
-            self._mask_rcnn = MaskRCNN.over(self)
+            self.mask_rcnn = built = MaskRCNN.over(self)
+            return built
         return self._mask_rcnn
+
+    @mask_rcnn.setter
+    def mask_rcnn(self, mask_rcnn: "MaskRCNN") -> None:
+        as_model(mask_rcnn)  # This refuses whatever is no model.
+        self._mask_rcnn = mask_rcnn
+        for name in _STATE:
+            vars(self).pop(name, None)
+
+    def __getattr__(self, name: str) -> object:
+        """Read the state from the MaskRCNN, which holds it once there is one."""
+        if name in _STATE and self._mask_rcnn is not None:
+            return getattr(self._mask_rcnn.as_model(), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __repr__(self) -> str:
         backbone = getattr(self.config.BACKBONE, "__name__", self.config.BACKBONE)
         return f"<Model: {backbone}, {len(self.class_names) - 1} class(es), from {self.checkpoint}>"
+
+
+_STATE = Model.__annotations__.keys() - {"_mask_rcnn"}
 
 
 class HasModel(Protocol):

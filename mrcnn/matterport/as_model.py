@@ -103,20 +103,17 @@ class MaskRCNNModel(Model):
     counting = cast("Counting | None", _Shared("counting"))
     warned = cast("set[str]", _Shared("_warned"))
     oversize = cast(OversizeWatch, _Shared("_oversize"))
+    mask_rcnn = cast(Any, property(lambda model: model.wrapped))
     wrapped: Wrapped
     verbose = 0
     full_masks = False  # Whether the masks of whole images come from `unmold_detections`.
 
     @classmethod
     def of(cls, wrapped: Wrapped, *, verbose: int = 0, full_masks: bool = False) -> "MaskRCNNModel":
-        model = cast(MaskRCNNModel, cls())
+        model = cls.__new__(cls)
         model.wrapped, model.in_training = wrapped, wrapped.mode == "training"
         model.verbose, model.full_masks = verbose, full_masks
         return model
-
-    @property
-    def mask_rcnn(self) -> Any:
-        return self.wrapped
 
     def rebuilt(self, config: Config) -> Model:
         return self.wrapped.rebuilt(config).as_model()

@@ -70,6 +70,7 @@ class MaskRCNN:
         model_dir: where run folders, with checkpoints and TensorBoard logs, are made and looked for.
 
     Attributes:
+        class_names: those of the training set or of the loaded checkpoint, the background first, if they are known.
         counting: None gives matterport's results. The `mask_rcnn` of a model from `mrcnn.load` has that model's.
         given_settings: the names of the settings that were passed to `from_checkpoint`; None for a user's own Config.
     """
@@ -83,8 +84,7 @@ class MaskRCNN:
     checkpoint_path = OfRunFolder[str]("checkpoint_path")
     epoch = OfRunFolder[int]("epoch")
     last_good_checkpoint = OfRunFolder[str | None]("last_good_checkpoint")
-    _class_names: list[str] | None = None
-    _loaded: Model | None = None  # The model from `mrcnn.load` whose `mask_rcnn` this is.
+    class_names: list[str] | None = None
 
     def __init__(self, mode: str, config: Config, model_dir: FilePath | None) -> None:
         self._set_up(mode, config, model_dir)
@@ -115,7 +115,7 @@ class MaskRCNN:
         self.set_log_dir(model.checkpoint and os.path.abspath(model.checkpoint))
         self.class_names, self.last_good_checkpoint = model.known_names, model.checkpoint
         self.counting, self.given_settings = model.counting, model.given_settings
-        self._engine, self._warned, self._oversize, self._loaded = engine, model.warned, model.oversize, model
+        self._engine, self._warned, self._oversize = engine, model.warned, model.oversize
         return self
 
     @classmethod
@@ -143,17 +143,6 @@ class MaskRCNN:
         model.given_settings = tuple(settings)
         model._load(stored, path, None)
         return model
-
-    @property
-    def class_names(self) -> list[str] | None:
-        """The names from the training set or from the loaded checkpoint, the background first, if they are known."""
-        return self._class_names
-
-    @class_names.setter
-    def class_names(self, names: list[str] | None) -> None:
-        self._class_names = names
-        if self._loaded:
-            self._loaded.known_names = names
 
     @property
     def inner_model(self) -> KerasModel:
@@ -222,8 +211,6 @@ class MaskRCNN:
         self.class_names = list(self.inner_model.class_names or ()) or self.class_names
         self.set_log_dir(path)
         self.last_good_checkpoint = os.fspath(filepath)
-        if self._loaded:
-            self._loaded.checkpoint = self.last_good_checkpoint
         if saved and not report.left_random:
             self.run_folder.restore(saved)
         return report
@@ -411,7 +398,6 @@ class MaskRCNN:
         """Return a copy for inference, with a new network for `config`."""
         # It is a copy and not a new instance, since a subclass's constructor may take other arguments.
         twin = copy.copy(self)
-        twin._loaded = None
         MaskRCNN.__init__(twin, "inference", config, self.model_dir)
         return twin
 

@@ -94,6 +94,29 @@ def test_a_subclasss_mold_inputs_serves_calls_and_scores():
     assert mrcnn.evaluate(own, Negatives(2)).mask == mrcnn.evaluate(TRAINED, Data(2), DEVICE="cpu").mask
 
 
+def test_a_model_follows_its_mask_rcnn_when_that_is_patched_or_replaced():
+    model = mrcnn.load(TRAINED, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=0.5)
+    before, mold_inputs = model(IMAGE).to_dict(), model.mask_rcnn.mold_inputs
+    assert len(before["rois"])
+    model.mask_rcnn.mold_inputs = lambda images: mold_inputs([255 - image for image in images])
+    np.testing.assert_equal(model(255 - IMAGE).to_dict(), before)
+    model.mask_rcnn = other = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu", DETECTION_MAX_INSTANCES=7)
+    assert model.config is other.config
+    np.testing.assert_equal(model(IMAGE).to_dict(), other.detect([IMAGE])[0])
+
+
+def test_a_subclass_of_model_keeps_its_constructor_and_its_methods():
+    class Counter(mrcnn.Model):
+        def __init__(self, path, least):
+            super().__init__(MaskRCNN.from_checkpoint(path, DEVICE="cpu", DETECTION_MIN_CONFIDENCE=least))
+
+        def count(self, image):
+            return len(self(image))
+
+    counter = Counter(TRAINED, 0.5)
+    assert counter.count(IMAGE) == len(counter.mask_rcnn.detect([IMAGE])[0]["rois"]) > 0
+
+
 def test_a_network_in_training_is_scored_as_its_checkpoint_is():
     network = MaskRCNN.from_checkpoint(TRAINED, "training", DEVICE="cpu").inner_model
     found = scoring_model(network, {})(IMAGE)
