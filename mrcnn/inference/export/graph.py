@@ -38,6 +38,8 @@ def _reaches(boxes: tf.Tensor, size: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
 
 def _to_the_borders(mask: tf.Tensor, reach: tf.Tensor) -> tf.Tensor:
     """Extend one bool mask [height, width] to the borders within its `reach` [4], as `Borders.masks` does."""
+    # The converter to ONNX loses the shapes of what enters a branch.
+    mask, reach = tf.ensure_shape(mask, [None, None]), tf.ensure_shape(reach, [4])
     for axis in (0, 1):
         last = tf.shape(mask)[axis] - 1
         places, is_set = tf.range(last + 1), tf.reduce_any(mask, 1 - axis)
@@ -57,7 +59,10 @@ def _paste(masks: tf.Tensor, boxes: tf.Tensor, size: tf.Tensor, exact: bool, rea
         # NumPy's resizing clips to the mask's own range, so a mask that is set everywhere fills its whole box.
         threshold = 0.5 if exact else tf.where(tf.reduce_min(mask) >= 0.5, 1e-3, 0.5)
         pasted = tf.matmul(tf.matmul(down, mask), across, transpose_b=True) >= threshold
-        return _to_the_borders(pasted, *reach) if reach else pasted
+        if not reach:
+            return pasted
+        # Extending takes longer than pasting, so only the masks that a border cuts go through it.
+        return tf.cond(tf.reduce_max(reach[0]) > 0, lambda: _to_the_borders(pasted, reach[0]), lambda: pasted)
 
     # The masks are pasted one at a time, because all of them in float32 would take gigabytes.
     each = [masks, boxes] if reaches is None else [masks, boxes, reaches]
