@@ -51,12 +51,12 @@ def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from mrcnn.inference.detect.job import run_detection
-    from mrcnn.inference.detect.request import Request
+    from mrcnn.inference.detect.request import DetectOptions
 
     settings = options.min_score_setting(arguments) | parse_settings(arguments.settings, Config())
     given: dict[str, Any] = vars(arguments) | {"pictures": not arguments.no_pictures}
     detected = run_detection(
-        Request(**{name: given[name] for name in Request.__annotations__}),
+        DetectOptions(**{name: given[name] for name in DetectOptions.__annotations__}),
         lambda: _open_model(arguments, settings),
         lambda fault: tqdm.write(f"skipped: {fault}", sys.stderr),
         arguments.checkpoint,

@@ -15,7 +15,7 @@ Captions = Sequence[str | None]
 
 
 @dataclass(frozen=True)
-class Instance:
+class DrawnInstance:
     """One object, ready to draw."""
 
     index: int  # its place in the caller's arrays
@@ -96,7 +96,7 @@ def collect_instances(
     scores: ArrayLike | None,
     colors: Colors | None,
     captions: Captions | None,
-) -> list[Instance]:
+) -> list[DrawnInstance]:
     """Give each drawable box of [N, 4] its colour (by default its class's) and caption (by default name and score)."""
     count = len(boxes)
     if count == 0:
@@ -117,4 +117,4 @@ def collect_instances(
         # A score of zero marks ground truth drawn among detections.
         return f"{name} {confidences[index]:.3f}" if confidences[index] else name
 
-    return [Instance(i, box, as_rgba(palette[i]), caption(i)) for i, box in enumerate(boxes) if is_drawable(box)]
+    return [DrawnInstance(i, box, as_rgba(palette[i]), caption(i)) for i, box in enumerate(boxes) if is_drawable(box)]

@@ -23,7 +23,7 @@ from mrcnn.loader.order import Cursor, Size
 from mrcnn.loader.workers import LoaderError
 from mrcnn.network.distribute.replicas import place_on
 from mrcnn.training.shared_trace import Inputs
-from mrcnn.training.step import CompiledStep, Report, Signature, TrainingStep
+from mrcnn.training.step import CompiledStep, Signature, StepReport, TrainingStep
 
 # Optimising a new graph and choosing its convolution algorithms take up to this many times as long as tracing it.
 _FIRST_RUN_OVER_TRACING = 10
@@ -113,7 +113,7 @@ class StepResult(NamedTuple):
     """A finished training step or validation batch."""
 
     position: int  # its index in the epoch, or in the validation
-    report: Report
+    report: StepReport
     image_ids: list[int]  # this machine's images
     cursor: Cursor  # the loader's place after the step's batches
     timing: Timing
@@ -128,7 +128,7 @@ class _Fetched(NamedTuple):
 
 class _Running(NamedTuple):
     position: int
-    outcome: "Future[tuple[Report, Timing]]"
+    outcome: "Future[tuple[StepReport, Timing]]"
     fetched: _Fetched
     ticket: StatusSpans
     activity: str
@@ -214,7 +214,7 @@ class Feed:
 
     def _submit(
         self, compiled: CompiledStep, fetched: _Fetched, control: Control, status: np.ndarray
-    ) -> "Future[tuple[Report, Timing]]":
+    ) -> "Future[tuple[StepReport, Timing]]":
         def launch() -> tuple[float, tf.Tensor]:
             if self._failed:  # The step behind a failed step must not be taken in its place.
                 raise CancelledError
@@ -225,7 +225,7 @@ class Feed:
             self._failed = False
             return launched
 
-        def read(launched: "Future[tuple[float, tf.Tensor]]") -> tuple[Report, Timing]:
+        def read(launched: "Future[tuple[float, tf.Tensor]]") -> tuple[StepReport, Timing]:
             started, vector = launched.result()
             report, before = self.step.read_report(vector), self._finished_at
             self._finished_at = time.monotonic()
@@ -252,7 +252,7 @@ class Feed:
 
 def step_once(
     step: TrainingStep, batches: Sequence[Sequence[Example]], rate: float | None = None, momentum: float = 0
-) -> Report:
+) -> StepReport:
     """Take one step on examples of one size, and wait for it. Without a `rate`, only work out their losses."""
     with contextlib.closing(Uploader(step.replicas.devices, step.config, step.network.pyramid.anchors)) as uploader:
         upload = uploader.start([Batch(list(examples), examples[0].image.shape[:2]) for examples in batches])

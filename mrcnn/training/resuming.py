@@ -19,7 +19,7 @@ from mrcnn.loader import contract
 from mrcnn.training.folder import RunFolder
 from mrcnn.training.recipe import Recipe
 from mrcnn.training.results import BEST_FILE
-from mrcnn.training.run_record import RunRecord, Sample
+from mrcnn.training.run_record import ImageDigests, RunRecord
 from mrcnn.weights.sources import open_weights
 
 # This many training images are compared, and as many validation images.
@@ -123,7 +123,7 @@ def _check_same_classes(folder: Path, checkpoint: Path | None, names: Sequence[s
             )
 
 
-def samples_of(splits: Mapping[str, Dataset]) -> dict[str, Sample]:
+def samples_of(splits: Mapping[str, Dataset]) -> dict[str, ImageDigests]:
     """Record what some of a run's images show and how they are labelled, by their split and name."""
     samples = {}
     for side, dataset in splits.items():
@@ -131,12 +131,12 @@ def samples_of(splits: Mapping[str, Dataset]) -> dict[str, Sample]:
         chosen = sorted(keys, key=_digest)[:_SAMPLED_IMAGES]
         own = subset(dataset, map(keys.__getitem__, chosen))
         for image_id, (key, fingerprint) in enumerate(zip(chosen, fingerprints(own), strict=True)):
-            samples[key] = Sample(fingerprint, _labels_digest(own, image_id))
+            samples[key] = ImageDigests(fingerprint, _labels_digest(own, image_id))
     return samples
 
 
 def _is_same_data(
-    folder: Path, samples: Mapping[str, Sample], splits: Mapping[str, Dataset], finished: bool, is_generated: bool
+    folder: Path, samples: Mapping[str, ImageDigests], splits: Mapping[str, Dataset], finished: bool, is_generated: bool
 ) -> bool:
     """Compare the data with a run's `samples`, and return whether it is the same.
 

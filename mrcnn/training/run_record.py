@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 _OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
 
 
-class Sample(msgspec.Struct, array_like=True):
+class ImageDigests(msgspec.Struct, array_like=True):
     """The fingerprint of one of a run's images, and a digest of its labels. Each is empty if it could not be read."""
 
     fingerprint: str
@@ -65,7 +65,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     finished_epochs: int = 0
     recipe: Recipe
     split: dict[str, list[str]] | None = None
-    samples: dict[str, Sample] | None = None
+    samples: dict[str, ImageDigests] | None = None
 
     def data_options(self) -> dict[str, str | None]:
         """Return the keywords for `datasets.load`."""

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import tensorflow as tf
 
-from mrcnn.network.distribute.replicas import Group, Replicas
+from mrcnn.network.distribute.replicas import CollectiveGroup, Replicas
 from mrcnn.network.ops.tensors import KEPT_APART
 from mrcnn.network.replica_sums import SummingContext, differentiable_sum_over_replicas
 
@@ -22,7 +22,7 @@ class _NotShareableError(Exception):
 
 
 class _FirstReplica(SummingContext):
-    def __init__(self, strategy: tf.distribute.Strategy, group: Group, label: Hashable) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy, group: CollectiveGroup, label: Hashable) -> None:
         super().__init__(strategy, 0)
         self._group, self._label = group, label
         self._sums: list[tf.Tensor] = []
@@ -93,7 +93,7 @@ def _sharing(
     function: ReplicaFunction,
     spec: dict[str, tf.TensorSpec],
     variables: Iterable[tf.Variable],
-    group: Group,
+    group: CollectiveGroup,
     label: Hashable,
 ) -> Callable[[Sequence[Inputs]], list[tf.Tensor]]:
     def on_first_replica(inputs: Inputs) -> tf.Tensor:

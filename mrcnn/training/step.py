@@ -29,7 +29,7 @@ CompiledStep = Callable[[Sequence[Sequence[Inputs]]], tf.Tensor]
 _numbers = itertools.count()
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     """What a step or a validation batch gives. It is the same on every replica."""
 
     losses: np.ndarray  # in the order of `log_names`
@@ -102,9 +102,9 @@ class TrainingStep:
             first_copy(self._control).assign(control)
             self._last_control = control
 
-    def read_report(self, vector: tf.Tensor) -> Report:
+    def read_report(self, vector: tf.Tensor) -> StepReport:
         losses, (applied, loss_scale, rate), message = np.split(vector.numpy(), np.cumsum([len(self.log_names), 3]))
-        return Report(losses, bool(applied), float(loss_scale), float(rate), message)
+        return StepReport(losses, bool(applied), float(loss_scale), float(rate), message)
 
     def training(self, signature: Signature) -> CompiledStep:
         """Return the step on the mean gradient of GRADIENT_ACCUMULATION_STEPS batches, traced once a signature."""

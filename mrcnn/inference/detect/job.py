@@ -26,7 +26,7 @@ from mrcnn.detections import Detections
 from mrcnn.inference import sources
 from mrcnn.inference.detect import folder
 from mrcnn.inference.detect.recording import Report, recording
-from mrcnn.inference.detect.request import Detected, Request
+from mrcnn.inference.detect.request import Detected, DetectOptions
 from mrcnn.inference.limit import InstanceLimitWarning, describe_limits
 from mrcnn.inference.loading import load
 from mrcnn.inference.model import HasModel, Model, as_model
@@ -94,7 +94,7 @@ def detect(
         settings: any of Config's, as for `load`.
     """
     given = locals()
-    request = Request(**{name: given[name] for name in Request.__annotations__})
+    request = DetectOptions(**{name: given[name] for name in DetectOptions.__annotations__})
     check_setting_names("detect", settings)
     if min_score is not None:
         settings["DETECTION_MIN_CONFIDENCE"] = min_score
@@ -127,7 +127,7 @@ def load_on_all_devices(checkpoint: FilePath, class_names: Sequence[str] | None,
 
 
 def run_detection(
-    request: Request, open_model: Callable[[], Model], tell: Report, checkpoint: FilePath | None = None
+    request: DetectOptions, open_model: Callable[[], Model], tell: Report, checkpoint: FilePath | None = None
 ) -> Detected:
     """Do the work of `detect`. Bad input is refused before `open_model` is called. `tell` gets each fault at once."""
     with _pixel_limit(request.max_megapixels), contextlib.ExitStack() as stack:
@@ -177,7 +177,7 @@ def _pixel_limit(megapixels: int | None) -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = usual
 
 
-def _tracker_for(request: Request, source: sources.Source) -> Tracker[Detections] | None:
+def _tracker_for(request: DetectOptions, source: sources.Source) -> Tracker[Detections] | None:
     if not request.track:
         return None
     sources.check_ordered(source)
@@ -187,7 +187,7 @@ def _tracker_for(request: Request, source: sources.Source) -> Tracker[Detections
 def _search_all(
     model: Model,
     source: sources.Source,
-    request: Request,
+    request: DetectOptions,
     tracker: Tracker[Detections] | None,
     out: OutputFolder,
     run: Detected,
@@ -242,7 +242,7 @@ def _read_batches(frames: Iterator[Frame], config: Config, skip: Skip) -> Iterat
             yield batch
 
 
-def _search(model: Model, batch: Batch, request: Request, skip: Skip) -> list[Detections]:
+def _search(model: Model, batch: Batch, request: DetectOptions, skip: Skip) -> list[Detections]:
     """Return the Detections of each frame that the model can take, and skip the other frames."""
     of_one_image: tuple[type[Exception], ...] = (ValueError, *model.engine.memory_errors)
     try:

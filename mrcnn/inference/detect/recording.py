@@ -10,7 +10,7 @@ from mrcnn.datasets import file_search
 from mrcnn.datasets.writers import uncertainty
 from mrcnn.detections import Detections
 from mrcnn.inference.detect.folder import PARTIAL_TABLES, mark_incomplete, picture_writer
-from mrcnn.inference.detect.request import Detected, Request
+from mrcnn.inference.detect.request import Detected, DetectOptions
 from mrcnn.inference.detect.tables import Writer, coco_writer, counts_writer, csv_writer, rounded_time
 from mrcnn.inference.model import Model
 from mrcnn.inference.sources import Skipped, Source
@@ -77,7 +77,7 @@ def recording(
     out: OutputFolder,
     run: Detected,
     source: Source,
-    request: Request,
+    request: DetectOptions,
     model: Model,
     tracker: Tracker[Detections] | None,
     report: Report,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(kw_only=True)
-class Request:
+class DetectOptions:
     """The arguments of `detect` that do not concern the model."""
 
     source: FilePath

@@ -13,7 +13,7 @@ from mrcnn.structures.anchors import anchor_layout
 from mrcnn.structures.resizing import NUDGE
 
 
-class Molded(NamedTuple):
+class MoldedTensors(NamedTuple):
     image: tf.Tensor  # float32 [H, W, C], the mean subtracted
     window: tf.Tensor  # int32 [4], in pixels
     meta: tf.Tensor
@@ -102,7 +102,7 @@ _RESIZE_IN_GRAPH = {
 }
 
 
-def mold(image: tf.Tensor, config: Config) -> Molded:
+def mold(image: tf.Tensor, config: Config) -> MoldedTensors:
     """Resize and pad a uint8 image [H, W, C], and subtract the mean."""
     resizer, original, channels = resizer_for(config), tf.shape(image), config.IMAGE_CHANNEL_COUNT
     pixels, size, corner = _RESIZE_IN_GRAPH[type(resizer)](image, resizer)
@@ -116,7 +116,7 @@ def mold(image: tf.Tensor, config: Config) -> Molded:
     window = tf.concat([corner, corner + size], 0)
     # The network reads neither the id, the scale nor the active classes.
     meta = tf.concat([[0], original, canvas, [channels], window, [0] * (1 + config.NUM_CLASSES)], 0)
-    return Molded(molded, window, tf.cast(meta, tf.float32))
+    return MoldedTensors(molded, window, tf.cast(meta, tf.float32))
 
 
 def anchors_for(size: tf.Tensor, config: Config) -> tf.Tensor:

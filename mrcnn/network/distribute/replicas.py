@@ -19,7 +19,7 @@ _group_keys = itertools.count(2**20)
 _instance_keys = itertools.count(2**30)
 
 
-class Group:
+class CollectiveGroup:
     """A group of `size` devices, on any number of machines, that sum values by TensorFlow's collective op.
 
     Every machine must make its groups in the same order. `implementation` is "nccl" or "ring".
@@ -57,7 +57,7 @@ class Replicas:
 
     machine, machines = 0, 1
 
-    def __init__(self, strategy: Any, devices: Sequence[str], group: Group | None = None) -> None:
+    def __init__(self, strategy: Any, devices: Sequence[str], group: CollectiveGroup | None = None) -> None:
         self.strategy, self.devices, self.group = strategy, tuple(devices), group
 
     @property
@@ -125,10 +125,10 @@ class ClusterReplicas(Replicas):
         self, strategy: tf.distribute.Strategy, machine: int, machines: int, nccl: bool, seconds: float
     ) -> None:
         devices = strategy.extended.worker_devices
-        super().__init__(strategy, devices, Group(len(devices) * machines, "nccl" if nccl else "ring"))
+        super().__init__(strategy, devices, CollectiveGroup(len(devices) * machines, "nccl" if nccl else "ring"))
         self.machine, self.machines = machine, machines
         # These sums run on the CPUs, so that they cannot get between those of a step that is still running on the GPUs.
-        self._hosts = Group(machines, "ring")
+        self._hosts = CollectiveGroup(machines, "ring")
         self._host = tf.DeviceSpec.from_string(devices[0]).replace(device_type="CPU", device_index=0).to_string()
         self._summing = ThreadPoolExecutor(1, "mrcnn-cluster")
         self._watchdog = Watchdog(seconds)
@@ -166,7 +166,7 @@ def _mirrored(kind: str, count: int) -> Replicas:
     devices = [f"/device:{kind}:{index}" for index in range(count)]
     strategy = tf.distribute.MirroredStrategy(devices, reduction)
     distinct = len(tf.config.list_logical_devices(kind)) >= count
-    return Replicas(strategy, devices, Group(count, "nccl" if nccl else "ring") if distinct else None)
+    return Replicas(strategy, devices, CollectiveGroup(count, "nccl" if nccl else "ring") if distinct else None)
 
 
 def local_replicas(count: int, device: str) -> Replicas:

@@ -20,7 +20,7 @@ class Convolution(NamedTuple):
     groups: int = 1
 
 
-class Block(NamedTuple):
+class BlockDesign(NamedTuple):
     stage: int  # Stages are numbered from 2 to 5.
     number: int  # A stage's blocks are numbered from 0.
     path: list[Convolution]
@@ -40,7 +40,7 @@ class ResNetDesign(NamedTuple):
     mean: Colour = IMAGENET_MEAN  # The mean and the deviation are RGB, on the scale of 0 to 255.
     std: Colour = IMAGENET_STD
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[BlockDesign]:
         inputs = STEM.outputs
         for stage, depth in enumerate(self.depths, 2):
             inner, outputs = self.inner_width * 2 ** (stage - 2), (64 if self.bottleneck else 16) * 2**stage
@@ -52,7 +52,7 @@ class ResNetDesign(NamedTuple):
                     steps = [(inputs, inner, 3, stride), (inner, outputs, 3)]
                 path = [Convolution(f"{label}_conv{index}", *step) for index, step in enumerate(steps, 1)]
                 shortcut = Convolution(f"{label}_shortcut", inputs, outputs, 1, stride) if inputs != outputs else None
-                yield Block(stage, number, path, shortcut)
+                yield BlockDesign(stage, number, path, shortcut)
                 inputs = outputs
 
     def convolutions(self) -> list[Convolution]:
