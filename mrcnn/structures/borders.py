@@ -13,9 +13,10 @@ import numpy as np
 from mrcnn.structures.patches import Placed
 
 # A box counts as cut if its gap to the border is less than BOX_REACH of the network's pixels, or BOX_SHARE of its side.
-BOX_REACH, BOX_SHARE = 0.5, 0.01
+# The network cannot see a narrower gap, and a cut object that is measured as whole does more harm than the reverse.
+BOX_REACH, BOX_SHARE = 1, 0.02
 # The mask of a cut box is extended over a gap of up to this many times that distance.
-MASK_REACH = 4
+MASK_REACH = 2
 
 
 class Borders(NamedTuple):

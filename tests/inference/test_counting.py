@@ -214,10 +214,10 @@ def test_cut_objects_touch_the_border_and_keep_their_inside(model, plain):
 
 def test_a_seam_is_no_border():
     borders = Borders((100, 100), 8, np.array([True, False, False, True]))
-    boxes = np.array([[2, 2, 40, 40], [60, 60, 98, 98], [5, 50, 30, 95]])
-    assert borders.boxes(boxes).tolist() == [[0, 2, 40, 40], [60, 60, 98, 100], [5, 50, 30, 95]]
+    boxes = np.array([[2, 2, 40, 40], [60, 60, 98, 98], [9, 50, 30, 91]])
+    assert borders.boxes(boxes).tolist() == [[0, 2, 40, 40], [60, 60, 98, 100], [9, 50, 30, 91]]
     masks = borders.masks(boxes, [(y1, x1, np.ones((y2 - y1, x2 - x1), bool)) for y1, x1, y2, x2 in boxes])
-    assert [(y, x, *piece.shape) for y, x, piece in masks] == [(0, 2, 40, 38), (60, 60, 38, 40), (5, 50, 25, 45)]
+    assert [(y, x, *piece.shape) for y, x, piece in masks] == [(0, 2, 40, 38), (60, 60, 38, 40), (9, 50, 21, 41)]
 
 
 def test_only_an_image_whose_objects_vanish_is_remarked_on():
