@@ -14,15 +14,15 @@ from tests.support import TRAINED, finish, start_python
 # The model says when it is called, and waits while there is a file named "hold".
 HOLDING = """
 import pathlib, time
-from mrcnn.model import MaskRCNN
+from mrcnn import Model
 
-def held(*arguments, detect=MaskRCNN.detect, **options):
+def held(*arguments, find=Model.find, **options):
     pathlib.Path("called").touch()
     while pathlib.Path("hold").exists():
         time.sleep(0.02)
-    return detect(*arguments, **options)
+    return find(*arguments, **options)
 
-MaskRCNN.detect = held
+Model.find = held
 """
 
 

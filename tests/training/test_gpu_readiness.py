@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from benchmarks.gpu_graph import analyse, gpu_kernel
 from mrcnn.datasets import ShapeCorners
+from mrcnn.inference.tensorflow_engine import TensorFlowEngine
 from mrcnn.loader.batches import collate
 from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN
@@ -62,7 +63,7 @@ def gradients(*setup, target="gpu"):
 def detection(*setup):
     model = model_for(*setup)
     model.network.target = "gpu"
-    return model.engine.traced()
+    return TensorFlowEngine(model).traced()
 
 
 def summed(value, index):
