@@ -89,7 +89,9 @@ def balloons(data: Path, _: Path) -> Division:
 
 
 def nuclei(data: Path, _: Path) -> Division:
-    return with_own_split(*(photos_of(datasets.load(data / "nucleus", split)) for split in ("train", "val")))
+    """The source has no validation images, so a fifth are kept for reporting."""
+    photos = shuffled(photos_of(datasets.load(data / "nucleus")))
+    return with_own_split(photos[len(photos) // 5 :], photos[: len(photos) // 5])
 
 
 def worms(_: Path, downloads: Path) -> Division:
@@ -165,13 +167,16 @@ def write_coco(folder: Path, photos: Sequence[Photo], classes: list[str]) -> Non
 def prepare(name: str, part: str, data: Path, folder: Path) -> Path:
     """A folder with labelled/ to train on and scored/ to score on, which is made once.
 
-    Training never sees the scored photos. Its val/ is one training photo, so that watching it costs no time.
+    Training never sees the photos that are kept for reporting. Its val/ is one of those kept for choosing, so that
+    watching it costs no time. That photo is not trained on, or `mrcnn train` would hold out a fifth in its place.
     """
     target = folder / name / part
     if not target.exists():
-        training, scored = SETS[name](data, folder / "downloads")[part]
+        division = SETS[name](data, folder / "downloads")
+        (training, scored), watched = division[part], division["choose"][1][:1]
+        training = [photo for photo in training if photo not in watched]
         classes = sorted({label for photo in training for label, _ in photo.objects()})
         with atomic_folder(target) as scratch:
-            for where, photos in {"labelled/train": training, "labelled/val": training[:1], "scored": scored}.items():
+            for where, photos in {"labelled/train": training, "labelled/val": watched, "scored": scored}.items():
                 write_coco(scratch / where, photos, classes)
     return target
