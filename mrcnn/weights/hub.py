@@ -36,14 +36,14 @@ _PLAIN_DINOV2 = {
 def fetch_backbone(name: str) -> Path:
     """Return the cached safetensors file of a hub model such as "timm/resnet18.a1_in1k", downloading it if need be."""
     # config.json is checked first, since it is small. Anti-aliased variants, for example, differ only there.
-    description = json.loads(_fetch(name, "config.json").read_text(encoding="utf-8"))
+    description = json.loads(fetch_file(name, "config.json").read_text(encoding="utf-8"))
     if name.startswith("timm/"):
         _check_timm(name, description)
     plain = _PLAIN_DINOV2 if name.startswith("facebook/dinov2-") else _PLAIN_RESNET
     for setting, expected in plain.items():
         if (found := description.get(setting, expected)) != expected:
             raise ValueError(f"{name} has {setting} = {found!r}; the backbone has {expected!r}. Use {SUPPORTED}.")
-    return _fetch(name, "model.safetensors")
+    return fetch_file(name, "model.safetensors")
 
 
 def _check_timm(name: str, description: dict[str, Any]) -> None:
@@ -59,7 +59,8 @@ def _check_timm(name: str, description: dict[str, Any]) -> None:
             )
 
 
-def _fetch(name: str, filename: str) -> Path:
+def fetch_file(name: str, filename: str, then: str = "pass its path") -> Path:
+    """Return a cached file of a hub model. `then` tells a user who is offline what to do with their own copy."""
     # Imported late: it is slow to import, and most loads are local.
     from huggingface_hub import hf_hub_download
 
@@ -68,5 +69,5 @@ def _fetch(name: str, filename: str) -> Path:
     except Exception as error:  # Its errors have no common base, and change with its HTTP client.
         raise OSError(
             f"Could not get {filename} of {name} from the Hugging Face hub. Check the name and the connection, or "
-            f"download model.safetensors elsewhere and pass its path. The hub's client said: {error}"
+            f"download model.safetensors elsewhere and {then}. The hub's client said: {error}"
         ) from error
