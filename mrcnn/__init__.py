@@ -24,6 +24,7 @@ __all__ = [
     "detect",
     "evaluate",
     "load",
+    "outline",
     "train",
 ]
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from mrcnn.inference.model import Model
     from mrcnn.training.check import check
     from mrcnn.training.checking.report import Report
+    from mrcnn.training.outline import outline
     from mrcnn.training.results import Run
     from mrcnn.training.train import train
 else:
@@ -47,6 +49,7 @@ else:
         "check": "training.check",
         "detect": "inference.detect.job",
         "Detected": "inference.detect.request",
+        "outline": "training.outline",
         "train": "training.train",
         "Model": "inference.model",
         "load": "inference.loading",

@@ -26,12 +26,10 @@ class AnnotatedDataset(Dataset):
 
     Attributes:
         problems: what was left out or is in doubt, for all the splits that were read together.
-        boxes_alone: whether every mask is only a box's rectangle.
         mask_files: the paths of the label images that were read.
         is_held_out: whether the name of the data's folder or archive says that it is a validation or a test set.
     """
 
-    boxes_alone = False
     is_held_out = False
     mask_files: frozenset[str] = frozenset()
 
@@ -76,10 +74,15 @@ class AnnotatedDataset(Dataset):
         regions = Regions((info["height"], info["width"]), [x.parts for x in photo.instances], info["orientation"])
         return regions, np.array(info["class_ids"], np.int32)
 
+    @property
+    def has_file_masks(self) -> bool:
+        """Whether the masks are those of the annotation files, which they are unless a subclass makes its own."""
+        methods = ("load_mask", "load_regions")
+        return all(getattr(getattr(self, x), "__func__", None) is getattr(AnnotatedDataset, x) for x in methods)
+
     def load_file_annotations(self, image_id: int) -> FileAnnotations | None:
         """Return the file's own boxes, areas and flags, for scoring, or None if a subclass makes its own masks."""
-        methods = ("load_mask", "load_regions")
-        if any(getattr(getattr(self, x), "__func__", None) is not getattr(AnnotatedDataset, x) for x in methods):
+        if not self.has_file_masks:
             return None
         photo, regions = self.image_info[image_id]["photo"], self.load_regions(image_id)[0]
         return FileAnnotations(*([_upright(x, regions) for x in side] for side in (photo.instances, photo.left_out)))
@@ -147,13 +150,6 @@ def draws_on_demand(dataset: Any) -> bool:
 def reads_files(dataset: Dataset) -> bool:
     """Return whether each image is what its file holds, which it need not be if a subclass replaces `load_image`."""
     return getattr(dataset.load_image, "__func__", None) in (Dataset.load_image, AnnotatedDataset.load_image)
-
-
-def has_boxes_alone(dataset: Dataset) -> bool:
-    """Return whether each mask is only a box's rectangle."""
-    if getattr(dataset.load_mask, "__func__", None) is AnnotatedDataset.load_mask:
-        return getattr(dataset, "boxes_alone", False)
-    return overrides(dataset, "load_boxes") and not overrides(dataset, "load_mask")
 
 
 def has_keypoints(dataset: Any) -> bool:

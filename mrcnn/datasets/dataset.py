@@ -6,7 +6,7 @@ import copy
 import logging
 import warnings
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -176,7 +176,7 @@ class Dataset:
     def load_boxes(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
         """Return boxes [N, (y1, x1, y2, x2)] in pixels, which may pass the border, and class ids [N].
 
-        A dataset without masks writes this method in place of `load_mask`.
+        A dataset without masks writes this method in place of `load_mask`. `mrcnn.train` then outlines the boxes.
         """
         masks, class_ids = self.load_mask(image_id)
         return Patches.from_dense(np.asarray(masks)).boxes, class_ids
@@ -187,6 +187,33 @@ class Dataset:
         Visibility is 0 for unlabelled, 1 for labelled and hidden, and 2 for visible.
         """
         return np.zeros((0, 0, 3), np.float32)
+
+
+class Subset(Dataset):
+    """Some images of a user's Dataset, whose methods may depend on their own image ids."""
+
+    def __init__(self, whole: Dataset, image_ids: Sequence[int]) -> None:
+        super().__init__()
+        self.whole, self.whole_ids = whole, list(image_ids)
+        self.class_info, self.image_info = list(whole.class_info), [whole.image_info[x] for x in image_ids]
+        self.prepare()
+        self.class_names, self.keypoint_layout = whole.class_names, whole.keypoint_layout
+
+    def __getattr__(self, name: str) -> Callable[[int], np.ndarray]:
+        """Forward the `load_...` methods that give a custom head's labels."""
+        if not name.startswith("load_"):
+            raise AttributeError(name)
+        load = getattr(self.whole, name)
+        return lambda image_id: load(self.whole_ids[image_id])
+
+    def image_reference(self, image_id: int) -> str:
+        return self.whole.image_reference(self.whole_ids[image_id])
+
+    def load_image(self, image_id: int) -> np.ndarray:
+        return self.whole.load_image(self.whole_ids[image_id])
+
+    def load_mask(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.whole.load_mask(self.whole_ids[image_id])
 
 
 def with_images(dataset: Dataset, image_info: list[dict[str, Any]]) -> Dataset:

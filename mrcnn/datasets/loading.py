@@ -135,7 +135,6 @@ def _assemble(
     mask_files = frozenset[str]().union(*(annotations.mask_files for annotations in files))
     for dataset in datasets.values():
         dataset.problems, dataset.keypoint_layout, dataset.mask_files = problems, keypoint_layout, mask_files
-        dataset.boxes_alone = all(annotations.boxes_alone for annotations in files)
     return dict(datasets), problems
 
 

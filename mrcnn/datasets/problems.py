@@ -100,7 +100,11 @@ KINDS = {
     "ignored": Kind("warning", "shapes mark a region to ignore, or background that is no hole, and were left out"),
     "not_an_object": Kind("warning", "regions only mark where the tool worked, and were left out"),
     "spare_file": Kind("warning", "other annotation files were left out. To read one, pass it or its folder too"),
-    "boxes_only": Kind("warning", "objects have only a box, which became a rectangular mask", counted=False),
+    "boxes_only": Kind(
+        "warning",
+        "objects have only a box. They are scored by it, and `mrcnn train` learns their masks from SAM's outlines",
+        counted=False,
+    ),
     "assumed": Kind("warning", "the files leave something open, so check that this is right", counted=False),
     "unlearnable": Kind(
         "warning", "there are classes with no instance in train. Check their spelling, or add examples"

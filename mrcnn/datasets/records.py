@@ -80,6 +80,11 @@ class Instance:
     area: float | None = None  # in pixels, where the file states it
     difficult: bool = False  # VOC's flag for an object that counts neither as missed nor as falsely detected
 
+    @property
+    def only_box(self) -> bool:
+        """Whether the object was labelled with a box, turned or not, and has no outline."""
+        return bool(self.parts) and all(isinstance(part, Box) for part in self.parts)
+
 
 @dataclass(slots=True)
 class Photo:
@@ -117,7 +122,6 @@ class Annotations:
     classes: dict[Any, str] = field(default_factory=dict)  # the declared names by id, in their order
     problems: list[Problem] = field(default_factory=list)
     keypoint_layout: KeypointLayout | None = None
-    boxes_alone: bool = False  # whether all the objects have only a box
     mask_files: set[str] = field(default_factory=set)  # the paths of label images, which must not be taken for photos
     files: set[Path] = field(default_factory=set)  # annotation files that the format found and read by itself
     is_original: bool = False  # whether this is preferred to the same work in another format
@@ -138,15 +142,9 @@ class Annotations:
         except ValueError as error:
             self.report("malformed", file, str(error))
 
-    def report_boxes(self, count: int | None = None) -> None:
-        """Report that `count` objects have only a box.
-
-        By default, the objects whose first part is a Box are counted.
-        """
-        parts = [instance.parts[0] for photo in self.photos for instance in photo.instances if instance.parts]
-        count = sum(isinstance(part, Box) for part in parts) if count is None else count
-        self.boxes_alone = count >= len(parts)
-        if count:
+    def report_boxes(self) -> None:
+        """Report how many objects have only a box."""
+        if count := sum(instance.only_box for photo in self.photos for instance in photo.instances):
             self.report("boxes_only", self.source, f"{count} {self.noun}(s)")
 
 

@@ -172,6 +172,12 @@ class CocoOutline(Outline):
         return _run_bounds_between(decode_counts(coco_mask.frPyObjects([self.points], height, width)[0]["counts"]))
 
 
+class CocoBox(CocoOutline, Box):
+    """A box that covers exactly the pixels that pycocotools gives it."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Rings:
     """Outlines of which the inner ones are holes, by the even-odd rule."""

@@ -30,7 +30,7 @@ def coco_metrics(dataset: Dataset, detect: Detect, *, per_class: bool = False) -
     Each holds METRIC_NAMES, from 0 to 1, or None where the dataset has no object to measure it on. The true boxes and
     areas are those that a COCO file states, or else the true masks'. By COCO's rules, the best 100 detections of a
     class in an image count. If an image has more than 100 objects, that cap is lifted and every detection counts.
-    An image that cannot be scored raises an error that names it.
+    Objects that have only a box count for the box metrics alone. An image that cannot be scored raises an error that names it.
 
     Args:
         dataset: a prepared Dataset. A negative class id marks a crowd of that class, on which detections are ignored.
@@ -88,16 +88,26 @@ class CocoScores:
         self._hits, self._passed_over = np.concatenate([self._match(image) for image in images], -1)[..., order]
 
     def _is_ignored(self, label: Record) -> bool:
-        return bool(label["iscrowd"] or (self._kind == "keypoint" and not label["num_keypoints"]))
+        lacks_points = self._kind == "keypoint" and not label["num_keypoints"]
+        return bool(label["iscrowd"] or lacks_points or self._lacks_mask(label))
+
+    def _lacks_mask(self, label: Record) -> bool:
+        return self._kind == "mask" and bool(label.get("only_box"))
 
     def _match(self, image: MatchedImage) -> np.ndarray:
         """Return bool [2, ranges of area, IoUs, detections]: whether each detection matches, and whether it is ignored.
 
         A detection is ignored if its label is. One without a label is ignored if its own area is out of the range.
+        Mask AP ignores the labels that have only a box, and the whole of an image that has no others.
         """
         hits, passed_over = result = np.zeros((2, len(_AREAS), len(_IOUS), len(image.found)), bool)
         areas = np.array([x["area"] if self._kind == "mask" else x["bbox"][2] * x["bbox"][3] for x in image.found])
-        candidates = {row: overlaps for row, overlaps in enumerate(image.candidates()) if overlaps}
+        boxes = {index for index, label in enumerate(image.labels) if self._lacks_mask(label)}
+        if boxes and all(map(self._is_ignored, image.labels)):
+            passed_over[:] = True
+            return result
+        # A detection that matches such a box at all does so at every IoU, as nothing says how good its mask is.
+        candidates = {row: x | dict.fromkeys(boxes & x.keys(), 1.0) for row, x in enumerate(image.candidates()) if x}
         rows, crowds = list(candidates.values()), [bool(label["iscrowd"]) for label in image.labels]
         for size, (least, most) in enumerate(_AREAS.values()):
             passed_over[size] = (areas < least) | (areas > most)

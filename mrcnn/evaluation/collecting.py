@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mrcnn.datasets.annotated import has_boxes_alone, has_keypoints
+from mrcnn.datasets.annotated import has_keypoints
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.problems import some
+from mrcnn.datasets.true_masks import true_mask_share
 from mrcnn.evaluation.records import Detect, Records, distinct, gather
 from mrcnn.keypoint_layout import KeypointLayout, check_keypoint_order
 
@@ -27,9 +28,10 @@ class Collected(NamedTuple):
 
     Attributes:
         class_names: the dataset's, then any that only the model has.
-        with_masks: whether both the model and the labels have masks, by which objects are then matched.
+        with_masks: whether both the model and the labels have masks. Objects are then matched by those, and there is
+            a mask AP.
         layout: the keypoints' layout, or None if no keypoints are scored.
-        model_has_masks: whether the model gives masks. If it does there is a mask AP, even against rectangles.
+        model_has_masks: whether the model gives masks.
         left_out: a sentence for each image that the dataset's reader could not take.
     """
 
@@ -73,7 +75,7 @@ def collect(
         warnings.warn(f"The model does not know these classes of the data, so they score 0: {listed}.", stacklevel=2)
     lost = (each for each in getattr(dataset, "problems", ()) if each.kind in _LEFT_OUT)
     left_out = [f"{each.source}: {_LEFT_OUT[each.kind].format(each.detail.rstrip('.'))}." for each in lost]
-    by_masks = with_masks and not has_boxes_alone(dataset)
+    by_masks = with_masks and true_mask_share(dataset) > 0
     return Collected(records, distinct(names), by_masks, layout, with_masks, left_out)
 
 

@@ -58,6 +58,7 @@ def with_file_annotations(
     for each in left_out:
         record: Record = {"category_id": class_ids[each.label], "iscrowd": int(each.crowd), "area": 0}
         record["segmentation"] = run_lengths(size, *NOTHING)
+        record |= {"only_box": True} if each.only_box else {}
         records.append(record | (keypoint_fields(each.keypoints, keypoints) if keypoints else {}))
     kept = []
     for record, each in zip(records, [*annotations.instances, *left_out], strict=True):

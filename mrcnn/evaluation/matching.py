@@ -118,9 +118,15 @@ def confusion_of(images: Iterable[MatchedImage], num_classes: int, min_score: fl
 
 
 def iou_table(found: Sequence[Record], labels: Sequence[Record], kind: str, crowds: Sequence[int]) -> np.ndarray:
-    """Return the "box" or "mask" IoU [found, labels]. For a crowd it is the share of the detection that lies on it."""
+    """Return the "box" or "mask" IoU [found, labels]. For a crowd it is the share of the detection that lies on it.
+
+    A label that has only a box is compared by that, whatever the `kind`.
+    """
     shapes = ([each["bbox" if kind == "box" else "segmentation"] for each in side] for side in (found, labels))
-    return np.reshape(rle.iou(*shapes, list(crowds)), (len(found), len(labels)))
+    table = np.reshape(rle.iou(*shapes, list(crowds)), (len(found), len(labels)))
+    if kind == "mask" and any(only_box := [bool(each.get("only_box")) for each in labels]):
+        return np.where(only_box, iou_table(found, labels, "box", crowds), table)
+    return table
 
 
 def _overlaps(found: Sequence[Record], labels: Sequence[Record], kind: str) -> list[Overlaps]:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mrcnn.datasets.annotated import AnnotatedDataset
-from mrcnn.datasets.dataset import Dataset, overrides, read_keypoints
+from mrcnn.datasets.dataset import Dataset, read_keypoints
 from mrcnn.datasets.regions import Regions, at_full_size
+from mrcnn.datasets.true_masks import gives_boxes, has_true_mask
 from mrcnn.detections import Detections
 from mrcnn.evaluation.ground_truth import Record, keypoint_fields, list_images, with_file_annotations
 from mrcnn.structures.boxes import as_boxes, as_masks, require_same_count
@@ -30,6 +31,7 @@ class Records(NamedTuple):
 
     An image that could not be scored has the cause as its "fault", and no detections.
     An object that is "difficult" is also marked as a crowd, since it is ignored in the same way.
+    One that is marked "only_box" has no true mask, and is always compared by its box.
     """
 
     images: list[Record]
@@ -127,7 +129,7 @@ def _true_masks(dataset: Dataset, image_id: int, size: Size | None) -> tuple[Reg
     """`size` is the image's, or None if the image cannot be read."""
     if isinstance(dataset, AnnotatedDataset) and _masks_are_listed(dataset):
         return dataset.load_regions(image_id)
-    if overrides(dataset, "load_boxes") and not overrides(dataset, "load_mask"):
+    if gives_boxes(dataset):
         boxes, class_ids = dataset.load_boxes(image_id)
         height, width = size or np.ceil(as_boxes(boxes, "boxes")[:, 2:].max(0, initial=1)).astype(int).tolist()
         return Patches.from_boxes((height, width), boxes), class_ids
@@ -141,7 +143,8 @@ def _objects(dataset: Dataset, image_id: int, size: Size | None, keypoints: int)
     count = _check(masks, np.abs(class_ids), dataset.num_classes, size)
     groups = (np.arange(start, min(start + _DRAWN_AT_ONCE, count)) for start in range(0, count, _DRAWN_AT_ONCE))
     placed = (each for group in groups for each in at_full_size(masks.select(group)).placed())
-    records = [_object(class_id, size, each) for class_id, each in zip(class_ids, placed, strict=True)]
+    labels = zip(class_ids, placed, has_true_mask(dataset, image_id, count), strict=True)
+    records = [_object(class_id, size, each, has_mask) for class_id, each, has_mask in labels]
     if keypoints:
         labelled = keep_inside(read_keypoints(dataset, image_id, len(records), keypoints), size, margin=1)
         records = [each | keypoint_fields(points, keypoints) for each, points in zip(records, labelled, strict=True)]
@@ -155,15 +158,17 @@ def _objects_as_listed(info: Record, keypoints: int) -> tuple[Size, list[Record]
         placed = NOTHING
         with contextlib.suppress(OSError, MemoryError):
             (placed,) = at_full_size(Regions(size, [instance.parts])).placed()
-        record = _object(class_id, size, placed) | ({"iscrowd": 1, "difficult": True} if instance.difficult else {})
+        record = _object(class_id, size, placed, not instance.only_box)
+        record |= {"iscrowd": 1, "difficult": True} if instance.difficult else {}
         records.append(record | (keypoint_fields(instance.keypoints, keypoints) if keypoints else {}))
     return size, records
 
 
-def _object(class_id: int, size: Size, placed: Placed) -> Record:
+def _object(class_id: int, size: Size, placed: Placed, has_mask: bool) -> Record:
     top, left, piece = placed
     box = np.add((0, 0, *piece.shape), (top, left) * 2)
-    return _record(abs(class_id), box, size, placed) | {"iscrowd": int(class_id < 0)}
+    record = _record(abs(class_id), box, size, placed) | {"iscrowd": int(class_id < 0)}
+    return record if has_mask or class_id < 0 else record | {"only_box": True}
 
 
 def as_detections(result: object, image: np.ndarray, class_names: Sequence[str] = ()) -> Detections:

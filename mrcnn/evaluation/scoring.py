@@ -100,7 +100,7 @@ def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | N
     images = analysis.images if analysis else match_images(records, main_kind)
     scores = {
         kind: CocoScores(images if kind == main_kind else match_images(records, kind, sigmas), len(names), kind)
-        for kind in ("box", *["mask"] * model_has_masks, *["keypoint"] * bool(layout))
+        for kind in ("box", *["mask"] * with_masks, *["keypoint"] * bool(layout))
     }
     precisions = {kind: each.curves()[0] for kind, each in scores.items()}
     class_scores = {
@@ -115,7 +115,7 @@ def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | N
         metrics.get("mask", dict.fromkeys(METRIC_NAMES)),
         names,
         class_scores,
-        precisions["mask" if model_has_masks else "box"][0].T,
+        precisions[main_kind][0].T,
         confusion_of(images, len(names), min_score),
         min_score,
         metrics.get("keypoint"),
@@ -123,11 +123,8 @@ def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | N
         unscored={image["name"]: image["fault"] for image in records.images if "fault" in image},
         left_out=list(left_out),
     )
-    if model_has_masks and not with_masks and records.objects:
-        result.notes.append(
-            "The labels are boxes alone, so precision, recall and the errors go by boxes. "
-            "Mask AP compares the model's masks with those rectangles."
-        )
+    if model_has_masks:
+        result.notes += _notes_on_boxes(records.objects, with_masks)
     if analysis:
         result.errors, result.error_costs = list(map(analysis.mistake, analysis.errors)), analysis.costs
         result.best_f1 = analysis.best_f1
@@ -155,6 +152,19 @@ def show_latest(out: OutputFolder, names: Sequence[str]) -> None:
             f"This run's are only in {out.path}.",
             stacklevel=1,
         )
+
+
+def _notes_on_boxes(objects: Sequence[Record], with_masks: bool) -> list[str]:
+    """Say how a model with masks is scored on the labels that have only a box, if there are any."""
+    only_box = [bool(each.get("only_box")) for each in objects if not each["iscrowd"]]
+    if not any(only_box):
+        return []
+    if not with_masks:
+        return ["The labels are boxes alone, so the model is scored by its boxes. Its masks are not scored."]
+    return [
+        f"{sum(only_box)} of the {len(only_box)} objects have only a box. Mask AP leaves them out, with the images "
+        "that have no others. Precision, recall and the errors match them by their boxes."
+    ]
 
 
 def _notes_on_slots(analysis: Analysis, config: Config, min_score: float) -> list[str]:

@@ -14,10 +14,10 @@ from mrcnn.datasets.dataset import (
     KeypointError,
     check_prepared,
     describe_image,
-    overrides,
     read_keypoints,
 )
 from mrcnn.datasets.regions import Regions
+from mrcnn.datasets.true_masks import gives_boxes
 from mrcnn.io.pixels.levels import as_grey, bands, is_grey_with_alpha, looks_like_alpha, without_alpha
 from mrcnn.io.pixels.scaling import is_scaled, marked_as_scaled, scale_intensity
 from mrcnn.io.pixels.settings import scaling_of
@@ -197,7 +197,7 @@ def read_instances(
             regions, class_ids = dataset.load_regions(image_id)
             _check_class_ids(class_ids, dataset, config, image_id)
             return regions, class_ids
-        if overrides(dataset, "load_boxes") and not overrides(dataset, "load_mask"):
+        if gives_boxes(dataset):
             return _read_boxes(dataset, config, image_id, image_shape)
         result = dataset.load_mask(image_id)
     masks, class_ids = _checked_masks(result, dataset, config, image_id, image_shape)

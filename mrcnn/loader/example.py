@@ -16,6 +16,7 @@ from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.keypoint_layout import layout_of
 from mrcnn.loader import augmentation as augmenting
 from mrcnn.loader.contract import active_classes, read_image, read_instances, read_labels, read_points, reading_masks
+from mrcnn.loader.outlines import append_outlines, mask_labels, merge_outlines
 from mrcnn.loader.placement import resizer_for, shape_groups
 from mrcnn.loader.targets import generate_random_rois, sample_anchors
 from mrcnn.loader.views import random_view
@@ -76,6 +77,7 @@ def _prepare(
     zooms = config.IMAGE_RESIZE_MODE == "fit" and steps and type(steps[0]) is augmenting.Zoom
     points = read_points(dataset, image_id, len(class_ids), layout.count) if layout else None
     with reading_masks(dataset, image_id):
+        masks, points = append_outlines(dataset, image_id, masks, points)
         if zooms or (crops and config.TRAIN_CROP_DIM):
             view = random_view(resizer, original, masks, class_ids, steps.pop(0).draw() if zooms else 1)
             (image, window, scale, _), masks, augmentation = view, masks.take(*view.mask_sources()), steps
@@ -90,6 +92,7 @@ def _prepare(
         image, masks, points = augmenting.augment_with_points(augmentation, image, masks, points, layout)
     elif augmentation is not None:
         image, masks = augmenting.augment_patches(augmentation, image, masks)
+    masks = merge_outlines(dataset, image_id, masks)
     visible = np.flatnonzero(masks.boxes.any(1))
     masks, class_ids = masks.select(visible), class_ids[visible]
     boxes, masks = masks.boxes, masks.minimized(config.MINI_MASK_SHAPE) if use_mini_mask else masks.dense()
@@ -234,6 +237,7 @@ class ExampleSource:
         truth = class_ids[kept], boxes[kept], masks.transpose(2, 0, 1)[kept]
         seed, points = np.random.randint(0, 2**31, 2, np.int32), None if points is None else points[kept]
         labels = {x: read_labels(dataset, image_id, len(raw[2]), x, y)[visible[kept]] for x, y in self.labels.items()}
+        labels |= {x: rows[visible[kept]] for x, rows in mask_labels(dataset, image_id, len(raw[2])).items()}
         return Example(image_id, image, meta, *truth, *anchor_targets, rois, seed, points, labels, _is_unscaled(raw[0]))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_keypoints
-from mrcnn.datasets.dataset import Dataset, match_classes
+from mrcnn.datasets.dataset import Dataset, Subset, match_classes
 from mrcnn.datasets.loading import with_images
-from mrcnn.datasets.splits.stored import KeypointSubset, Subset
+from mrcnn.datasets.splits.stored import KeypointSubset
 
 
 class _Renumbered(Subset):

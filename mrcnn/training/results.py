@@ -55,7 +55,7 @@ class Run:
         if self.best_metrics:
             kind = self.best_metrics.kinds[-1]
             score = getattr(self.best_metrics, kind)["AP"] or 0
-            lines.append(f"The best {kind} AP was epoch {self.best_epoch}'s, {score:.3f}: {self.best}")
+            lines.append(f"The best epoch was {self.best_epoch}, with a {kind} AP of {score:.3f}: {self.best}")
         return lines
 
     def __str__(self) -> str:

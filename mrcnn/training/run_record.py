@@ -16,7 +16,8 @@ from mrcnn.weights.sources import open_weights
 
 RECORD_FILE = "run.json"
 # Format 2 added `unlabelled`, `flips`, `patience`, `samples` and `recipe`, into which format 1's `schedule` moved.
-FORMAT_VERSION = 2
+# Format 3 added `outlines_boxes` to the recipe's defaults.
+FORMAT_VERSION = 3
 # These are not stored, as a run may continue on another machine. IMAGES_PER_GPU follows from the batch size.
 _OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
 
@@ -111,6 +112,8 @@ def read_record(folder: Path) -> RunRecord | None:
         if stored["format"] == 1:
             recipe = {"defaults": msgspec.to_builtins(FORMAT_1_DEFAULTS), "schedule": stored.get("schedule")}
             stored |= {"format": FORMAT_VERSION, "recipe": recipe}
+        if stored["format"] == 2:
+            stored["format"], stored["recipe"]["defaults"]["outlines_boxes"] = FORMAT_VERSION, False
         if stored["format"] == FORMAT_VERSION:
             return msgspec.convert(stored, RunRecord)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:

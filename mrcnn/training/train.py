@@ -26,6 +26,7 @@ from mrcnn.datasets.loading import PATHS, Paths
 from mrcnn.datasets.splits.fingerprints import fingerprints
 from mrcnn.datasets.splits.stored import RunSplit
 from mrcnn.inference.provenance import trained_on, without_seen
+from mrcnn.outlining.datasets import for_training
 from mrcnn.startup import start_tensorflow
 from mrcnn.training import recipe, resuming, run_config
 from mrcnn.training.folder import RunFolder
@@ -114,6 +115,7 @@ def train(
     An argument left at None takes its value from `config`, then from the resumed run, then from the recipe.
     The recipe takes the classes and keypoints from the data, and the network from the weights. Unless you give a
     DETECTION_MIN_CONFIDENCE, the best and the last checkpoint get the one with their best F1 on the validation images.
+    Objects that have only a box are outlined by SAM before training, unless you give USE_MASKS=False.
 
     Args:
         data: a path that `datasets.load` opens, a list of such paths, or a prepared Dataset.
@@ -290,9 +292,12 @@ def _train(
     if trainer.folder.epoch < record.epochs:
         if augmentation is None:
             augmentation = recipe.augmentation(trainer.config, record.recipe.augmentation, record.flips)
+        training, validation = data.train, data.val
+        if record.recipe.defaults.outlines_boxes and trainer.config.USE_MASKS:
+            training, validation = for_training(training, validation, trainer.config, trainer.model.replicas)
         print(f"Augmentation: {textwrap.shorten(str(augmentation), 300)}", flush=True)
         started = time.perf_counter()
-        trainer.train(data.train, data.val, record.epochs, record.layers, augmentation, callbacks)
+        trainer.train(training, validation, record.epochs, record.layers, augmentation, callbacks)
         print(f"Trained in {time.perf_counter() - started:.0f} s.", flush=True)
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 from mrcnn.config import PART_NAMES
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.splits.stored import subset
+from mrcnn.datasets.true_masks import true_mask_share
 from mrcnn.detections import Detections
 from mrcnn.drawing import sheets
 from mrcnn.evaluation.plots import training_curves
@@ -47,7 +48,9 @@ class Validation(keras.callbacks.Callback):
         self.network, self.dataset, self.folder, self.patience = network, dataset, folder, patience
         count, config = dataset.num_images, network.settings
         self.tracked = subset(dataset, range(0, count, math.ceil(count / _TRACKED_IMAGES) or 1))
-        self.criterion = "keypoint" if config.NUM_KEYPOINTS else "mask" if config.USE_MASKS else "box"
+        # Mask AP says nothing of the objects that have only a box, so it decides only if those are at most half.
+        by_masks = config.USE_MASKS and true_mask_share(self.tracked) >= 0.5
+        self.criterion = "keypoint" if config.NUM_KEYPOINTS else "mask" if by_masks else "box"
         self.history: list[EpochLogs] = []
 
     # After each epoch

@@ -20,7 +20,7 @@ from mrcnn.datasets.formats.base import AnnotationFile, Format, Priority
 from mrcnn.datasets.formats.compound_shapes import cut_holes
 from mrcnn.datasets.formats.cvat import EXPORT_ADVICE, HOLE_LABELS
 from mrcnn.datasets.records import Annotations, Instance, Photo, as_text, errors_naming, stated_size
-from mrcnn.datasets.regions import CocoOutline, CocoRuns, Holed, MaskPart, Outline, extent_of
+from mrcnn.datasets.regions import CocoBox, CocoOutline, CocoRuns, Holed, MaskPart, Outline, extent_of
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import Writer, json_list, json_text, write_text
 from mrcnn.io import limits
@@ -147,7 +147,7 @@ def _read(file: Path, document: dict[str, Any], result: Annotations) -> None:
         result.report("assumed", file, f"CVAT marks every painted mask as a crowd, so {painted} were read as objects")
     result.photos = list({id(photo): photo for photo in photos.values()}.values())
     _refuse_corners(file, boxes, result)
-    result.report_boxes(len(boxes))
+    result.report_boxes()
     holes &= {names.get(category) for category in used}
     for photo in result.photos if holes else ():
         photo.instances = cut_holes(photo, photo.instances, holes, result, None)
@@ -277,7 +277,7 @@ def _box(value: Any, degrees: Any) -> Outline:
     corners = regions.rectangle(*Outline(value).points)
     if degrees and isinstance(degrees, int | float) and abs(degrees) <= 360:
         corners = regions.rotated(corners, degrees, corners.mean(0))
-    return CocoOutline.through(corners)
+    return CocoBox.through(corners)
 
 
 class CocoWriter(Writer):

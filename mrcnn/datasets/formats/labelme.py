@@ -17,14 +17,14 @@ from mrcnn.datasets.file_search import IMAGE_SUFFIXES, names_listed_in
 from mrcnn.datasets.formats.base import AnnotationFile, FilePerPhoto, Priority
 from mrcnn.datasets.formats.compound_shapes import cut_holes
 from mrcnn.datasets.records import Annotations, Instance, Photo, SplitAnnotations, as_text, stated_size
-from mrcnn.datasets.regions import Bitmap, MaskPart, Outline, extent_of
+from mrcnn.datasets.regions import Bitmap, Box, MaskPart, Outline, extent_of
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import GROUPED, Writer, write_text
 from mrcnn.io.images import decode_image
 from mrcnn.io.text import read_json
 
 _IGNORED, _BACKGROUND = _NOT_OBJECTS = ("__ignore__", "_background_")
-_BY_FOUR_CORNERS = ("rectangle", "rotation", "oriented_rectangle", "quadrilateral")
+_BOXES = ("rectangle", "rotation", "oriented_rectangle")
 
 _VERSION = "5.0.1"  # the version of LabelMe whose file layout is written
 
@@ -32,7 +32,6 @@ _VERSION = "5.0.1"  # the version of LabelMe whose file layout is written
 class LabelMe(FilePerPhoto):
     name, title, noun, priority = "labelme", "LabelMe", "shape", Priority.COMMON
     suffixes = (".json",)
-    _shapes = _rectangles = 0
 
     def recognises(self, document: AnnotationFile) -> bool:
         return isinstance(document.json, dict) and "shapes" in document.json
@@ -41,15 +40,13 @@ class LabelMe(FilePerPhoto):
         content = cast(dict[str, Any], document.json)
         photo, shapes = _photo(document.file, content), content["shapes"] or []
         _add_shapes(photo, shapes, self.result)
-        self._shapes += len(shapes)
-        self._rectangles += sum(shape.get("shape_type") == "rectangle" for shape in shapes)
         self.result.photos.append(photo)
 
     def finish(self) -> SplitAnnotations:
         if self.found:
             names = names_listed_in(self.source if self.source.is_dir() else self.source.parent, numbered=False)
             self.result.classes = dict(enumerate((name for name in names if name not in _NOT_OBJECTS), 1))
-            self.result.report_boxes(self._shapes if self._shapes == self._rectangles else 0)
+            self.result.report_boxes()
         return self.found
 
 
@@ -135,7 +132,9 @@ def _parts(shape: dict[str, Any], photo: Photo) -> list[MaskPart]:
         raise ValueError(f'should have [x, y] pairs as its "points", not {reprlib.repr(points)}')
     outline = Outline([value for point in points for value in point])
     # X-AnyLabeling stores all four corners of a rectangle, turned or not.
-    if kind == "polygon" or (kind in _BY_FOUR_CORNERS and len(points) == 4):
+    if kind in _BOXES and len(points) == 4:
+        return [Box.through(outline.vertices())]
+    if kind == "polygon" or (kind == "quadrilateral" and len(points) == 4):
         return [outline]
     if kind == "ellipse" and len(points) == 4:  # These are the corners of the turned rectangle around it.
         corners = outline.vertices()
@@ -151,7 +150,7 @@ def _parts(shape: dict[str, Any], photo: Photo) -> list[MaskPart]:
     if kind == "circle":
         radius = float(np.hypot(*(second - first)))
         return [Outline.through(regions.ellipse(first[0], first[1], radius, radius))]
-    return [Outline.through(regions.rectangle(*first, *(second - first)))]
+    return [Box.through(regions.rectangle(*first, *(second - first)))]
 
 
 class LabelMeWriter(Writer):

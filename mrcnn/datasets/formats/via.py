@@ -17,7 +17,7 @@ from mrcnn.datasets.file_search import split_named
 from mrcnn.datasets.formats.base import AnnotationFile, Format, Priority
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.records import Annotations, Instance, Listing, Photo, argument, as_text, errors_naming
-from mrcnn.datasets.regions import Outline, ellipse, rectangle
+from mrcnn.datasets.regions import Box, Outline, ellipse, rectangle
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, numbers
 from mrcnn.datasets.writers.writer import Writer, json_text, write_text
 from mrcnn.io import limits
@@ -52,6 +52,7 @@ class Via(Format):
         for key, record in records.items():
             with result.collecting_errors(file):
                 result.photos += [_photo(key, record)] if record else []
+        result.report_boxes()
         self.found.append((split_named(file.stem), result))
 
     def name_classes(self, files: list[Annotations]) -> None:
@@ -120,8 +121,9 @@ def _instance(number: int, filename: str, region: Any) -> Instance:
         raise ValueError(f'the "region_attributes" of {where} should have names, but are {reprlib.repr(attributes)}')
     filled = {as_text(name): values for name, value in attributes.items() if (values := _values(value))}
     vertices = _outline(where, region["shape_attributes"])
+    kind = Box if as_text(region["shape_attributes"].get("name")).lower() == "rect" else Outline
     try:
-        return Instance(number, filled, [] if vertices is None else [Outline.through(vertices)])
+        return Instance(number, filled, [] if vertices is None else [kind.through(vertices)])
     except ValueError as error:
         raise ValueError(f"{where} {error}") from None
 

@@ -12,7 +12,7 @@ import numpy as np
 from mrcnn.datasets.box_faults import are_corners
 from mrcnn.datasets.dataset import checked_points
 from mrcnn.datasets.records import Annotations, Instance, Photo
-from mrcnn.datasets.regions import Extent, Outline
+from mrcnn.datasets.regions import Box, Extent, Outline
 from mrcnn.io.text import read_text
 
 # Coordinates are shares of the image's sides, and may pass its border by this much.
@@ -49,7 +49,7 @@ class LineReader:
 
     def finish(self) -> None:
         result = self._result
-        result.report_boxes(len(self._boxes))
+        result.report_boxes()
         if self._scores:
             detail = (
                 f"{self._scores} line(s) end in a score, so they are a model's predictions. All were read as labels"
@@ -97,7 +97,8 @@ class LineReader:
             values = [x1, y1, x2, y1, x2, y2, x1, y2]
         height, width = photo.size or (0, 0)
         values[::2], values[1::2] = [x * width for x in values[::2]], [y * height for y in values[1::2]]
-        return Instance(number, classes.get(int(class_id), str(int(class_id))), [Outline(values)])
+        part = Box(values) if is_box else Outline(values)
+        return Instance(number, classes.get(int(class_id), str(int(class_id))), [part])
 
     def _add_points(self, photo: Photo, instance: Instance, fields: list[str]) -> None:
         shape = self._point_shape or []

@@ -5,13 +5,13 @@ import itertools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mrcnn.datasets.annotated import draws_on_demand, has_keypoints
-from mrcnn.datasets.dataset import Dataset, check_prepared, with_images
+from mrcnn.datasets.dataset import Dataset, Subset, check_prepared, with_images
 from mrcnn.datasets.file_search import fold
 from mrcnn.datasets.loading import PATHS, Paths, has_validation, load_splits, pooled, sides_of
 from mrcnn.datasets.problems import some
@@ -20,33 +20,6 @@ from mrcnn.datasets.splits.names import file_of
 
 _SIDES = {"train": "training", "val": "validation"}
 _NAMES_SHOWN = 20
-
-
-class Subset(Dataset):
-    """Some images of a user's Dataset, whose methods may depend on their own image ids."""
-
-    def __init__(self, whole: Dataset, image_ids: Sequence[int]) -> None:
-        super().__init__()
-        self.whole, self.whole_ids = whole, list(image_ids)
-        self.class_info, self.image_info = list(whole.class_info), [whole.image_info[x] for x in image_ids]
-        self.prepare()
-        self.class_names, self.keypoint_layout = whole.class_names, whole.keypoint_layout
-
-    def __getattr__(self, name: str) -> Callable[[int], np.ndarray]:
-        """Forward the `load_...` methods that give a custom head's labels."""
-        if not name.startswith("load_"):
-            raise AttributeError(name)
-        load = getattr(self.whole, name)
-        return lambda image_id: load(self.whole_ids[image_id])
-
-    def image_reference(self, image_id: int) -> str:
-        return self.whole.image_reference(self.whole_ids[image_id])
-
-    def load_image(self, image_id: int) -> np.ndarray:
-        return self.whole.load_image(self.whole_ids[image_id])
-
-    def load_mask(self, image_id: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.whole.load_mask(self.whole_ids[image_id])
 
 
 class KeypointSubset(Subset):

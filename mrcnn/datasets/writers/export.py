@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_boxes_alone
+from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand
 from mrcnn.datasets.dataset import Dataset, with_images
 from mrcnn.datasets.file_search import LABEL_NEXT_FILE, split_named
 from mrcnn.datasets.formats.coco import CocoWriter
@@ -19,11 +19,13 @@ from mrcnn.datasets.formats.labelme import LabelMeWriter
 from mrcnn.datasets.formats.via import ViaWriter
 from mrcnn.datasets.formats.yolo import YoloWriter
 from mrcnn.datasets.loading import PATHS, Paths, as_paths, choose_split, load_splits
+from mrcnn.datasets.model_outlines import outlines_of
 from mrcnn.datasets.problems import Problem
 from mrcnn.datasets.sources import UNSPLIT
 from mrcnn.datasets.splits import origins
 from mrcnn.datasets.splits.dividing import TrainValSplit, divide, keep_apart
 from mrcnn.datasets.splits.names import name_of
+from mrcnn.datasets.true_masks import true_mask_share
 from mrcnn.datasets.writers import WRITTEN_FORMATS, destination, photos, uncertainty
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject, objects_of
 from mrcnn.datasets.writers.writer import Writer
@@ -89,18 +91,35 @@ def write(data: Data, out: str | os.PathLike[str], format: str, **options: str |
     Raises:
         FileExistsError: `out` holds other files, labels that were edited, or an export of other data.
     """
+    return write_splits(data, out, format, options)
+
+
+def write_splits(
+    data: Data,
+    out: str | os.PathLike[str],
+    format: str,
+    options: Mapping[str, str | None],
+    outlined: Callable[[Dataset], Dataset] | None = None,
+) -> Written:
+    """Do what `write` does. `outlined` returns a split with a model's outlines of its boxes, which replace those."""
     if format not in WRITTEN_FORMATS:
         raise ValueError(f"format: expected one of {', '.join(WRITTEN_FORMATS)}, received {format!r}.")
     out = Path(os.path.abspath(os.path.expanduser(out)))
     if sources := as_paths(data) if isinstance(data, PATHS) else []:
         destination.check_destination(out, sources)
-    entries = _entries(_splits(data, options))
+    splits = {name: outlined(each) if outlined else each for name, each in _splits(data, options).items()}
+    entries = _entries(splits)
     files = [file for _, dataset, image_id in entries if (file := photos.source_file(dataset, image_id))]
     notes: list[str] = []
     if format == "yolo":
         entries, notes = _with_validation(entries)
     first = entries[0][1]
-    boxes_alone = all(has_boxes_alone(dataset) for _, dataset, _ in entries)
+    outlines = [outlines_of(dataset, image_id) for _, dataset, image_id in entries]
+    boxes_alone = not (true_mask_share(*splits.values()) or any(each.masks for each in outlines))
+    if outlined:
+        kept, doubtful = sum(len(each.masks) for each in outlines), sum(each.doubtful for each in outlines)
+        notes.append(f"{kept} box(es) became SAM's outlines, and {doubtful} stay boxes, as SAM's were doubtful.")
+        notes += ["Images with such outlines are model-labelled, and not scored until you correct them."] * (kept > 0)
     classes, written = photos.writable_classes(first.class_names[1:]), Written(out, format)
     with destination.replacing(out, sources, files) as scratch:
         writer = _WRITERS[format](scratch, out, classes, first.keypoint_layout, boxes_alone)
@@ -108,7 +127,10 @@ def write(data: Data, out: str | os.PathLike[str], format: str, **options: str |
         writer.notes["class name(s) were blank, repeated or had control characters, and were changed"] = renamed
         held_out = sum(isinstance(x, Problem) and x.kind == "held_out" for x in getattr(first, "problems", ()))
         writer.notes["merged dataset(s) had no validation split, so a fifth of their images became val"] = held_out
-        predicted = [bool(origins.unchanged_predictions(dataset, [image_id])) for _, dataset, image_id in entries]
+        predicted = [
+            bool(own.masks or origins.unchanged_predictions(dataset, [image_id]))
+            for own, (_, dataset, image_id) in zip(outlines, entries, strict=True)
+        ]
         _add_images(writer, entries, predicted, written)
         written.advice = writer.finish()
         _record_origins(writer, entries, predicted, [file.stem for file in written.files])

@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_boxes_alone, has_keypoints
+from mrcnn.datasets.annotated import AnnotatedDataset, draws_on_demand, has_keypoints
 from mrcnn.datasets.dataset import Dataset, describe_image, read_keypoints
-from mrcnn.datasets.regions import Box, MaskPart, Outline, at_full_size
+from mrcnn.datasets.model_outlines import outlines_of
+from mrcnn.datasets.regions import MaskPart, Outline, at_full_size
+from mrcnn.datasets.true_masks import has_true_mask
 from mrcnn.datasets.writers import tracing
 from mrcnn.datasets.writers.tracing import Piece
 from mrcnn.structures.patches import Patches, Placed
@@ -101,10 +103,12 @@ def objects_of(dataset: Dataset, image_id: int, size: tuple[int, int]) -> tuple[
         masks, instances, is_upright = at_full_size(regions), info["photo"].instances, regions.orientation == 1
     else:
         masks, class_ids = _own_masks(dataset, image_id, size)
-    count, layout, boxes_alone = len(class_ids), dataset.keypoint_layout, has_boxes_alone(dataset)
-    points = None
+    count, layout = len(class_ids), dataset.keypoint_layout
+    has_mask, points = has_true_mask(dataset, image_id, count), None
     if has_keypoints(dataset):
         points = read_keypoints(dataset, image_id, count, layout.count if layout else None)
+    outlines = outlines_of(dataset, image_id)
+    outlined = dict(zip(outlines.objects.tolist(), outlines.drawn(size).placed(), strict=True))
     places, objects = (instances and info.get("places")) or range(1, count + 1), []
     for index, (class_id, mask) in enumerate(zip(class_ids.tolist(), masks.placed(), strict=True)):
         if not mask[2].size:
@@ -112,7 +116,9 @@ def objects_of(dataset: Dataset, image_id: int, size: tuple[int, int]) -> tuple[
         parts: Sequence[MaskPart] = instances[index].parts if instances else ()
         each = LabelledObject(places[index], abs(class_id), mask, size, parts if is_upright else (), class_id < 0)
         # A turned box is no box to most tools.
-        each.only_box = (boxes_alone or (len(parts) == 1 and isinstance(parts[0], Box))) and bool(mask[2].all())
+        each.only_box = not has_mask[index] and len(parts) < 2 and bool(mask[2].all())
+        if index in outlined:
+            each.mask, each.parts, each.only_box = outlined[index], (), False
         if instances:
             each.score, each.difficult = instances[index].score, instances[index].difficult
         each.keypoints = points[index] if points is not None and points[index].any() else None

@@ -73,6 +73,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
         backbone_rates: the shares of the heads' rate for backbones that would forget at the full rate.
         augmentation, subpixel_augmentation: the steps for other networks, and for subpixel networks.
         checks_mirroring: whether flips are turned off for classes that a mirror would mix up.
+        outlines_boxes: whether objects with only a box get SAM's outlines as their masks, and not rectangles.
     """
 
     weights: str
@@ -88,6 +89,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     augmentation: list[AugmentationStep]
     subpixel_augmentation: list[AugmentationStep]
     checks_mirroring: bool
+    outlines_boxes: bool
     schedule: ScheduleRule
 
 
@@ -119,6 +121,7 @@ DEFAULTS = Defaults(
     augmentation=[AugmentationStep("Flip", (0.5, 0.0)), AugmentationStep("ScaleJitter", (0.5, 1.25))],
     subpixel_augmentation=[AugmentationStep("Zoom", (0.7, 1.4)), AugmentationStep("Flip", (0.5, 0.0))],
     checks_mirroring=True,
+    outlines_boxes=True,
     schedule=ScheduleRule(warmup_share=0.1, max_warmup_steps=500, decay_share=0.8),
 )
 

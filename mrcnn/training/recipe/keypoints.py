@@ -10,6 +10,7 @@ from mrcnn.config import Config
 from mrcnn.datasets.annotated import AnnotatedDataset, has_keypoints
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.problems import some
+from mrcnn.datasets.true_masks import true_mask_share
 from mrcnn.loader.contract import read_points
 from mrcnn.weights.stored import StoredWeights
 
@@ -21,7 +22,7 @@ def for_keypoints(dataset: Any, wanted: bool) -> dict[str, Any]:
         return {"NUM_KEYPOINTS": 0, "USE_MASKS": True}
     layout = getattr(dataset, "keypoint_layout", None)
     settings = layout.as_settings() if layout else {"NUM_KEYPOINTS": count}
-    return settings | {"USE_MASKS": not getattr(dataset, "boxes_alone", False)}
+    return settings | {"USE_MASKS": true_mask_share(dataset) > 0}
 
 
 def _labelled_keypoints(dataset: Any) -> int:

@@ -1,0 +1,134 @@
+"""Outlining the objects of a dataset that have only a box."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from mrcnn.outlining.outliner import SAM, Outlines, is_doubtful, outline
+from tqdm import tqdm
+
+from mrcnn.config import Config
+from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.model_outlines import ImageOutlines, with_outlines
+from mrcnn.datasets.regions import CocoRuns, at_full_size
+from mrcnn.datasets.true_masks import has_true_mask, images_with_boxes
+from mrcnn.io.pixels.levels import bit_depth_range
+from mrcnn.io.pixels.scaling import scale_between
+from mrcnn.loader.contract import UnreadableImageError, read_image, read_instances, reading_masks
+from mrcnn.outlining.cache import OutlineCache
+from mrcnn.structures.patches import Patches, run_lengths, within
+
+if TYPE_CHECKING:
+    from mrcnn.network.distribute.replicas import Replicas
+
+_CPU_SECONDS_AN_IMAGE = 3
+_SECONDS_BETWEEN_LOG_LINES = 30
+_WITHOUT_MASKS = "To train a detector of boxes, which needs no outlines, pass --set USE_MASKS=False."
+
+
+def for_training(
+    training: Dataset, validation: Dataset, config: Config, replicas: "Replicas"
+) -> tuple[Dataset, Dataset]:
+    """Return the datasets for a mask head that must learn no rectangles. All machines must call this together.
+
+    Validation's boxes are not outlined, since no score may rest on a model's outlines. Its mask loss leaves them out.
+    """
+    image_ids = images_with_boxes(training)
+    if not (image_ids or images_with_boxes(validation)):
+        return training, validation
+    outlines = outline_images(training, _in_step(image_ids, replicas), len(image_ids), config, _WITHOUT_MASKS)
+    kept, doubtful = sum(len(x.objects) for x in outlines.values()), sum(x.doubtful for x in outlines.values())
+    if kept or doubtful:
+        print(
+            f"{kept + doubtful} training objects have only a box. The masks are learned from SAM's outlines of {kept}, "
+            f"and {doubtful} with doubtful outlines train only the boxes and classes.",
+            flush=True,
+        )
+    return with_outlines(training, outlines), with_outlines(validation, {})
+
+
+def _in_step(image_ids: Sequence[int], replicas: "Replicas") -> Iterator[int]:
+    """Yield all the images, this machine's share first. If machines share a cache, the others are in it by then.
+
+    The machines meet after each image, so that none of them waits for longer than CLUSTER_TIMEOUT allows.
+    """
+    for turn in range(replicas.machines):
+        for image_id in image_ids[(replicas.machine + turn) % replicas.machines :: replicas.machines]:
+            yield image_id
+            replicas.sum_over_machines([1])
+        # The shares can differ in length.
+        while replicas.sum_over_machines([0])[0]:
+            pass
+
+
+def outline_images(
+    dataset: Dataset, image_ids: Iterator[int], count: int, config: Config, advice: str
+) -> dict[int, ImageOutlines]:
+    """Return the outlines of `count` images by their ids, from the cache or else from SAM.
+
+    `config` says how pixels are read and scaled. `advice` is a sentence on how to do without the outlines. An image
+    that cannot be read is passed over, as whatever reads it next reports it.
+    """
+    cache, outlines, progress = OutlineCache(), {}, None
+    with contextlib.ExitStack() as stack:
+        for done, image_id in enumerate(image_ids):
+            with contextlib.suppress(UnreadableImageError):
+                image, objects, boxes = _read(dataset, config, image_id)
+                file = cache.file_for(image, boxes.boxes)
+                if len(objects):
+                    if (found := cache.read(file, boxes.size)) is None:
+                        if progress is None:
+                            progress = stack.enter_context(_start_progress(done, count, advice))
+                        cache.write(file, found := _outline(image, boxes.boxes, advice))
+                    outlines[image_id] = _trusted(found, objects, boxes)
+            if progress is not None:
+                progress.update()
+    return outlines
+
+
+def _read(dataset: Dataset, config: Config, image_id: int) -> tuple[np.ndarray, np.ndarray, Patches]:
+    """Return the image in uint8, the indices of the objects that need an outline, and their boxes as masks."""
+    image = read_image(dataset, config, image_id)
+    masks, class_ids = read_instances(dataset, config, image_id, image.shape)
+    objects = np.flatnonzero((class_ids > 0) & ~has_true_mask(dataset, image_id, len(class_ids)))
+    with reading_masks(dataset, image_id):
+        boxes = at_full_size(masks.select(objects))
+    if image.dtype != np.uint8:  # The network may take raw values, but SAM cannot.
+        image = scale_between(image, *bit_depth_range(image))
+    visible = np.flatnonzero(boxes.boxes.any(1))
+    return image, objects[visible], boxes.select(visible)
+
+
+def _start_progress(done: int, count: int, advice: str) -> tqdm:
+    minutes = (count - done) * _CPU_SECONDS_AN_IMAGE / 60
+    duration = f"{minutes / 60:.0f} hours" if minutes > 120 else f"{max(minutes, 1):.0f} minute(s)"
+    print(
+        f"Outlining the boxes of {count - done} image(s) with {SAM}, which can take about {duration} on a CPU. "
+        f"The outlines are kept for the next time. {advice}",
+        flush=True,
+    )
+    interval = 0.2 if sys.stdout.isatty() or "ipykernel" in sys.modules else _SECONDS_BETWEEN_LOG_LINES
+    return tqdm(desc="Outlining", total=count, initial=done, unit=" images", file=sys.stdout, mininterval=interval)
+
+
+def _outline(image: np.ndarray, boxes: np.ndarray, advice: str) -> Outlines:
+    try:
+        return outline(image, boxes, exact=True)
+    except OSError as error:
+        raise OSError(f"Some objects have only a box, and outlining them needs SAM. {advice} {error}") from error
+
+
+def _trusted(found: Outlines, objects: np.ndarray, boxes: Patches) -> ImageOutlines:
+    """Cut each outline to its box, which may be a turned one, and keep those that are not doubtful."""
+    pairs = zip(boxes.boxes.tolist(), boxes.pieces, found.masks.placed(), strict=True)
+    masks = Patches.trimmed(boxes.size, ((*box[:2], within(box, *own) & inside) for box, inside, own in pairs))
+    # An object need not reach the sides of the upright box around its turned one, so it is not judged by them.
+    is_upright = np.array([[inside.all()] for inside in boxes.pieces])
+    doubtful = is_doubtful(Outlines(masks, found.qualities), np.where(is_upright, boxes.boxes, masks.boxes))
+    kept = np.flatnonzero(~doubtful & masks.boxes.any(1))
+    masks, labelled = masks.select(kept), boxes.boxes[kept]
+    spans = (masks.boxes[:, 2:] - masks.boxes[:, :2]) / (labelled[:, 2:] - labelled[:, :2])
+    runs = [CocoRuns(run_lengths(masks.size, *placed)["counts"].encode()) for placed in masks.placed()]
+    return ImageOutlines(objects[kept], labelled, runs, spans.min(1), len(objects) - len(kept))
