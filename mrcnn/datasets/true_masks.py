@@ -21,7 +21,7 @@ def has_true_mask(dataset: Dataset, image_id: int, count: int) -> np.ndarray:
 
 
 def images_with_boxes(dataset: Dataset) -> list[int]:
-    """Return the ids of the images that may have an object with only a box. Crowds do not count, and nothing is read."""
+    """Return the ids of the images that may have an object with only a box. Crowds do not count. No file is read."""
     return [int(image_id) for image_id in dataset.image_ids if _counts(dataset, image_id)[1]]
 
 

@@ -30,7 +30,8 @@ def coco_metrics(dataset: Dataset, detect: Detect, *, per_class: bool = False) -
     Each holds METRIC_NAMES, from 0 to 1, or None where the dataset has no object to measure it on. The true boxes and
     areas are those that a COCO file states, or else the true masks'. By COCO's rules, the best 100 detections of a
     class in an image count. If an image has more than 100 objects, that cap is lifted and every detection counts.
-    Objects that have only a box count for the box metrics alone. An image that cannot be scored raises an error that names it.
+    Objects that have only a box count for the box metrics alone.
+    An image that cannot be scored raises an error that names it.
 
     Args:
         dataset: a prepared Dataset. A negative class id marks a crowd of that class, on which detections are ignored.
