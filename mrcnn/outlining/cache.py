@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import platformdirs
-from mrcnn.outlining.outliner import SAM, VERSION, Outlines
 
 from mrcnn.datasets.regions import CocoRuns, Regions, at_full_size
 from mrcnn.io.files import atomic_path
+from mrcnn.outlining.outliner import SAM, VERSION, Outlines
 from mrcnn.structures.patches import run_lengths
 
 

@@ -2,22 +2,23 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from mrcnn.outlining.outliner import SAM, Outlines, is_doubtful, outline
 from tqdm import tqdm
 
 from mrcnn.config import Config
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.model_outlines import ImageOutlines, with_outlines
 from mrcnn.datasets.regions import CocoRuns, at_full_size
-from mrcnn.datasets.true_masks import has_true_mask, images_with_boxes
+from mrcnn.datasets.true_masks import has_true_mask, images_with_boxes, true_mask_share
 from mrcnn.io.pixels.levels import bit_depth_range
 from mrcnn.io.pixels.scaling import scale_between
 from mrcnn.loader.contract import UnreadableImageError, read_image, read_instances, reading_masks
 from mrcnn.outlining.cache import OutlineCache
+from mrcnn.outlining.outliner import SAM, Outlines, is_doubtful, outline
 from mrcnn.structures.patches import Patches, run_lengths, within
 
 if TYPE_CHECKING:
@@ -45,6 +46,12 @@ def for_training(
             f"{kept + doubtful} training objects have only a box. The masks are learned from SAM's outlines of {kept}, "
             f"and {doubtful} with doubtful outlines train only the boxes and classes.",
             flush=True,
+        )
+    if doubtful > kept and not true_mask_share(training):
+        warnings.warn(
+            f"Most of SAM's outlines are doubtful, so the masks may be poor. `mrcnn dataset --outline` writes the "
+            f"outlines for you to look at. {_WITHOUT_MASKS}",
+            stacklevel=1,
         )
     return with_outlines(training, outlines), with_outlines(validation, {})
 

@@ -74,7 +74,7 @@ def coco(root, split, photos, encoding="utf-8"):
 
 def via(root, split, photos, encoding="utf-8"):
     def region(name, box):
-        shape = {"name": "rect", "x": box[0], "y": box[1], "width": box[2] - box[0], "height": box[3] - box[1]}
+        shape = {"name": "polygon", "all_points_x": flat(box)[::2], "all_points_y": flat(box)[1::2]}
         return {"shape_attributes": shape, "region_attributes": {"kind": name}}
 
     write_photos(root / split, photos)

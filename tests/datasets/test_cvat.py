@@ -3,6 +3,7 @@ import pytest
 from skimage import draw
 
 from mrcnn import datasets
+from mrcnn.datasets.true_masks import true_mask_share
 from tests.datasets import tool_exports
 from tests.datasets.exports import HEIGHT, WIDTH, contents_of, mask_of, write
 from tests.datasets.tool_exports import (
@@ -48,7 +49,7 @@ def test_boxes_and_ellipses_turn_clockwise_about_their_centres(tmp_path):
     expected[draw.ellipse(20, 30, 6.3, 18.2, rotation=np.radians(-30))] = True
     assert (ellipse != expected).sum() <= 2
     assert problems == {"boxes_only": ["3 shape(s)"]}
-    assert not dataset.boxes_alone
+    assert 0 < true_mask_share(dataset) < 1
 
 
 @pytest.mark.parametrize("rle", ["1, 8, 2, 1", "1,3,0,5,2,1,0"])
@@ -92,7 +93,7 @@ def test_shapes_without_a_mask_are_reported_and_labels_keep_their_order(tmp_path
     dataset, problems = loaded(export(tmp_path, shapes, meta))
     assert dataset.class_names == ["BG", "z", "a"]
     assert contents_of(dataset) == {"a": [("a", LEFT)]}
-    assert dataset.boxes_alone
+    assert true_mask_share(dataset) == 0
     assert problems["no_area"] == ["shape 1 of a.png", "shape 2 of a.png"]
     assert [x.split()[1] for x in problems["unsupported_shape"]] == ["tag", "cuboid", "skeleton"]
 

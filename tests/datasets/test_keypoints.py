@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from mrcnn import datasets
+from mrcnn.datasets.true_masks import true_mask_share
 from mrcnn.keypoint_layout import COCO_PERSON
 from mrcnn.training.checking import check
 from tests.support import SHARED
@@ -32,7 +33,7 @@ def test_coco_categories_share_one_layout(tmp_path):
     layout, none = data.keypoint_layout, [0, 0, 0]
     assert (layout.names[3], layout.flip_pairs, layout.skeleton) == ("fin", ((1, 2),), ((0, 1), (0, 2), (3, 0)))
     want = [[[3, 4, 2], none, [5.5, 6, 1], none], [[9, 10, 2], none, none, [7, 8, 2]], [none] * 4, [none] * 4]
-    assert (data.load_keypoints(0).tolist(), data.boxes_alone) == (want, True)
+    assert (data.load_keypoints(0).tolist(), true_mask_share(data)) == (want, 0)
     assert [x.detail for x in check(data).errors] == ["annotation 4 of a.png has 1 keypoints, and its category has 3"]
 
 
@@ -65,7 +66,7 @@ def test_yolo_pose(tmp_path, depth, values):
 def test_real_files():
     file = SHARED / "data/coco_small/annotations/person_keypoints_val2017.json"
     data, entries = datasets.load(file), json.loads(file.read_text())["annotations"]
-    assert (data.keypoint_layout, data.boxes_alone) == (COCO_PERSON, False)
+    assert (data.keypoint_layout, true_mask_share(data)) == (COCO_PERSON, 1)
     got = np.concatenate([data.load_keypoints(image_id) for image_id in data.image_ids])
     assert sorted(got.reshape(-1, 51).tolist()) == sorted(entry["keypoints"] for entry in entries)
     report = check(datasets.load(SHARED / "data/formats/yolo/coco8-pose"))

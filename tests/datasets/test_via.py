@@ -12,7 +12,7 @@ from pycocotools import mask as coco_mask
 
 from mrcnn import datasets
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*only a box")
 
 DATA = Path(__file__).parents[3] / "shared/data"
 RECT = {"name": "rect", "x": 4, "y": 2, "width": 10, "height": 5}

@@ -16,6 +16,7 @@ from skimage import draw
 
 from mrcnn import datasets
 from mrcnn.datasets.file_search import PREDICTIONS_DESCRIPTION
+from mrcnn.datasets.true_masks import true_mask_share
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.datasets.writers.uncertainty import doubt
 
@@ -248,10 +249,7 @@ def test_boxes_stay_boxes(tmp_path, format):
     datasets.write(source, tmp_path / "out", format)
     read = datasets.load(tmp_path / "out")
     assert read.load_boxes(0)[0].tolist() == [[24, 60, 36, 100]]
-    if format == "via":
-        assert '"rect"' in (tmp_path / "out/via_project.json").read_text()
-    else:
-        assert read.boxes_alone
+    assert true_mask_share(read) == 0
 
 
 def test_boxes_with_keypoints_are_a_yolo_pose_dataset(tmp_path):

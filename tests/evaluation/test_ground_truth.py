@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mrcnn import datasets
-from mrcnn.datasets.splits.stored import Subset
+from mrcnn.datasets.dataset import Subset
 from mrcnn.evaluation.scoring import score
 from mrcnn.training.renumbering import with_class_order
 from tests.evaluation.rectangles import SIZE, result_of, slot
@@ -128,7 +128,7 @@ def test_a_difficult_object_is_neither_a_miss_nor_a_false_detection(tmp_path, ot
     dataset = datasets.load(tmp_path)
     result = score(lambda _: result_of([(slot(0), 1, 0.6), *others]), dataset)
     assert (result.recall, result.classes["cat"]["instances"], len(result.errors)) == (1, 1, wrong)
-    assert [result.precision, result.box["AP"], result.mask["AP"]] == pytest.approx([1 / (1 + wrong)] * 3)
+    assert [result.precision, result.box["AP"]] == pytest.approx([1 / (1 + wrong)] * 2)
     assert dataset.load_mask(0)[1].tolist() == [1, 1]  # training still sees both
 
 
@@ -139,5 +139,5 @@ def test_labels_that_are_boxes_alone_are_matched_by_boxes(tmp_path):
     diagonal = np.pad(np.eye(20, dtype=bool), [(0, SIZE[0] - 20), (0, SIZE[1] - 20)])[..., None]
     result = score(lambda _: result_of([(slot(0), 1, 0.9)]) | {"masks": diagonal}, dataset)
     assert (result.errors, result.precision, result.recall, result.best_f1.f1) == ([], 1, 1, 1)
-    assert result.mask["AP"] == 0
+    assert (result.kinds, result.mask["AP"]) == (("box",), None)
     assert "boxes alone" in str(result)

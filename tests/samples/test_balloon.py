@@ -32,7 +32,8 @@ def write_data(folder):
         entries = {"blank": {"filename": "blank.png", "regions": []}}
         for left in (8, 40):
             Image.fromarray(scene(left)).save(folder / subset / f"{left}.png")
-            square = {"name": "rect", "x": left, "y": 16, "width": 24, "height": 24}
+            square = {"name": "polygon", "all_points_x": [left, left + 24, left + 24, left]}
+            square["all_points_y"] = [16, 16, 40, 40]
             entries[left] = {"filename": f"{left}.png", "regions": [{"shape_attributes": square}]}
         (folder / subset / "via_region_data.json").write_text(json.dumps(entries))
     return folder

@@ -31,3 +31,7 @@ def test_a_run_of_format_2_keeps_its_patience_its_samples_and_its_whole_recipe()
     assert (RECORDS[1].patience, RECORDS[1].flips, len(RECORDS[1].samples)) == (3, "both", 6)
     assert (stored.settings["OPTIMIZER"], stored.settings["STEPS_PER_EPOCH"], stored.schedule) == ("muon", 4, SCHEDULE)
     assert str(stored).endswith("Augmentation: Zoom(0.7, 1.4), Flip(0.5, 0.5)")
+
+
+def test_only_runs_from_format_3_outline_their_boxes():
+    assert [record.recipe.defaults.outlines_boxes for record in RECORDS[:3]] == [False, False, True]
