@@ -101,7 +101,7 @@ def test_an_unrecorded_run_without_a_checkpoint_is_refused_and_not_skipped(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"format": 3}, "Upgrade"), ({"epochs": "many"}, r"run.json is damaged.*epochs")]
+    ("change", "message"), [({"format": 99}, "Upgrade"), ({"epochs": "many"}, r"run.json is damaged.*epochs")]
 )
 def test_a_newer_or_damaged_record_is_refused(tmp_path, change, message):
     write_record(tmp_path, RECORD)
