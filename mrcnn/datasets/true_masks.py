@@ -48,9 +48,7 @@ def _counts(dataset: Dataset, image_id: int) -> tuple[int, int]:
 
 def _source(dataset: Dataset, image_id: int) -> tuple[Dataset, int]:
     """Return the dataset that an image comes from, through any Subsets, and the image's id there."""
-    while isinstance(dataset, Subset):
-        dataset, image_id = dataset.whole, dataset.whole_ids[image_id]
-    return dataset, image_id
+    return _source(dataset.whole, dataset.whole_ids[image_id]) if isinstance(dataset, Subset) else (dataset, image_id)
 
 
 def _listed(dataset: Dataset, image_id: int) -> Sequence[Instance] | None:
