@@ -44,15 +44,21 @@ class Weights:
         return centred * scale * self[f"{name}.weight"] + self[f"{name}.bias"]
 
 
-def attend(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, heads: int) -> tf.Tensor:
-    """Return scaled dot-product attention [batch, Q, C] of queries [batch, Q, C] to keys and values [batch, K, C]."""
+def attend(
+    queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, heads: int, bias: tf.Tensor | None = None
+) -> tf.Tensor:
+    """Return scaled dot-product attention [batch, Q, C] of queries [batch, Q, C] to keys and values [batch, K, C].
+
+    `bias` [batch, K] is added to each key's scores.
+    """
     batch, count, width = shape_of(queries)
     depth = queries.shape[-1] // heads
     queries, keys, values = (
         tf.transpose(tf.reshape(x, [batch, -1, heads, depth]), [0, 2, 1, 3])
         for x in (queries * depth**-0.5, keys, values)
     )
-    mixed = tf.matmul(tf.nn.softmax(tf.matmul(queries, keys, transpose_b=True)), values)
+    scores = tf.matmul(queries, keys, transpose_b=True)
+    mixed = tf.matmul(tf.nn.softmax(scores if bias is None else scores + bias[:, None, None]), values)
     return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [batch, count, width])
 
 

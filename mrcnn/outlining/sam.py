@@ -1,7 +1,7 @@
 """SAM 2.1 for box prompts on single images: the neck, the prompt encoder and the mask decoder."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ _HEADS = 8
 _WIDTH = 256
 _MASKS = 4
 _EPSILON = 1e-5
+# Away from a box, the decoder reads one cell in this many along each axis.
+_FAR_STEP = 4
 
 
 class Embedding(NamedTuple):
@@ -37,7 +39,11 @@ class Sam:
         embedding = Embedding(*(tf.TensorSpec([None, None, width]) for width in (_WIDTH, _WIDTH, 256, 512)))
         self._encode = tf.function(self._encoder, autograph=False).get_concrete_function(tf.TensorSpec([None, None, 3]))
         self._decode = tf.function(self._decoder, autograph=False).get_concrete_function(
-            embedding, tf.TensorSpec([None, 4]), tf.TensorSpec([None, None, None, 2], tf.int32)
+            embedding,
+            tf.TensorSpec([None, 4]),
+            tf.TensorSpec([None, None], tf.int32),
+            tf.TensorSpec([None, None]),
+            tf.TensorSpec([2], tf.int32),
         )
 
     def encode(self, image: np.ndarray) -> Embedding:
@@ -45,15 +51,22 @@ class Sam:
         with tf.device(self._device):
             return self._encode(tf.constant(image, tf.float32))
 
-    def decode(self, embedding: Embedding, boxes: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def decode(self, embedding: Embedding, boxes: np.ndarray, near: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return four masks for each box, as logits [N, 4 * h, 4 * w, 4], and their estimated IoUs [N, 4].
 
-        `boxes` [N, (y1, x1, y2, x2)] are in the encoded image's pixels. `cells` [N, h, w, (row, column)] is the
-        rectangle of the embedding that each box sees and gets logits for. The first mask is meant for a prompt with
-        one meaning, and the others are alternatives.
+        `boxes` [N, (y1, x1, y2, x2)] are in the encoded image's pixels. `near` [N, (y1, x1, y2, x2)] are rectangles
+        of h x w cells, one around each box, which the logits cover. The decoder reads all of those cells and a
+        sample of the others, so it is exactly the published one only if the rectangle is the whole embedding.
         """
+        cells, bias = _cells_to_read(embedding.cells.shape[:2], near)
         with tf.device(self._device):
-            logits, ious = self._decode(embedding, tf.constant(boxes, tf.float32), tf.constant(cells, tf.int32))
+            logits, ious = self._decode(
+                embedding,
+                tf.constant(boxes, tf.float32),
+                tf.constant(cells, tf.int32),
+                tf.constant(bias, tf.float32),
+                tf.constant(near[0, 2:] - near[0, :2], tf.int32),
+            )
         return logits.numpy(), ious.numpy()
 
     def _encoder(self, image: tf.Tensor) -> Embedding:
@@ -88,15 +101,19 @@ class Sam:
         )
         return tf.concat([before, box, after], 1)
 
-    def _decoder(self, embedding: Embedding, boxes: tf.Tensor, cells: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _decoder(
+        self, embedding: Embedding, boxes: tf.Tensor, cells: tf.Tensor, bias: tf.Tensor, extent: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`cells` and `bias` are from `_cells_to_read`, and `extent` is the (h, w) of the near cells."""
         weights = self._weights / "mask_decoder"
-        count, rows, columns, _ = shape_of(cells)
-        image, positions, stride8, stride4 = (tf.gather_nd(x, tf.reshape(cells, [count, -1, 2])) for x in embedding)
+        count, rows, columns = tf.shape(boxes)[0], extent[0], extent[1]
+        image, positions = (_gather(x, cells) for x in (embedding.cells, embedding.positions))
+        stride8, stride4 = (_gather(x, cells[:, : rows * columns]) for x in (embedding.stride8, embedding.stride4))
         size = 16 * tf.cast(tf.shape(embedding.cells)[:2], tf.float32)
         prompt = self._tokens((tf.reshape(boxes, [-1, 2, 2]) + 0.5) / size)
-        tokens, image = _transformer(weights / "transformer", prompt, image, positions)
+        tokens, image = _transformer(weights / "transformer", prompt, image, positions, bias)
 
-        fine = _upscale(weights / "upscale_conv1", image, stride8)
+        fine = _upscale(weights / "upscale_conv1", image[:, : rows * columns], stride8)
         fine = tf.nn.gelu(weights.norm("upscale_layer_norm", fine))
         fine = tf.nn.gelu(_upscale(weights / "upscale_conv2", fine, stride4))
         kernels = [_head(weights / f"output_hypernetworks_mlps.{n}", tokens[:, 2 + n]) for n in range(_MASKS)]
@@ -116,19 +133,37 @@ def _start_devices() -> str:
     return "" if count_gpus() and os.environ.get("MRCNN_DEVICE") != "cpu" else "/device:CPU:0"
 
 
-def _attention(weights: Weights, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    mixed = attend(
-        weights.linear("q_proj", queries), weights.linear("k_proj", keys), weights.linear("v_proj", values), _HEADS
-    )
-    return weights.linear("o_proj", mixed)
+def _cells_to_read(size: Sequence[int], near: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the flat indices [N, K] of each rectangle's cells and then of a coarse grid, and their attention bias.
+
+    A cell of the grid stands for _FAR_STEP ** 2 cells, and its bias gives it their share of the attention. Where the
+    grid crosses the rectangle, it gets none.
+    """
+    rows, columns = np.indices(near[0, 2:] - near[0, :2]).reshape(2, 1, -1) + near.T[:2, :, None]
+    ys, xs = np.indices(size)[:, _FAR_STEP // 2 :: _FAR_STEP, _FAR_STEP // 2 :: _FAR_STEP].reshape(2, -1)
+    y1, x1, y2, x2 = near.T[:, :, None]
+    repeated = (y1 <= ys) & (ys < y2) & (x1 <= xs) & (xs < x2)
+    cells = np.hstack([rows * size[1] + columns, np.broadcast_to(ys * size[1] + xs, repeated.shape)])
+    return cells, np.hstack([np.zeros(rows.shape), np.where(repeated, -1e9, 2 * np.log(_FAR_STEP))])
+
+
+def _gather(grid: tf.Tensor, cells: tf.Tensor) -> tf.Tensor:
+    return tf.gather(tf.reshape(grid, [-1, grid.shape[-1]]), cells)
+
+
+def _attention(
+    weights: Weights, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, bias: tf.Tensor | None = None
+) -> tf.Tensor:
+    projected = weights.linear("q_proj", queries), weights.linear("k_proj", keys), weights.linear("v_proj", values)
+    return weights.linear("o_proj", attend(*projected, _HEADS, bias))
 
 
 def _transformer(
-    weights: Weights, prompt: tf.Tensor, image: tf.Tensor, positions: tf.Tensor
+    weights: Weights, prompt: tf.Tensor, image: tf.Tensor, positions: tf.Tensor, bias: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Let the tokens [N, 9, 256] and the image's cells [N, cells, 256] read each other, and return both.
 
-    `prompt` is both the tokens' first value and their position embedding.
+    `prompt` is both the tokens' first value and their position embedding. `bias` [N, cells] weighs the cells.
     """
     tokens = prompt
     for index in range(2):
@@ -139,13 +174,13 @@ def _transformer(
             tokens = _attention(layer / "self_attn", tokens, tokens, tokens)
         tokens = layer.norm("layer_norm1", tokens, _EPSILON)
         placed = image + positions
-        tokens += _attention(layer / "cross_attn_token_to_image", tokens + prompt, placed, image)
+        tokens += _attention(layer / "cross_attn_token_to_image", tokens + prompt, placed, image, bias)
         tokens = layer.norm("layer_norm2", tokens, _EPSILON)
         tokens += layer.linear("mlp.proj_out", tf.nn.relu(layer.linear("mlp.proj_in", tokens)))
         tokens = layer.norm("layer_norm3", tokens, _EPSILON)
         image += _attention(layer / "cross_attn_image_to_token", placed, tokens + prompt, tokens)
         image = layer.norm("layer_norm4", image, _EPSILON)
-    tokens += _attention(weights / "final_attn_token_to_image", tokens + prompt, image + positions, image)
+    tokens += _attention(weights / "final_attn_token_to_image", tokens + prompt, image + positions, image, bias)
     return weights.norm("layer_norm_final_attn", tokens, _EPSILON), image
 
 

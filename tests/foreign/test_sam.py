@@ -18,7 +18,7 @@ def test_logits_and_estimated_ious_equal_the_sources(in_pytorch):
     want_logits, want_ious = in_pytorch("masks", (SAM, image, boxes), "sam_in_pytorch.py")[1]
 
     sam = Sam(read_sam())
-    every_cell = np.broadcast_to(np.indices((64, 64)).transpose(1, 2, 0), (len(boxes), 64, 64, 2))
+    every_cell = np.tile([0, 0, 64, 64], (len(boxes), 1))
     logits, ious = sam.decode(sam.encode(image), boxes, every_cell)
     errors = np.abs(logits - want_logits).max() / np.abs(want_logits).max(), np.abs(ious - want_ious).max()
     print("largest errors: {:.1e} of the largest logit, {:.1e} in IoU".format(*errors))
