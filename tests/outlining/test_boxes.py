@@ -54,7 +54,7 @@ def no_sam(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("MRCNN_SAM_WEIGHTS", str(tmp_path / "absent"))
     # An earlier test may have left SAM in this process.
-    monkeypatch.setattr(outliner, "_network", outliner._network.__wrapped__)
+    monkeypatch.setattr(outliner, "_load", outliner._load.__wrapped__)
 
 
 def remember(masks=DISCS, qualities=(1, 1), boxes=BOXES, image=None):
