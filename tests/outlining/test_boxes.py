@@ -25,6 +25,7 @@ from mrcnn.outlining import outliner
 from mrcnn.outlining.cache import OutlineCache
 from mrcnn.outlining.datasets import for_training
 from mrcnn.structures.patches import Patches
+from mrcnn.training.recipe.keypoints import for_keypoints
 from mrcnn.training.renumbering import with_class_order
 from tests.outlining.discs import BOXES, SIDE, Discs, annotation, disc, iou, photo, write_coco
 from tests.support import tiny_config
@@ -83,11 +84,16 @@ def turned(image, masks):
     return np.rot90(image), np.rot90(masks)
 
 
-def test_outlines_and_keypoints_follow_the_pixels_through_augmentation():
-    class WithCentres(Discs):
-        def load_keypoints(self, image_id):
-            return np.array([[[32, 34, 2]], [[86, 90, 2]]])
+class WithCentres(Discs):
+    def load_keypoints(self, image_id):
+        return np.array([[[32, 34, 2]], [[86, 90, 2]]])
 
+
+def test_keypoints_with_only_boxes_get_no_mask_head():
+    assert for_keypoints(subset(WithCentres(2), [1]), True) == {"NUM_KEYPOINTS": 1, "USE_MASKS": False}
+
+
+def test_outlines_and_keypoints_follow_the_pixels_through_augmentation():
     remember()
     source = source_of(WithCentres(), [Zoom(0.7, 2.5), Flip(0.5, 0.5), turned], NUM_KEYPOINTS=1)
     examples = [each for each in map(source.example, range(20)) if isinstance(each, Example)]
