@@ -19,20 +19,22 @@ if TYPE_CHECKING:
 __all__ = ["SAM", "VERSION", "Outlines", "is_doubtful", "outline"]
 
 # This changes whenever outlines would, so that caches can tell.
-VERSION = 1
+VERSION = 3
 
-# SAM was trained at this size. Thin objects lose 0.04 of IoU at 768, and 0.05 or more at 512.
+# SAM was trained at this size. Half of it takes a fifth of the time, but costs thin objects 0.05 of IoU.
 _INPUT = 1024
 # A box's longer side gets this many of the input's pixels, or else all that it has in the image.
 _LEAST_PIXELS = 32
 # The input's pixels along a side of one cell of the embedding, and of one logit.
 _CELL, _LOGIT = 16, 4
-# This bounds the decoder's memory, at some 10 kB a cell.
+# This bounds the decoder's memory.
 _CELLS_IN_A_BATCH = 8192
 # A detector's box grows by this share of its size on each side before it cuts the mask.
-_SLACK = 0.05
+_SLACK = 0.1
 # A labelled box lowers the logits' threshold from 0 until the mask reaches its four sides, but no further than this.
 _LOWEST_THRESHOLD = -1.5
+# Below this estimate, outlines have an IoU of about 0.5. A higher bar rejects mostly good ones.
+_LEAST_QUALITY = 0.7
 
 _LOCK = threading.Lock()
 
@@ -70,8 +72,13 @@ def outline(image: np.ndarray, boxes: np.ndarray, *, exact: bool) -> Outlines:
 
 
 def is_doubtful(outlines: Outlines, boxes: np.ndarray) -> np.ndarray:
-    """Return bool [N]: which outlines of labelled boxes a mask head should not learn from."""
-    return (outlines.qualities < 0.5) | ~outlines.masks.boxes.any(1)
+    """Return bool [N]: which outlines of labelled boxes a mask head should not learn from.
+
+    Either SAM doubts the outline, or the outline spans less than half of its box, and so is of a part or of nothing.
+    """
+    labelled = _grown(as_boxes(boxes, "boxes"), 0, outlines.masks.size)
+    spanned, whole = ((x[:, 2:] - x[:, :2]).prod(1, dtype=float) for x in (outlines.masks.boxes, labelled))
+    return (outlines.qualities < _LEAST_QUALITY) | (2 * spanned < whole)
 
 
 @functools.cache
@@ -101,7 +108,7 @@ def _whole(boxes: np.ndarray) -> np.ndarray:
 def _windows(size: tuple[int, int], boxes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield few windows (y1, x1, y2, x2), each with the indices of its boxes. Every box with an area is in one.
 
-    The smallest box that is left sets a window's size. Windows then sweep the image in rows, and each takes all the
+    The smallest box that is left sets the size of the next row of windows. Each window takes all the
     boxes that it holds, since larger boxes have enough pixels in it too.
     """
     extents = boxes[:, 2:] - boxes[:, :2]
@@ -113,16 +120,23 @@ def _windows(size: tuple[int, int], boxes: np.ndarray) -> Iterator[tuple[np.ndar
         side = int(widest[left].min())
         # An image that is only a little larger than a window is not worth a second one.
         extent = np.where(np.less_equal(size, 1.4 * side), size, side)
-        small = padded[left[widest[left] <= 2 * side]]
-        top = small[:, 0].min()
-        corner = np.minimum([top, small[small[:, 2] <= top + extent[0], 1].min()], size - extent)
-        inside = ((padded[left, :2] >= corner) & (padded[left, 2:] <= corner + extent)).all(1)
-        members, left = left[inside], left[~inside]
-        # The window shrinks around its boxes, but not below the input's size, where it would lose context for nothing.
-        low, high = padded[members, :2].min(0), padded[members, 2:].max(0)
-        extent = np.maximum(high - low, np.minimum(size, _INPUT))
-        corner = ((low + high - extent) // 2).clip(0, size - extent)
-        yield np.concatenate([corner, corner + extent]), members
+        small = left[widest[left] <= 2 * side]
+        top = min(padded[small, 0].min(), size[0] - extent[0])
+        row = small[padded[small, 2] <= top + extent[0]]
+        while row.size:
+            corner = np.array([top, min(padded[row, 1].min(), size[1] - extent[1])])
+            inside = ((padded[left, :2] >= corner) & (padded[left, 2:] <= corner + extent)).all(1)
+            members, left = left[inside], left[~inside]
+            row = np.setdiff1d(row, members)
+            yield _around(padded[members], size), members
+
+
+def _around(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Return the smallest window around `boxes`, but no smaller than the input, since more zoom does not help."""
+    low, high = boxes[:, :2].min(0), boxes[:, 2:].max(0)
+    extent = np.maximum(high - low, np.minimum(size, _INPUT))
+    corner = ((low + high - extent) // 2).clip(0, size - extent)
+    return np.concatenate([corner, corner + extent])
 
 
 def _input_for(pixels: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.network.distribute.devices import SPARE_CPU_DEVICES, claim_cpus, count_gpus, device_kind
+from mrcnn.network.distribute.devices import SPARE_CPU_DEVICES, claim_cpus, device_kind
 from mrcnn.network.ops.tensors import shape_of
 from mrcnn.outlining.hiera import Weights, attend, hiera
 from mrcnn.weights.foreign.resnet_designs import IMAGENET_MEAN, IMAGENET_STD
@@ -33,9 +33,9 @@ class Sam:
     """The network. Its two functions are traced once, and take any size."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        with tf.device(_start_devices()):
+        self._device = _start_devices()
+        with tf.device(self._device):
             self._weights = Weights.from_pytorch(arrays)
-        self._device = self._weights["no_memory_embedding"].device
         embedding = Embedding(*(tf.TensorSpec([None, None, width]) for width in (_WIDTH, _WIDTH, 256, 512)))
         self._encode = tf.function(self._encoder, autograph=False).get_concrete_function(tf.TensorSpec([None, None, 3]))
         self._decode = tf.function(self._decoder, autograph=False).get_concrete_function(
@@ -123,14 +123,12 @@ class Sam:
 
 
 def _start_devices() -> str:
-    """Return the device to run on, and leave a later model free to use any number of GPUs or CPU replicas.
-
-    An empty name is TensorFlow's default device, or that of an enclosing `with tf.device(...)`.
-    """
+    """Return the device to run on, and leave a later model free to use any number of GPUs or CPU replicas."""
     # Asking for no GPU hides none of them, and stops TensorFlow from taking all their memory.
     device_kind(0, "auto")
     claim_cpus(SPARE_CPU_DEVICES)
-    return "" if count_gpus() and os.environ.get("MRCNN_DEVICE") != "cpu" else "/device:CPU:0"
+    # A new tensor shows the default device, or that of an enclosing `with tf.device(...)`.
+    return "/device:CPU:0" if os.environ.get("MRCNN_DEVICE") == "cpu" else tf.identity(0.0).device
 
 
 def _cells_to_read(size: Sequence[int], near: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
