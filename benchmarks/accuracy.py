@@ -2,6 +2,7 @@
 
     python benchmarks/accuracy.py ../shared/data --peer PYTHON               # on the parts kept for choosing
     python benchmarks/accuracy.py ../shared/data --name sgd -- --set OPTIMIZER=sgd
+    python benchmarks/accuracy.py ../shared/data --name boxes --boxes
     python benchmarks/accuracy.py ../shared/data --peer PYTHON --part report
 
 Finished runs are kept, so it can be stopped and started again. The table has every kept run of that part, size and
@@ -31,7 +32,7 @@ from mrcnn.training import recipe
 
 HERE = Path(__file__).resolve().parent
 PEER = "torchvision"
-COLUMNS = ("AP", "AP50", "boundary AP", "small", "medium", "large", "CPU minutes")
+COLUMNS = ("AP", "AP50", "boundary AP", "box AP", "TP/(TP+FP+FN)", "small", "medium", "large", "CPU minutes")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Job:
     flags: tuple[str, ...]
     result: Path
     peer_python: str | None = None
+    labels: str = "labelled"
 
     @property
     def scratch(self) -> Path:
@@ -62,7 +64,7 @@ class Job:
         # A run that was cut off starts again, since the time that it had taken is not known.
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
-        labelled, scored, found = self.data / "labelled", self.data / "scored", self.scratch / "detections.json"
+        labelled, scored, found = self.data / self.labels, self.data / "scored", self.scratch / "detections.json"
         if self.peer_python:
             script = HERE / "accuracy_peer.py"
             self.command(cores, self.peer_python, script, labelled / "train", scored, found, *self.flags)
@@ -113,7 +115,7 @@ def print_tables(folder: Path) -> None:
         runs[file.parts[-3:-1]].append(json.loads(file.read_bytes())["scores"])
     print(f"\n| Set | Who | Seeds | {' | '.join(COLUMNS)} |\n{'|---' * (3 + len(COLUMNS))}|")
     for (name, who), seeds in runs.items():
-        cells = (cell([each[key] for each in seeds], 1 if "CPU" in key else 3) for key in COLUMNS)
+        cells = (cell([each.get(key) for each in seeds], 1 if "CPU" in key else 3) for key in COLUMNS)
         print(f"| {name} | {who} | {len(seeds)} | {' | '.join(cells)} |")
     means = {key: statistics.mean(each["AP"] for each in seeds) for key, seeds in runs.items()}
     leads = defaultdict(dict)
@@ -145,6 +147,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=384, help="0 leaves it to `mrcnn train` (default: 384)")
     parser.add_argument("--epochs", type=int, default=8, help="0 leaves it to `mrcnn train` (default: 8)")
     parser.add_argument("--name", help="of our runs in the table (default: the package's last commit)")
+    parser.add_argument("--boxes", action="store_true", help="train on the boxes alone, and score the masks")
     parser.add_argument("--peer", metavar="PYTHON", help="with the [torch] extra; train the peer too")
     parser.add_argument("--peer-only", action="store_true")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, each on its own cores (default: 1)")
@@ -153,8 +156,10 @@ def main() -> None:
     arguments, own_flags = parser.parse_args(words[: words.index("--")]), words[words.index("--") + 1 : -1]
     if (arguments.peer or arguments.peer_only) and not (arguments.peer and arguments.size and arguments.epochs):
         parser.error("the peer needs --peer, a --size and --epochs")
-    if own_flags and not arguments.name:
-        parser.error("give the flags after -- a --name")
+    if (own_flags or arguments.boxes) and not arguments.name:
+        parser.error("give a run with --boxes, or with flags after --, a --name")
+    if arguments.boxes and arguments.peer:
+        parser.error("the peer cannot learn masks from --boxes")
 
     length = [f"--{name}={value}" for name in ("size", "epochs") if (value := getattr(arguments, name))]
     results = arguments.folder.resolve() / f"{arguments.part}-size{arguments.size}-epochs{arguments.epochs}"
@@ -165,8 +170,9 @@ def main() -> None:
         name: accuracy_sets.prepare(name, arguments.part, arguments.data, arguments.folder.resolve() / "sets")
         for name in arguments.sets
     }
+    labels = "boxes" if arguments.boxes else "labelled"
     jobs = [
-        Job(folder, (*length, f"--seed={seed}", *flags), results / name / who / f"seed{seed}.json", python)
+        Job(folder, (*length, f"--seed={seed}", *flags), results / name / who / f"seed{seed}.json", python, labels)
         for seed in arguments.seeds
         for name, folder in data.items()
         for who, (flags, python) in contenders.items()

@@ -1,8 +1,12 @@
-"""Scoring any detector's COCO results: mask AP, also by size, and boundary AP, with no cap on an image's detections."""
+"""Scoring any detector's COCO results: mask AP, also by size, boundary AP, box AP and TP / (TP + FP + FN).
+
+There is no cap on an image's detections.
+"""
 
 import contextlib
 import io
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +17,8 @@ from scipy import ndimage
 
 # The width of an object's boundary, as a share of the image's diagonal (Cheng et al., "Boundary IoU", 2021).
 BOUNDARY_WIDTH = 0.02
+# TP / (TP + FP + FN) counts the detections from this score.
+MIN_SCORE = 0.5
 _NO_CAP = 100_000
 
 Rle = dict[str, object]
@@ -42,13 +48,27 @@ class BoundaryEval(COCOeval):
         return np.where([each["iscrowd"] for each in objects], of_masks, np.minimum(of_masks, of_boundaries))
 
 
-def _precisions(kind: type[COCOeval], truth: COCO, found: COCO) -> np.ndarray:
-    """[10 IoUs, 101 recalls, classes, (all, small, medium, large)], and -1 where there is no object."""
-    evaluator = kind(truth, found, "segm")
+def _evaluated(evaluator: COCOeval) -> COCOeval:
     evaluator.params.maxDets = [_NO_CAP]
     evaluator.evaluate()
     evaluator.accumulate()
+    return evaluator
+
+
+def _precisions(evaluator: COCOeval) -> np.ndarray:
+    """[10 IoUs, 101 recalls, classes, (all, small, medium, large)], and -1 where there is no object."""
     return evaluator.eval["precision"][..., 0]
+
+
+def _accuracy(evaluator: COCOeval) -> float:
+    """The mean over images of TP / (TP + FP + FN) at an IoU of 0.5. An image with none of those is left out."""
+    right, either = Counter[int](), Counter[int]()
+    for each in filter(None, evaluator.evalImgs):
+        if each["aRng"] == evaluator.params.areaRng[0]:
+            is_matched = each["dtMatches"][0, np.greater_equal(each["dtScores"], MIN_SCORE)] > 0
+            right[each["image_id"]] += is_matched.sum()
+            either[each["image_id"]] += len(each["gtIds"]) + (~is_matched).sum()
+    return float(np.mean([right[image] / count for image, count in either.items() if count]))
 
 
 def _mean(precisions: np.ndarray) -> float | None:
@@ -72,6 +92,9 @@ def score(annotations: Path, detections: Path) -> Scores:
         ]
         found.dataset = truth.dataset | {"annotations": renumbered}
         found.createIndex()
-        masks, boundaries = (_precisions(kind, truth, found) for kind in (COCOeval, BoundaryEval))
+        by_masks = _evaluated(COCOeval(truth, found, "segm"))
+        masks, boundaries = _precisions(by_masks), _precisions(_evaluated(BoundaryEval(truth, found, "segm")))
+        boxes = _precisions(_evaluated(COCOeval(truth, found, "bbox")))
     scores = {"AP": _mean(masks[..., 0]), "AP50": _mean(masks[0, ..., 0]), "boundary AP": _mean(boundaries[..., 0])}
+    scores |= {"box AP": _mean(boxes[..., 0]), "TP/(TP+FP+FN)": _accuracy(by_masks)}
     return scores | {size: _mean(masks[..., index]) for index, size in enumerate(("small", "medium", "large"), 1)}

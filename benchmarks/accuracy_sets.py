@@ -146,8 +146,8 @@ def particles(_: Path, downloads: Path) -> Division:
 SETS = {each.__name__: each for each in (balloons, nuclei, worms, tools, particles)}
 
 
-def write_coco(folder: Path, photos: Sequence[Photo], classes: list[str]) -> None:
-    """Link the photos into `folder`, beside an annotations.json with run-length masks."""
+def write_coco(folder: Path, photos: Sequence[Photo], classes: list[str], with_masks: bool = True) -> None:
+    """Link the photos into `folder`, beside an annotations.json with boxes and run-length masks."""
     folder.mkdir(parents=True)
     images, annotations = [], []
     for number, photo in enumerate(photos, 1):
@@ -159,13 +159,15 @@ def write_coco(folder: Path, photos: Sequence[Photo], classes: list[str]) -> Non
             record = {"id": len(annotations) + 1, "image_id": number, "category_id": classes.index(name) + 1}
             record |= {"bbox": rle.toBbox(encoded).tolist(), "area": int(rle.area(encoded)), "iscrowd": 0}
             if record["area"]:
-                annotations.append(record | {"segmentation": encoded | {"counts": encoded["counts"].decode()}})
+                mask_fields = {"segmentation": encoded | {"counts": encoded["counts"].decode()}}
+                box_fields = {"area": float(np.prod(rle.toBbox(encoded)[2:]))}
+                annotations.append(record | (mask_fields if with_masks else box_fields))
     categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
     write_json(folder / "annotations.json", {"images": images, "categories": categories, "annotations": annotations})
 
 
 def prepare(name: str, part: str, data: Path, folder: Path) -> Path:
-    """A folder with labelled/ to train on and scored/ to score on, which is made once.
+    """A folder with labelled/ or boxes/ to train on and scored/ to score on, which is made once.
 
     Training never sees the photos that are kept for reporting. Its val/ is one of those kept for choosing, so that
     watching it costs no time. That photo is not trained on, or `mrcnn train` would hold out a fifth in its place.
@@ -177,6 +179,8 @@ def prepare(name: str, part: str, data: Path, folder: Path) -> Path:
         training = [photo for photo in training if photo not in watched]
         classes = sorted({label for photo in training for label, _ in photo.objects()})
         with atomic_folder(target) as scratch:
-            for where, photos in {"labelled/train": training, "labelled/val": watched, "scored": scored}.items():
-                write_coco(scratch / where, photos, classes)
+            write_coco(scratch / "scored", scored, classes)
+            for side, photos in {"train": training, "val": watched}.items():
+                write_coco(scratch / "labelled" / side, photos, classes)
+                write_coco(scratch / "boxes" / side, photos, classes, with_masks=False)
     return target

@@ -246,6 +246,14 @@ class Config:
         '"every", it gives one for each class that reaches `DETECTION_MIN_CONFIDENCE`. The AP figures of '
         'Detectron and torchvision assume "every"',
         choices=("best", "every"), added=True)
+    DETECTION_EXTRA_SCALES: Sequence[float] = _detection(
+        (),
+        "Detection also searches each image at these multiples of its usual size, such as [0.7, 1.4], and [merges the "
+        "results](detection.md#slower-and-more-exact)",
+        least=0.25, most=4, longest=8, added=True)
+    OUTLINES: str | None = _detection(
+        None, 'With "sam", SAM 2.1 [redraws the mask](detection.md#slower-and-more-exact) in each detected box',
+        choices=(None, "sam"), added=True)
 
     MAX_GT_INSTANCES: int = _targets(
         100, "The largest number of an image's objects that the heads learn from. If it has more, they are sampled",
@@ -358,6 +366,8 @@ DERIVED_NAMES = tuple(_DERIVED)
 # These settings decide how an image becomes the network's input.
 SIZE_NAMES = ("IMAGE_RESIZE_MODE", "IMAGE_MIN_DIM", "IMAGE_MAX_DIM", "IMAGE_MIN_SCALE", "IMAGE_SCALE")
 RESIZING_NAMES = (*SIZE_NAMES, "MEAN_PIXEL", "INTENSITY_SCALING")
+# These settings add steps to detection that are no part of the network.
+REFINING_NAMES = ("DETECTION_EXTRA_SCALES", "OUTLINES")
 SETTING_NAMES = (*SETTINGS, *DERIVED_NAMES)
 PART_NAMES = tuple(name for name, setting in SETTINGS.items() if setting.kind in (PartChoice, Sequence[PartChoice]))
 # These settings decide the shapes of a model's layers.
@@ -464,6 +474,8 @@ def _conflicts(config: Config) -> Iterator[tuple[str, str]]:
     if config.IMAGE_RESIZE_MODE not in ("none", "fit") and (length % SIZE_MULTIPLE or (fixed_size and length <= 0)):
         nearest = max(round(length / SIZE_MULTIPLE), 1) * SIZE_MULTIPLE
         yield side, f"a multiple of {SIZE_MULTIPLE}, such as {nearest}, so that the pyramid's levels line up"
+    if len(config.DETECTION_EXTRA_SCALES) and config.IMAGE_RESIZE_MODE not in ("fit", "square"):
+        yield "DETECTION_EXTRA_SCALES", f"[], since IMAGE_RESIZE_MODE {config.IMAGE_RESIZE_MODE!r} sets no size"
     for name in ("IMAGE_SCALE", "TRAIN_CROP_DIM"):
         if getattr(config, name) and config.IMAGE_RESIZE_MODE != "fit":
             yield name, f"None, since IMAGE_RESIZE_MODE is {config.IMAGE_RESIZE_MODE!r} and not 'fit'"

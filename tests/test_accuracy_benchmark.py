@@ -35,7 +35,14 @@ def test_a_boundary_is_a_frame_along_the_images_border_too():
 def test_a_shift_costs_a_large_object_more_boundary_ap_than_mask_ap(tmp_path):
     # The masks' IoU is 392 / 408. The frames have 21,616 pixels each, and share 15,440: an IoU of 0.556.
     result = scores(tmp_path, [("nut", square(20, 20, 400))], [("nut", square(20, 28, 400))])
-    assert result == pytest.approx({"AP": 1, "AP50": 1, "boundary AP": 0.2, "small": None, "medium": None, "large": 1})
+    by_size = {"small": None, "medium": None, "large": 1}
+    assert result == pytest.approx({"AP": 1, "AP50": 1, "boundary AP": 0.2, "box AP": 1, "TP/(TP+FP+FN)": 1} | by_size)
+
+
+def test_a_missed_object_a_false_one_and_a_wrong_class_all_count_against_the_matches(tmp_path):
+    a, b, c, d, e = (square(0, 60 * place, 50) for place in range(5))
+    truth, found = [("nut", a), ("nut", b), ("nut", c), ("bolt", d)], [("nut", a), ("nut", b), ("nut", d), ("nut", e)]
+    assert scores(tmp_path, truth, found)["TP/(TP+FP+FN)"] == pytest.approx(2 / (2 + 2 + 2))
 
 
 def test_more_than_a_hundred_detections_count_and_classes_are_matched_by_name(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 from mrcnn import datasets
 from mrcnn.arguments import FilePath, check_setting_names
-from mrcnn.config import RESIZING_NAMES
+from mrcnn.config import REFINING_NAMES, RESIZING_NAMES
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.file_search import split_named
 from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths
@@ -24,7 +24,7 @@ from mrcnn.weights.stored_config import config_to_json, pixel_defaults
 
 # These settings change what the same weights detect.
 _MOVE_SCORES = (
-    *(*RESIZING_NAMES, "PRECISION"),
+    *(*RESIZING_NAMES, *REFINING_NAMES, "PRECISION"),
     *("RPN_ANCHOR_SCALES", "RPN_ANCHOR_RATIOS", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV", "RPN_NMS_THRESHOLD"),
     *("PRE_NMS_LIMIT", "POST_NMS_ROIS_INFERENCE", "DETECTION_NMS_THRESHOLD", "DETECTION_MAX_INSTANCES", *SCORING),
 )

@@ -1,6 +1,7 @@
 """Model: from an image, through an engine, to Detections. Nothing here needs TensorFlow."""
 
 import contextlib
+import copy
 import itertools
 import operator
 import os
@@ -21,15 +22,17 @@ from mrcnn.inference.engine import Engine, Prediction
 from mrcnn.inference.limit import warn_of_limits
 from mrcnn.inference.molding import Molded, mold_inputs
 from mrcnn.inference.oversize import SURE, OversizeWatch
+from mrcnn.inference.redrawing import redrawn
 from mrcnn.inference.repeats import without_repeats
 from mrcnn.inference.unmolding import unmold
+from mrcnn.inference.voting import merge_sizes
 from mrcnn.io.animations import AnimationReader, is_animation
 from mrcnn.io.images import pixels_of, planes_of
 from mrcnn.io.pixels.scaling import ScaledImage
 from mrcnn.io.stacks import check_stack_value
 from mrcnn.keypoint_layout import layout_of
 from mrcnn.loader.contract import check_finite, conform_image, range_warning, scaled_once
-from mrcnn.loader.placement import tile_side
+from mrcnn.loader.placement import resized_by, tile_side
 from mrcnn.structures.masks import SAME_BOX_IOU, SAME_MASK_IOU
 from mrcnn.structures.tiles import merge_tiles, tile_boxes
 
@@ -153,7 +156,7 @@ class Model:
         if side is not None:
             for number, image in enumerate(images):
                 with _naming(number, several):
-                    results.append(self._find_in_tiles(image, side, overlap))
+                    results.append(self._with_outlines(self._find_in_tiles(image, side, overlap)))
             return results
         for batch in self._batches(images):
             molded = []
@@ -162,8 +165,9 @@ class Model:
                     molded.append(self._mold(scaled_once(image, self.config, "the image")))
                 self._warn_of_range(np.asarray(image))
             for image, each, prediction in zip(batch, molded, self._predict(molded, len(results)), strict=True):
-                results.append(found := self._unmold(prediction, each, np.asanyarray(image), paste))
+                found = self._with_extra_scales(self._unmold(prediction, each, np.asanyarray(image), paste), each)
                 found.size_warning = self._check_size(found, each)
+                results.append(self._with_outlines(found))
         return results
 
     def warn_if_capped(self, results: Sequence[Detections], *, tiled: bool, stacklevel: int) -> None:
@@ -186,6 +190,23 @@ class Model:
         outputs, masks = unmold(prediction, molded, self.engine.config, to_borders=self._tidies)
         found = {**outputs, "masks": masks.pasted() if masks and paste else masks}
         return Detections(image, found, self.class_names, layout_of(self.config), capped=prediction.capped)
+
+    def _with_extra_scales(self, found: Detections, molded: Molded) -> Detections:
+        """Search the image or tile of `found` at each of DETECTION_EXTRA_SCALES too, and merge the results."""
+        views = [found]
+        for factor in self.config.DETECTION_EXTRA_SCALES:
+            config = copy.copy(self.config)
+            vars(config).update(resized_by(config, factor))
+            pixels, meta, window = (each[0] for each in mold_inputs([found.image], config))
+            other = molded._replace(image=pixels, meta=meta, window=window)
+            views.append(self._unmold(self._predict([other], 0)[0], other, found.image, paste=True))
+        return merge_sizes(views, self._min_score) if views[1:] else found
+
+    def _with_outlines(self, found: Detections) -> Detections:
+        if not self.config.OUTLINES:
+            return found
+        pixels = conform_image(found.image, self.config, "the image")
+        return redrawn(found, pixels, self._min_score, self.config.DEVICE)
 
     def _find_in_tiles(self, image: np.ndarray, side: int, overlap: int | None) -> Detections:
         if np.ndim(image) not in (2, 3) or not np.size(image):
@@ -211,8 +232,8 @@ class Model:
                 self._mold(crop)._replace(origin=tuple(box[:2]), whole_size=pixels.shape[:2])
                 for crop, box in zip(crops, batch, strict=True)
             ]
-            predictions = self._predict(molded, len(results))
-            results += [self._unmold(*each, paste) for each in zip(predictions, molded, crops, strict=True)]
+            for prediction, each, crop in zip(self._predict(molded, len(results)), molded, crops, strict=True):
+                results.append(self._with_extra_scales(self._unmold(prediction, each, crop, paste), each))
         return results
 
     def _check_size(self, found: Detections, molded: Molded) -> str | None:
@@ -231,6 +252,10 @@ class Model:
         if (message := range_warning(pixels, self.config)) and message not in self.warned:
             self.warned.add(message)
             warnings.warn(message, stacklevel=1)
+
+    @property
+    def _min_score(self) -> float:
+        return self.engine.config.DETECTION_MIN_CONFIDENCE or 0
 
     @property
     def _tidies(self) -> bool:

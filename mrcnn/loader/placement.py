@@ -161,6 +161,14 @@ def resizer_for(config: Config) -> Resizer:
     return TorchvisionResizer(config) if fits and conventions.pytorch_resizing else Resizer(config)
 
 
+def resized_by(config: Config, factor: float) -> dict[str, object]:
+    """Return the settings with which images come out about `factor` times as long as with `config`."""
+    if config.IMAGE_SCALE:
+        return {"IMAGE_SCALE": round(config.IMAGE_SCALE * factor, 3)}
+    sides = {name: getattr(config, name) for name in ("IMAGE_MIN_DIM", "IMAGE_MAX_DIM")}
+    return {name: x and max(round(x * factor / SIZE_MULTIPLE), 1) * SIZE_MULTIPLE for name, x in sides.items()}
+
+
 def tile_side(config: Config) -> int | None:
     """Return the side, in an image's own pixels, above which detection tiles it by default, or else None."""
     return max(int(config.IMAGE_MAX_DIM / config.IMAGE_SCALE), 32) if config.IMAGE_SCALE else None

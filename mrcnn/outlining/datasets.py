@@ -14,8 +14,6 @@ from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.model_outlines import ImageOutlines, with_outlines
 from mrcnn.datasets.regions import CocoRuns, at_full_size
 from mrcnn.datasets.true_masks import has_true_mask, images_with_boxes, true_mask_share
-from mrcnn.io.pixels.levels import bit_depth_range
-from mrcnn.io.pixels.scaling import scale_between
 from mrcnn.loader.contract import UnreadableImageError, read_image, read_instances, reading_masks
 from mrcnn.outlining.cache import OutlineCache
 from mrcnn.outlining.outliner import SAM, Outlines, is_doubtful, outline
@@ -88,7 +86,7 @@ def outline_images(
                     if (found := cache.read(file, boxes.size)) is None:
                         if progress is None:
                             progress = stack.enter_context(_start_progress(done, count, advice))
-                        cache.write(file, found := _outline(image, boxes.boxes, advice))
+                        cache.write(file, found := _outline(image, boxes.boxes, config.DEVICE, advice))
                     outlines[image_id] = _trusted(found, objects, boxes)
             if progress is not None:
                 progress.update()
@@ -96,14 +94,12 @@ def outline_images(
 
 
 def _read(dataset: Dataset, config: Config, image_id: int) -> tuple[np.ndarray, np.ndarray, Patches]:
-    """Return the image in uint8, the indices of the objects that need an outline, and their boxes as masks."""
+    """Return the image, the indices of the objects that need an outline, and their boxes as masks."""
     image = read_image(dataset, config, image_id)
     masks, class_ids = read_instances(dataset, config, image_id, image.shape)
     objects = np.flatnonzero((class_ids > 0) & ~has_true_mask(dataset, image_id, len(class_ids)))
     with reading_masks(dataset, image_id):
         boxes = at_full_size(masks.select(objects))
-    if image.dtype != np.uint8:  # The network may take raw values, but SAM cannot.
-        image = scale_between(image, *bit_depth_range(image))
     visible = np.flatnonzero(boxes.boxes.any(1))
     return image, objects[visible], boxes.select(visible)
 
@@ -120,9 +116,9 @@ def _start_progress(done: int, count: int, advice: str) -> tqdm:
     return tqdm(desc="Outlining", total=count, initial=done, unit=" images", file=sys.stdout, mininterval=interval)
 
 
-def _outline(image: np.ndarray, boxes: np.ndarray, advice: str) -> Outlines:
+def _outline(image: np.ndarray, boxes: np.ndarray, device: str, advice: str) -> Outlines:
     try:
-        return outline(image, boxes, exact=True)
+        return outline(image, boxes, exact=True, device=device)
     except OSError as error:
         raise OSError(f"Some objects have only a box, and outlining them needs SAM. {advice} {error}") from error
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import cv2
 import numpy as np
 
+from mrcnn.io.pixels.levels import bit_depth_range
+from mrcnn.io.pixels.scaling import scale_between
 from mrcnn.startup import start_tensorflow
 from mrcnn.structures.boxes import as_boxes
 from mrcnn.structures.patches import NOTHING, Patches, Placed
@@ -44,12 +46,12 @@ class Outlines(NamedTuple):
     qualities: np.ndarray  # This is SAM's own estimate of each mask's IoU, as float32 [N] from 0 to 1.
 
 
-def outline(image: np.ndarray, boxes: np.ndarray, *, exact: bool) -> Outlines:
+def outline(image: np.ndarray, boxes: np.ndarray, *, exact: bool, device: str = "auto") -> Outlines:
     """Return the outline of the object in each of the pixel `boxes` [N, (y1, x1, y2, x2)].
 
-    `image` is [H, W] or [H, W, C], on the scale 0 to 255. `exact` says that the boxes are labels, so that each mask
-    stays inside its box and should reach its sides. Otherwise they are a detector's, and a mask may pass its box a
-    little. A box with no area in the image gets an empty mask of quality 0.
+    `image` is [H, W] or [H, W, C], of any bit depth. `exact` says that the boxes are labels, so that each mask stays
+    inside its box and should reach its sides. Otherwise they are a detector's, and a mask may pass its box a little.
+    A box with no area in the image gets an empty mask of quality 0. `device` is the setting DEVICE.
 
     The first call with a box loads the network, and downloads it if need be. Threads may call this at the same time.
     """
@@ -58,6 +60,8 @@ def outline(image: np.ndarray, boxes: np.ndarray, *, exact: bool) -> Outlines:
     boxes = as_boxes(boxes, "boxes").astype(np.float64)
     if not np.isfinite(boxes).all():
         raise ValueError("boxes: expected finite numbers, received NaN or infinity. Leave that object out.")
+    if image.dtype != np.uint8 and len(boxes):
+        image = scale_between(image, *bit_depth_range(np.atleast_3d(image)))
     size = (image.shape[0], image.shape[1])
     boxes = _grown(boxes, 0, size)
     if exact:
@@ -66,7 +70,7 @@ def outline(image: np.ndarray, boxes: np.ndarray, *, exact: bool) -> Outlines:
         limits = _whole(_grown(boxes, _SLACK * (boxes[:, 2:] - boxes[:, :2]) + 1, size))
     placed, qualities = [NOTHING] * len(boxes), np.zeros(len(boxes), np.float32)
     for window, members in _windows(size, boxes):
-        for n, mask, quality in _outline_in(image, window, boxes[members], limits[members], exact):
+        for n, mask, quality in _outline_in(_network(device), image, window, boxes[members], limits[members], exact):
             placed[members[n]], qualities[members[n]] = mask, quality
     return Outlines(Patches.trimmed(size, placed), qualities)
 
@@ -82,17 +86,17 @@ def is_doubtful(outlines: Outlines, boxes: np.ndarray) -> np.ndarray:
 
 
 @functools.cache
-def _load() -> "Sam":
+def _load(device: str) -> "Sam":
     arrays = read_sam()
-    start_tensorflow()
+    start_tensorflow(device)
     from mrcnn.outlining.sam import Sam
 
-    return Sam(arrays)
+    return Sam(arrays, device)
 
 
-def _network() -> "Sam":
+def _network(device: str) -> "Sam":
     with _LOCK:
-        return _load()
+        return _load(device)
 
 
 def _grown(boxes: np.ndarray, margins: np.ndarray | float, size: tuple[int, int]) -> np.ndarray:
@@ -150,10 +154,9 @@ def _input_for(pixels: np.ndarray) -> np.ndarray:
     height, width = (np.ceil(longer * np.minimum(2 * shape / shape.max(), 1) / 32).astype(int) * 32).tolist()
 
     def resized(plane: np.ndarray) -> np.ndarray:
-        plane = plane if plane.dtype == np.uint8 else np.nan_to_num(plane.astype(np.float32), copy=False)
         # Only averaging shrinks without aliasing, and OpenCV averages only if neither axis grows.
         plane = cv2.resize(plane, (min(width, shape[1]), min(height, shape[0])), interpolation=cv2.INTER_AREA)
-        return cv2.resize(plane.astype(np.float32).clip(0, 255), (width, height))
+        return cv2.resize(plane.astype(np.float32), (width, height))
 
     planes = map(resized, np.atleast_3d(pixels).transpose(2, 0, 1))
     colours = [plane for _, plane in zip(range(3), planes, strict=False)]
@@ -164,10 +167,10 @@ def _input_for(pixels: np.ndarray) -> np.ndarray:
 
 
 def _outline_in(
-    image: np.ndarray, window: np.ndarray, boxes: np.ndarray, limits: np.ndarray, exact: bool
+    sam: "Sam", image: np.ndarray, window: np.ndarray, boxes: np.ndarray, limits: np.ndarray, exact: bool
 ) -> Iterator[tuple[int, Placed, float]]:
     """Yield the index, mask and quality of each of a window's `boxes`. A mask is cut to its pixel box in `limits`."""
-    sam, origin = _network(), np.tile(window[:2], 2)
+    origin = np.tile(window[:2], 2)
     pixels = _input_for(image[window[0] : window[2], window[1] : window[3]])
     embedding, scale = sam.encode(pixels), np.tile(pixels.shape[:2] / (window[2:] - window[:2]), 2)
     prompts, regions = (boxes - origin) * scale, (limits - origin) * scale

@@ -1,6 +1,5 @@
 """SAM 2.1 for box prompts on single images: the neck, the prompt encoder and the mask decoder."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,8 +31,8 @@ class Embedding(NamedTuple):
 class Sam:
     """The network. Its two functions are traced once, and take any size."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._device = _start_devices()
+    def __init__(self, arrays: Mapping[str, np.ndarray], device: str = "auto") -> None:
+        self._device = _start_devices(device)
         with tf.device(self._device):
             self._weights = Weights.from_pytorch(arrays)
         embedding = Embedding(*(tf.TensorSpec([None, None, width]) for width in (_WIDTH, _WIDTH, 256, 512)))
@@ -122,13 +121,13 @@ class Sam:
         return tf.nn.depth_to_space(tf.nn.depth_to_space(logits, 2), 2), ious
 
 
-def _start_devices() -> str:
+def _start_devices(device: str) -> str:
     """Return the device to run on, and leave a later model free to use any number of GPUs or CPU replicas."""
     # Asking for no GPU hides none of them, and stops TensorFlow from taking all their memory.
     device_kind(0, "auto")
     claim_cpus(SPARE_CPU_DEVICES)
-    # A new tensor shows the default device, or that of an enclosing `with tf.device(...)`.
-    return "/device:CPU:0" if os.environ.get("MRCNN_DEVICE") == "cpu" else tf.identity(0.0).device
+    # A new tensor shows the default device.
+    return "/device:CPU:0" if device == "cpu" else tf.identity(0.0).device
 
 
 def _cells_to_read(size: Sequence[int], near: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ Work and memory then grow with the objects' sizes, and not with the image's.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,6 +126,19 @@ def within(box: Iterable[int], top: int, left: int, piece: np.ndarray) -> np.nda
     shared = piece[max(y1 - top, 0) : max(y2 - top, 0), max(x1 - left, 0) : max(x2 - left, 0)]
     crop[max(top - y1, 0) :, max(left - x1, 0) :][: shared.shape[0], : shared.shape[1]] = shared
     return crop
+
+
+def aligned(masks: Sequence[Placed]) -> tuple[int, int, np.ndarray]:
+    """Return the top and the left of the box around all `masks`, and the masks inside that box as bool [N, h, w]."""
+    boxes = [(top, left, top + len(piece), left + piece.shape[1]) for top, left, piece in masks if piece.size]
+    y1, x1, y2, x2 = zip(*boxes or [(0, 0, 0, 0)], strict=True)
+    hull = min(y1), min(x1), max(y2), max(x2)
+    return hull[0], hull[1], np.array([within(hull, *mask) for mask in masks])
+
+
+def placed_iou(first: Placed, second: Placed) -> float:
+    one, other = aligned([first, second])[2]
+    return np.count_nonzero(one & other) / (np.count_nonzero(one | other) or 1)
 
 
 def in_form(form: str | None, size: tuple[int, int], boxes: np.ndarray, placed: Iterable[Placed]) -> Any:

@@ -87,7 +87,7 @@ def take_over(
         record.recipe.schedule = None
     if checkpoint:
         warn_of_unused(earlier, record, finished=False)
-        record.weights, record.seed = earlier.weights, earlier.seed
+        record.model, record.weights, record.seed = earlier.model, earlier.weights, earlier.seed
         # A new size only resizes the images, as the network keeps the anchors that it has learned.
         if record.size != earlier.size:
             sides = dict.fromkeys(("IMAGE_MIN_DIM", "IMAGE_MAX_DIM"), record.size)

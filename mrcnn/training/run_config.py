@@ -177,7 +177,16 @@ def _checked(file: Path, key: str, value: object) -> object:
 def write_config(file: Path, record: RunRecord, unrecorded: Mapping[str, Any]) -> None:
     """Write the arguments in `record`, and the `unrecorded` arguments of `train`, to `file`."""
     data, replicas, augmentation = (unrecorded[name] for name in ("data", "replicas", "augmentation"))
-    recorded = ("weights", "size", "epochs", "patience", "layers", "seed", "flips", *OPTION_NAMES)
+    recorded = (
+        "model" if record.model else "weights",
+        "size",
+        "epochs",
+        "patience",
+        "layers",
+        "seed",
+        "flips",
+        *OPTION_NAMES,
+    )
     paths = list(map(str, as_paths(data))) if isinstance(data, PATHS) else []
     entries: dict[str, Any] = {"data": paths[0] if len(paths) == 1 else paths or None}
     entries |= {name: getattr(record, name) for name in recorded}

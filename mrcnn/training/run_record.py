@@ -16,7 +16,7 @@ from mrcnn.weights.sources import open_weights
 
 RECORD_FILE = "run.json"
 # Format 2 added `unlabelled`, `flips`, `patience`, `samples` and `recipe`, into which format 1's `schedule` moved.
-# Format 3 added `outlines_boxes` to the recipe's defaults.
+# Format 3 added `model`, and `outlines_boxes` and `tunes_detection` to the recipe's defaults.
 FORMAT_VERSION = 3
 # These are not stored, as a run may continue on another machine. IMAGES_PER_GPU follows from the batch size.
 _OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
@@ -33,7 +33,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """Enough to start the run again and, with its last checkpoint, to continue it.
 
     Attributes:
-        weights, size, seed, layers, epochs, patience, flips: the arguments of `mrcnn.train`.
+        model, weights, size, seed, layers, epochs, patience, flips: the arguments of `mrcnn.train`.
         class_attribute, label_values, masks, run_order, stack, unlabelled: those that it passes to `datasets.load`.
         batch_size: the number of images in a step on one machine.
         least_images_in_an_epoch: an epoch repeats a small dataset until it has shown this many images.
@@ -46,6 +46,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """
 
     format: int = FORMAT_VERSION
+    model: str | None = None
     weights: str | None = None
     size: int | None
     seed: int = 0
@@ -113,7 +114,8 @@ def read_record(folder: Path) -> RunRecord | None:
             recipe = {"defaults": msgspec.to_builtins(FORMAT_1_DEFAULTS), "schedule": stored.get("schedule")}
             stored |= {"format": FORMAT_VERSION, "recipe": recipe}
         if stored["format"] == 2:
-            stored["format"], stored["recipe"]["defaults"]["outlines_boxes"] = FORMAT_VERSION, False
+            stored["format"] = FORMAT_VERSION
+            stored["recipe"]["defaults"] |= {"outlines_boxes": False, "tunes_detection": False}
         if stored["format"] == FORMAT_VERSION:
             return msgspec.convert(stored, RunRecord)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:

@@ -32,6 +32,7 @@ from mrcnn.training import recipe, resuming, run_config
 from mrcnn.training.folder import RunFolder
 from mrcnn.training.results import Run
 from mrcnn.training.run_record import RunRecord
+from mrcnn.training.tuning import trials_for
 from mrcnn.weights.h5 import read_training_state
 from mrcnn.weights.sources import is_local, open_weights
 from mrcnn.weights.stored import Provenance
@@ -123,11 +124,13 @@ def train(
         config: a run's config.yaml, to repeat that run, or any YAML file of these arguments and settings.
         out: the folder in which the run gets its own; "runs/train" by default.
         resume: continue the latest run in `out`, or start one if there is none. A finished run is left as it is.
-        model: a preset in place of `weights`: "fast" (the default) or "accurate".
+        model: a preset in place of `weights`: "fast" (the default) or "accurate", which also tries merging several
+            sizes and SAM's outlines, and keeps those that raise the AP.
         weights: a checkpoint, a foreign file or a name such as "coco", to start from. "none" trains all layers from
             scratch, and is the default for a BACKBONE that is a function. The data's classes that the weights know by
             name keep their outputs and their order, and new ones follow.
-        size: the images' long side, in pixels. By default the scale is chosen from the objects' sizes.
+        size: the images' long side, in pixels. By default the scale for training is chosen from the objects' sizes,
+            and the one for detection by its AP.
         epochs: counted from the start of the run. By default 12, each of which repeats a small dataset.
         patience: stop once the validation AP has not risen for this many epochs.
         layers: "heads", "3+" (the default), "4+", "5+", "all", or a regular expression for whole layer names.
@@ -161,7 +164,9 @@ def train(
     if config is not None:
         given = run_config.completed(given, config)
     if "model" in given:
-        given["weights"] = _weights_of_preset(given.pop("model"), given)
+        given["weights"] = _weights_of_preset(given["model"], given)
+    elif "weights" in given:  # These replace the preset of a run that starts again.
+        given["model"] = None
     if "data" not in given:
         raise ValueError(f"There is no data to train on. Give a dataset, or a run's {run_config.CONFIG_FILE}.")
     check_counts(**{name: given.get(name) for name in ("size", "epochs", "patience", "replicas")})
@@ -279,7 +284,7 @@ def _train_and_score(
     validation = Validation(trainer.model, data.scored, folder, record.patience)
     _train(trainer, record, data, call.augmentation, [recorder, validation, *call.callbacks])
     folder.write_record(record)  # A run that only had to be scored has not written it yet.
-    run = validation.finish(record.settings, notes)
+    run = validation.finish(record.settings, trials_for(record), data.train, notes)
     folder.write_results(run)
     record.finished_epochs = max(folder.epoch, record.epochs)
     folder.write_record(record)

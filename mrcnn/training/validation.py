@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from PIL import Image
 
-from mrcnn.config import PART_NAMES
+from mrcnn.config import PART_NAMES, REFINING_NAMES, Config
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.splits.stored import subset
 from mrcnn.datasets.true_masks import true_mask_share
@@ -24,13 +24,17 @@ from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.network.model import NetworkModel
 from mrcnn.network.variables import flat_variables, read_variable
 from mrcnn.training.folder import EpochLogs, RunFolder
+from mrcnn.training.recipe import TUNED_NAMES
 from mrcnn.training.results import BEST_FILE, CURVES_FILE, Run
 from mrcnn.training.state import TrainingState
 from mrcnn.training.tensorboard_log import TensorBoardLog
+from mrcnn.training.tuning import Trials, tune
 from mrcnn.weights.h5 import read_h5, read_training_state
 from mrcnn.weights.stored_config import config_to_json
 
 THRESHOLD, CLASSES = "DETECTION_MIN_CONFIDENCE", "DETECTION_CLASSES"
+# Each epoch is scored without the slow steps of detection.
+_UNREFINED = {name: getattr(Config, name) for name in REFINING_NAMES}
 _TRACKED_IMAGES = 200
 _IMAGES_IN_TENSORBOARD = 4
 _LOWEST_SCORE_DRAWN = 0.5
@@ -61,7 +65,7 @@ class Validation(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         # The network still holds the weights that it has just saved, as the user's callbacks come later.
-        scores = self._score_epoch(scoring_model(self.network, {}), epoch + 1, logs)
+        scores = self._score_epoch(scoring_model(self.network, _UNREFINED), epoch + 1, logs)
         logs.update({name: value for name, value in scores.items() if value is not None})
         self._stop_without_progress()
 
@@ -85,7 +89,7 @@ class Validation(keras.callbacks.Callback):
         for epoch in range(1, folder.epoch + 1):
             if epoch not in scored and (checkpoint := Path(folder.checkpoint_for(epoch))).exists():
                 print(f"Scoring epoch {epoch}, which was saved but not scored.", flush=True)
-                self._score_epoch(self._model_of(checkpoint), epoch, self._stored_losses(checkpoint))
+                self._score_epoch(self._model_of(checkpoint, _UNREFINED), epoch, self._stored_losses(checkpoint))
 
     def _stop_without_progress(self) -> None:
         if self.patience and self.history:
@@ -129,8 +133,11 @@ class Validation(keras.callbacks.Callback):
 
     # At the end of the run
 
-    def finish(self, asked: Mapping[str, object], notes: Sequence[str] = ()) -> Run:
-        """Score the last and the best checkpoint on all images, and give each its threshold, unless one was `asked`."""
+    def finish(self, asked: Mapping[str, object], trials: Trials, training: Dataset, notes: Sequence[str] = ()) -> Run:
+        """Choose how the last and the best checkpoint detect, and score both on all images in that way.
+
+        The `trials` are made with the best weights. Each checkpoint gets its own threshold, unless one was `asked`.
+        """
         folder = self.folder
         self.catch_up()
         if not (self.history and folder.last_good_checkpoint):
@@ -138,12 +145,17 @@ class Validation(keras.callbacks.Callback):
                 f"A callback stopped the run in {folder.path} before an epoch ended, so nothing can be scored."
             )
         last, best = Path(folder.last_good_checkpoint), folder.file(BEST_FILE)
-        metrics = best_metrics = self._score(self._model_of(last), notes, folder.results, last.name)
+        tuned: dict[str, object] = {}
+        if trials != Trials():
+            # A checkpoint of a run that had finished once before has that time's values.
+            tuned = {name: getattr(self.network.settings, name) for name in TUNED_NAMES}
+            tuned |= tune(self._model_of(best, tuned), trials, self.criterion, self.dataset, training)
+        metrics = best_metrics = self._score(self._model_of(last, tuned), notes, folder.results, last.name)
         if is_earlier := self.best_epoch != folder.epoch:
-            best_metrics = self._score(self._model_of(best), notes)
+            best_metrics = self._score(self._model_of(best, tuned), notes)
         # The thresholds come after both scores, as choosing one builds another model in place of the one for scoring.
-        last_settings = self.detection_settings(last, metrics, asked)
-        best_settings = self.detection_settings(best, best_metrics, asked) if is_earlier else last_settings
+        last_settings = self.detection_settings(last, metrics, asked, tuned)
+        best_settings = self.detection_settings(best, best_metrics, asked, tuned) if is_earlier else last_settings
         # A run of the first release may have been given a threshold, of which only its checkpoints know.
         if folder.has_config():
             folder.store_settings(last, last_settings)
@@ -151,10 +163,11 @@ class Validation(keras.callbacks.Callback):
         return Run(Path(folder.path), last, metrics, self.best_epoch, best_metrics)
 
     def detection_settings(
-        self, checkpoint: Path, scores: Evaluation, asked: Mapping[str, object]
+        self, checkpoint: Path, scores: Evaluation, asked: Mapping[str, object], tuned: Mapping[str, object]
     ) -> dict[str, object]:
         """Return the settings with which `checkpoint` detects at its best F1. Those that were `asked` for win."""
-        settings, best = {name: asked[name] for name in (THRESHOLD, CLASSES) if name in asked}, scores.best_f1
+        settings = {**tuned, **{name: asked[name] for name in (THRESHOLD, CLASSES) if name in asked}}
+        best = scores.best_f1
         if best is None or THRESHOLD in settings:
             return settings
         # Scoring keeps every class of an ROI. Below a score of 0.5, that finds more than keeping the likeliest does.
@@ -163,7 +176,7 @@ class Validation(keras.callbacks.Callback):
         # Detection returns an object under one class only, and scoring does not. That moves the best threshold.
         classes = settings.get(CLASSES, "best")
         if self.network.settings.NUM_CLASSES > 2 or (best.threshold < SURELY_LIKELIEST and classes != "every"):
-            best = self._score(self._model_of(checkpoint, {CLASSES: classes}, tidy=True)).best_f1
+            best = self._score(self._model_of(checkpoint, {**tuned, CLASSES: classes}, tidy=True)).best_f1
         return settings | ({THRESHOLD: best.threshold} if best else {})
 
     def _score(

@@ -11,14 +11,16 @@ import h5py
 import msgspec
 import numpy as np
 
+from mrcnn.config import REFINING_NAMES
 from mrcnn.io.files import atomic_path
 from mrcnn.setting import brief
 from mrcnn.weights.keras_names import RPN_LAYERS, keys_for
 from mrcnn.weights.sniffing import describe, sniff
 from mrcnn.weights.stored import Provenance, StoredWeights, by_layer, recognise_backbone
 
-# Version 2 changed the training state and added settings. Files of version 1 are still read.
-FORMAT_VERSION = 2
+# Version 2 changed the training state and added settings. Version 3 added the settings of REFINING_NAMES, which an
+# older reader would pass over. A file that uses none of them is written as version 2. All versions are read.
+FORMAT_VERSION = 3
 
 _VERSION = "mrcnn_format_version"
 _CONFIG = "mrcnn_config"
@@ -108,7 +110,7 @@ def _write_weights(file: h5py.File, weights: StoredWeights) -> None:
     # Keras 2.2.4 calls .decode() on these attributes, and h5py 3 returns bytes only for strings of fixed length.
     file.attrs["backend"] = np.bytes_(b"tensorflow")
     file.attrs["keras_version"] = np.bytes_(b"2.2.4")
-    file.attrs[_VERSION] = FORMAT_VERSION
+    file.attrs[_VERSION] = FORMAT_VERSION if any(map((weights.config or {}).get, REFINING_NAMES)) else 2
     for name, value in [(_CONFIG, weights.config), (_CLASS_NAMES, weights.class_names), (_BACKBONE, weights.backbone)]:
         if value is not None:
             file.attrs[name] = json.dumps(value, default=_plain)

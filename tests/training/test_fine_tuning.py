@@ -62,7 +62,7 @@ def test_settings_that_were_asked_for_win_and_the_threshold_suits_them(run):
     validation, low = Validation(network, Data(4), RunFolder(str(run.folder), "train")), OperatingPoint(0.0625, 1, 1, 1)
 
     def chosen(best, **asked):
-        return validation.detection_settings(run.best, dataclasses.replace(run.best_metrics, best_f1=best), asked)
+        return validation.detection_settings(run.best, dataclasses.replace(run.best_metrics, best_f1=best), asked, {})
 
     assert chosen(None) == {}
     assert chosen(low, DETECTION_MIN_CONFIDENCE=0.9) == {"DETECTION_MIN_CONFIDENCE": 0.9}

@@ -33,5 +33,6 @@ def test_a_run_of_format_2_keeps_its_patience_its_samples_and_its_whole_recipe()
     assert str(stored).endswith("Augmentation: Zoom(0.7, 1.4), Flip(0.5, 0.5)")
 
 
-def test_only_runs_from_format_3_outline_their_boxes():
-    assert [record.recipe.defaults.outlines_boxes for record in RECORDS[:3]] == [False, False, True]
+def test_only_runs_from_format_3_outline_their_boxes_and_tune_their_detection():
+    for name in ("outlines_boxes", "tunes_detection"):
+        assert [getattr(record.recipe.defaults, name) for record in RECORDS[:3]] == [False, False, True]

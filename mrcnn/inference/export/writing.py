@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.config import RESIZING_NAMES, Config
+from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, Config
 from mrcnn.inference.counting import LIMITS, Rules
 from mrcnn.inference.export.graph import detect_in_graph
 from mrcnn.inference.export.intensity import scale_in_graph
@@ -21,6 +21,7 @@ from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.loader.placement import tile_side
 from mrcnn.network.model import NetworkModel
 from mrcnn.network.variables import copy_weights, flat_variables
+from mrcnn.setting import plain
 
 ONNX_OPSET = 17
 INPUT_TYPES = ("uint8", "uint16", "int16", "float32")
@@ -38,7 +39,7 @@ def export_config(built: Config, present: Config, in_training: bool) -> Config:
     """Return the settings that a model was `built` with, but for one CPU in float32, and resizing as in `present`."""
     config = copy.copy(built)
     vars(config).update(GPU_COUNT=1, IMAGES_PER_GPU=1, DEVICE="cpu", PRECISION="float32")
-    for name in RESIZING_NAMES:
+    for name in (*RESIZING_NAMES, *REFINING_NAMES):
         setattr(config, name, getattr(present, name))
     if in_training and config.IMAGE_RESIZE_MODE == "crop":
         config.IMAGE_RESIZE_MODE = "pad64"
@@ -63,6 +64,12 @@ def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -
             )
         warnings.warn(
             f"An export cuts no tiles. It takes each image whole, at {config.IMAGE_SCALE:g} times its size{cost}",
+            stacklevel=3,
+        )
+    if steps := [name for name in REFINING_NAMES if plain(getattr(config, name))]:
+        warnings.warn(
+            f"An export holds the network alone, so it gives what the model does without {' and '.join(steps)}. To "
+            "score that, run mrcnn evaluate with --set OUTLINES=None --set DETECTION_EXTRA_SCALES=[].",
             stacklevel=3,
         )
     if is_onnx(path):

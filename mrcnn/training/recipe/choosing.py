@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -18,7 +18,7 @@ from mrcnn.setting import Scope
 from mrcnn.training.checking import Report
 from mrcnn.training.recipe import scale
 from mrcnn.training.recipe.data import RunData
-from mrcnn.training.recipe.defaults import DEFAULTS, FLIPS, AugmentationStep, Choice, Defaults, Recipe
+from mrcnn.training.recipe.defaults import DEFAULTS, FLIPS, TUNED_NAMES, AugmentationStep, Choice, Defaults, Recipe
 from mrcnn.training.recipe.keypoints import for_keypoint_classes, for_keypoints
 from mrcnn.training.recipe.mirroring import reason_not_to_mirror
 from mrcnn.training.recipe.network import for_new_heads, for_weights, has_heads, is_subpixel
@@ -67,6 +67,8 @@ def choose(
         asked.setdefault("LR_DECAY_STEPS", [])
     recipe, basis = copy.copy(stored), _basis(data, weights, request)
     if resumes:
+        if defaults.tunes_detection and stored.settings and weights.config:
+            weights = replace(weights, config=weights.config | {name: stored.settings[name] for name in TUNED_NAMES})
         config = config_of(weights, asked)
         data.check(config)
         data.renumber(weights.class_names or data.train.class_names)

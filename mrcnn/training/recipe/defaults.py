@@ -6,13 +6,17 @@ from typing import Literal
 
 import msgspec
 
-from mrcnn.config import LOSS_NAMES
+from mrcnn.config import LOSS_NAMES, REFINING_NAMES
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 # These "weights" leave the network as it is built.
 NO_WEIGHTS = "none"
 # Each preset starts from these weights.
 MODELS = {"fast": WEIGHTS, "accurate": "timm/convnext_tiny.fb_in22k"}
+# This preset also tries the slow steps of REFINING_NAMES, and keeps those that help.
+REFINED_MODEL = "accurate"
+# A finished run's checkpoints may have other values of these settings than it trained with.
+TUNED_NAMES = ("IMAGE_MIN_DIM", "IMAGE_MAX_DIM", "IMAGE_SCALE", *REFINING_NAMES)
 EPOCHS = 12
 # Unless the number of epochs is given, an epoch repeats a small dataset until it has shown this many images.
 LEAST_IMAGES_IN_AN_EPOCH = 128
@@ -74,6 +78,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
         augmentation, subpixel_augmentation: the steps for other networks, and for subpixel networks.
         checks_mirroring: whether flips are turned off for classes that a mirror would mix up.
         outlines_boxes: whether objects with only a box get SAM's outlines as their masks, and not rectangles.
+        tunes_detection: whether the finished run chooses the values of TUNED_NAMES by measurement.
     """
 
     weights: str
@@ -90,6 +95,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     subpixel_augmentation: list[AugmentationStep]
     checks_mirroring: bool
     outlines_boxes: bool
+    tunes_detection: bool
     schedule: ScheduleRule
 
 
@@ -122,6 +128,7 @@ DEFAULTS = Defaults(
     subpixel_augmentation=[AugmentationStep("Zoom", (0.7, 1.4)), AugmentationStep("Flip", (0.5, 0.0))],
     checks_mirroring=True,
     outlines_boxes=True,
+    tunes_detection=True,
     schedule=ScheduleRule(warmup_share=0.1, max_warmup_steps=500, decay_share=0.8),
 )
 

@@ -53,5 +53,6 @@ FORMAT_1_DEFAULTS = Defaults(
     subpixel_augmentation=[AugmentationStep("Zoom", (0.7, 1.4)), AugmentationStep("Flip", (0.5, 0.0))],
     checks_mirroring=False,
     outlines_boxes=False,
+    tunes_detection=False,
     schedule=ScheduleRule(warmup_share=0.1, max_warmup_steps=500, decay_share=0.8),
 )
