@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=8, help="0 leaves it to `mrcnn train` (default: 8)")
     parser.add_argument("--name", help="of our runs in the table (default: the package's last commit)")
     parser.add_argument("--boxes", action="store_true", help="train on the boxes alone, and score the masks")
+    parser.add_argument("--validation", type=int, default=1, help="photos that a run validates on (default: 1)")
     parser.add_argument("--peer", metavar="PYTHON", help="with the [torch] extra; train the peer too")
     parser.add_argument("--peer-only", action="store_true")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, each on its own cores (default: 1)")
@@ -156,8 +157,8 @@ def main() -> None:
     arguments, own_flags = parser.parse_args(words[: words.index("--")]), words[words.index("--") + 1 : -1]
     if (arguments.peer or arguments.peer_only) and not (arguments.peer and arguments.size and arguments.epochs):
         parser.error("the peer needs --peer, a --size and --epochs")
-    if (own_flags or arguments.boxes) and not arguments.name:
-        parser.error("give a run with --boxes, or with flags after --, a --name")
+    if (own_flags or arguments.boxes or arguments.validation != 1) and not arguments.name:
+        parser.error("give a run with --boxes, --validation or flags after -- a --name")
     if arguments.boxes and arguments.peer:
         parser.error("the peer cannot learn masks from --boxes")
 
@@ -166,8 +167,9 @@ def main() -> None:
     contenders = {} if arguments.peer_only else {arguments.name or code_version(): (own_flags, None)}
     if arguments.peer:
         contenders[PEER] = ([f"--backbone={recipe.WEIGHTS.removeprefix('timm/')}"], arguments.peer)
+    sets = arguments.folder.resolve() / "sets"
     data = {
-        name: accuracy_sets.prepare(name, arguments.part, arguments.data, arguments.folder.resolve() / "sets")
+        name: accuracy_sets.prepare(name, arguments.part, arguments.data, sets, arguments.validation)
         for name in arguments.sets
     }
     labels = "boxes" if arguments.boxes else "labelled"

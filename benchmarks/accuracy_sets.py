@@ -166,16 +166,16 @@ def write_coco(folder: Path, photos: Sequence[Photo], classes: list[str], with_m
     write_json(folder / "annotations.json", {"images": images, "categories": categories, "annotations": annotations})
 
 
-def prepare(name: str, part: str, data: Path, folder: Path) -> Path:
+def prepare(name: str, part: str, data: Path, folder: Path, validation: int = 1) -> Path:
     """A folder with labelled/ or boxes/ to train on and scored/ to score on, which is made once.
 
-    Training never sees the photos that are kept for reporting. Its val/ is one of those kept for choosing, so that
-    watching it costs no time. That photo is not trained on, or `mrcnn train` would hold out a fifth in its place.
+    Training never sees the photos that are kept for reporting. Its val/ has `validation` of those kept for choosing.
+    They are not trained on, or `mrcnn train` would hold out a fifth in their place.
     """
-    target = folder / name / part
+    target = folder / name / f"{part}-validation{validation}"
     if not target.exists():
         division = SETS[name](data, folder / "downloads")
-        (training, scored), watched = division[part], division["choose"][1][:1]
+        (training, scored), watched = division[part], division["choose"][1][:validation]
         training = [photo for photo in training if photo not in watched]
         classes = sorted({label for photo in training for label, _ in photo.objects()})
         with atomic_folder(target) as scratch:

@@ -272,6 +272,13 @@ class Config:
     USE_GT_ROIS: bool = _targets(
         False, "True adds the objects' true boxes to the proposals, so the heads can learn while the RPN is still poor",
         added=True)
+    TRAIN_ON_REFINED_ROIS: bool = _targets(
+        False, 'True also trains the second pass of "two_pass_box", on the boxes that the first has refined',
+        choices=(True, False), added=True)
+    COPY_PASTE: float = _targets(
+        0,
+        "The probability that [objects of other images](augmentation.md#copy-paste) are pasted into an augmented one",
+        least=0, most=1, added=True)
     TRAIN_ON_EMPTY_IMAGES: bool = _targets(
         False, "True trains on images without objects instead of leaving them out", added=True)
     DATA_WORKERS: int | None = _targets(

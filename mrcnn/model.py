@@ -5,7 +5,7 @@ from mrcnn import utils
 from mrcnn.conventions import Conventions
 from mrcnn.datasets.dataset import DatasetError
 from mrcnn.inference.evaluate import evaluate
-from mrcnn.loader.augmentation import Flip, ScaleJitter, Zoom
+from mrcnn.loader.augmentation import ColourJitter, Flip, ScaleJitter, Zoom
 from mrcnn.loader.contract import UnreadableImageError
 from mrcnn.loader.example import load_image_gt
 from mrcnn.loader.targets import build_detection_targets, build_rpn_targets, generate_random_rois
@@ -54,6 +54,7 @@ __all__ = [
     "Backbone",
     "BatchNorm",
     "ClusterError",
+    "ColourJitter",
     "Conventions",
     "DataGenerator",
     "DatasetError",

@@ -18,7 +18,7 @@ SHARED = ROOT.parent / "shared"
 TRAINED = ROOT / "tests/weights/stored/format1/tiny20261225T1200/mask_rcnn_tiny_0002.h5"
 # The parts and the optimizer that `mrcnn train` gives a new model.
 RECIPE = {"CONVENTIONS": "subpixel", "BOX_STAGE": "two_pass_box", "MASK_HEAD": "fine_mask", "OPTIMIZER": "muon"}
-RECIPE |= {"IMAGE_RESIZE_MODE": "fit", "HEAD_INIT": "fine_tuning"}
+RECIPE |= {"IMAGE_RESIZE_MODE": "fit", "HEAD_INIT": "fine_tuning", "TRAIN_ON_REFINED_ROIS": True}
 # TinyConfig with those, after 800 steps on generated shapes.
 TRAINED_BY_RECIPE = ROOT / "tests/weights/stored/format2_recipe/mask_rcnn_tiny.h5"
 

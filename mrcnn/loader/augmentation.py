@@ -97,6 +97,31 @@ class Zoom(ScaleJitter):
     """
 
 
+@dataclass(frozen=True)
+class ColourJitter(_BuiltIn):
+    """Multiply the brightness, the contrast and an RGB image's saturation, each by a random factor. Hues stay.
+
+    The factors' logarithms are uniform within +-`light` for the first two, and within +-`saturation` for the third.
+    """
+
+    light: float = 0.3
+    saturation: float = 0.5
+
+    def apply(self, image: np.ndarray, masks: Patches) -> Moved:
+        limits = np.array([self.light, self.light, self.saturation])
+        brightness, contrast, saturation = np.exp(np.random.uniform(-limits, limits)).tolist()
+        pixels = image.astype(np.float32)
+        if image.shape[2] == 3:
+            pixels = pixels @ np.float32(saturation * np.eye(3) + (1 - saturation) / 3)
+        pixels = brightness * (contrast * pixels + (1 - contrast) * float(pixels.mean()))
+        changed = np.rint(pixels).clip(0, 255).astype(np.uint8) if image.dtype == np.uint8 else pixels
+        return changed, masks, np.ones(2), np.zeros(2)
+
+
+# These steps work on Patches. A subclass is called as a function, since it may have changed that call.
+BUILT_IN = (Flip, ScaleJitter, Zoom, ColourJitter)
+
+
 def _check_function(function: Any) -> None:
     if isinstance(function, type):
         name = function.__name__
@@ -142,7 +167,7 @@ def augment(augmentation: Any, image: np.ndarray, masks: np.ndarray) -> Pair:
 def augment_patches(augmentation: Any, image: np.ndarray, masks: Patches) -> tuple[np.ndarray, Patches]:
     """Apply `augment` to Patches. The masks become a full [H, W, N] stack only for the steps that need one."""
     steps = list(augmentation) if type(augmentation) in (list, tuple) else [augmentation]
-    while steps and type(steps[0]) in (Flip, ScaleJitter, Zoom):
+    while steps and type(steps[0]) in BUILT_IN:
         image, masks = steps.pop(0).move(image, masks)
     if not steps:
         return image, masks
@@ -163,7 +188,7 @@ def augment_with_points(
     """Apply `augment_patches`, and move the keypoints [N, K, 3] too. In a mirror image, left and right points swap."""
     for step in plain_steps(augmentation):
         mirrored = np.zeros(len(points), bool)
-        if type(step) in (Flip, ScaleJitter, Zoom):
+        if type(step) in BUILT_IN:
             image, masks, scale, shift = step.apply(image, masks)
             points, mirrored[:] = move_points(points, scale, shift), scale.prod() < 0
         elif _takes_keypoints(step):

@@ -10,20 +10,29 @@ from typing import Any
 import numpy as np
 
 from mrcnn.config import Config
+from mrcnn.datasets.model_outlines import is_outlined
 from mrcnn.io.pixels.levels import bit_depth_range
 from mrcnn.io.pixels.scaling import marked_as_scaled
 from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.keypoint_layout import layout_of
 from mrcnn.loader import augmentation as augmenting
-from mrcnn.loader.contract import active_classes, read_image, read_instances, read_labels, read_points, reading_masks
-from mrcnn.loader.outlines import append_outlines, mask_labels, merge_outlines
+from mrcnn.loader.contract import (
+    UnreadableImageError,
+    active_classes,
+    read_image,
+    read_instances,
+    read_labels,
+    read_points,
+    reading_masks,
+)
+from mrcnn.loader.outlines import HAS_MASK, append_outlines, merge_outlines, usable_masks
+from mrcnn.loader.pasting import DONORS, Scene, with_pasted
 from mrcnn.loader.placement import resizer_for, shape_groups
 from mrcnn.loader.targets import generate_random_rois, sample_anchors
 from mrcnn.loader.views import random_view
 from mrcnn.structures.anchors import image_anchors
 from mrcnn.structures.image_meta import compose_image_meta
-
-GroundTruth = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+from mrcnn.structures.patches import Patches
 
 
 @dataclass
@@ -64,13 +73,11 @@ def _prepare(
     image_id: int,
     raw: Sequence[Any],
     augmentation: Any,
-    use_mini_mask: bool,
     crops: bool = True,
-) -> tuple[GroundTruth, np.ndarray | None, np.ndarray]:
+) -> tuple[Scene, np.ndarray, np.ndarray | None, np.ndarray]:
     """Resize and augment an image and its masks.
 
-    Return the ground truth as `load_image_gt` does, the keypoints or None, and the indices of the instances that are
-    still visible.
+    Return those, the image's meta, the keypoints or None, and the indices of the instances that are still visible.
     """
     original, masks, class_ids = raw
     resizer, layout, steps = resizer_for(config), layout_of(config, dataset), augmenting.plain_steps(augmentation)
@@ -94,11 +101,15 @@ def _prepare(
         image, masks = augmenting.augment_patches(augmentation, image, masks)
     masks = merge_outlines(dataset, image_id, masks)
     visible = np.flatnonzero(masks.boxes.any(1))
-    masks, class_ids = masks.select(visible), class_ids[visible]
-    boxes, masks = masks.boxes, masks.minimized(config.MINI_MASK_SHAPE) if use_mini_mask else masks.dense()
+    has_mask = usable_masks(dataset, image_id, len(class_ids))
+    scene = Scene(image, masks.select(visible), class_ids[visible], has_mask[visible])
     active = active_classes(dataset, config, image_id)
     meta = compose_image_meta(image_id, original.shape, image.shape, window, scale, active)
-    return (image, meta, class_ids, boxes, masks), None if points is None else points[visible], visible
+    return scene, meta, None if points is None else points[visible], visible
+
+
+def _stacked(masks: Patches, config: Config, use_mini_mask: bool) -> np.ndarray:
+    return masks.minimized(config.MINI_MASK_SHAPE) if use_mini_mask else masks.dense()
 
 
 def with_deprecated_flip(augment: bool, augmentation: Any) -> Any:
@@ -129,16 +140,10 @@ def load_image_gt(
     augmentation = with_deprecated_flip(augment, augmentation) or None
     if with_keypoints and not config.NUM_KEYPOINTS:
         raise ValueError("with_keypoints=True needs a config that has them. Set NUM_KEYPOINTS.")
-    truth, points, _ = _prepare(
-        dataset,
-        config,
-        image_id,
-        _read(dataset, config, image_id),
-        augmentation,
-        use_mini_mask,
-        augmentation is not None,
-    )
-    truth = marked_as_scaled(truth[0], scaling_of(config)), *truth[1:]
+    raw = _read(dataset, config, image_id)
+    scene, meta, points, _ = _prepare(dataset, config, image_id, raw, augmentation, crops=augmentation is not None)
+    image, masks = marked_as_scaled(scene.image, scaling_of(config)), _stacked(scene.masks, config, use_mini_mask)
+    truth = image, meta, scene.class_ids, scene.masks.boxes, masks
     return (*truth, points) if with_keypoints else truth
 
 
@@ -222,10 +227,13 @@ class ExampleSource:
         raw = _read(dataset, config, image_id)
         if not (raw[2] > 0).any() and not config.TRAIN_ON_EMPTY_IMAGES:
             return NoObjects(unlabelled=True)
-        plain = dataset.image_info[image_id]["source"] in self.no_augmentation_sources
-        (image, meta, class_ids, boxes, masks), points, visible = _prepare(
-            dataset, config, image_id, raw, None if plain else self.augmentation, config.USE_MINI_MASK
-        )
+        augmentation = self._augmentation_for(image_id)
+        scene, meta, points, visible = _prepare(dataset, config, image_id, raw, augmentation)
+        # Keypoints and a custom head's labels may say where an object is, so objects that have those are not moved.
+        if augmentation is not None and points is None and not self.labels:
+            scene = self._with_pasted(scene)
+        image, class_ids, boxes = scene.image, scene.class_ids, scene.masks.boxes
+        masks = _stacked(scene.masks, config, config.USE_MINI_MASK)
         if not (class_ids > 0).any() and not config.TRAIN_ON_EMPTY_IMAGES:
             return NoObjects(unlabelled=False)
         anchor_targets = sample_anchors(image_anchors(config, image.shape), class_ids, boxes, config)
@@ -237,8 +245,23 @@ class ExampleSource:
         truth = class_ids[kept], boxes[kept], masks.transpose(2, 0, 1)[kept]
         seed, points = np.random.randint(0, 2**31, 2, np.int32), None if points is None else points[kept]
         labels = {x: read_labels(dataset, image_id, len(raw[2]), x, y)[visible[kept]] for x, y in self.labels.items()}
-        labels |= {x: rows[visible[kept]] for x, rows in mask_labels(dataset, image_id, len(raw[2])).items()}
+        labels |= {HAS_MASK: scene.has_mask[kept]} if is_outlined(dataset, image_id) else {}
         return Example(image_id, image, meta, *truth, *anchor_targets, rois, seed, points, labels, _is_unscaled(raw[0]))
+
+    def _augmentation_for(self, image_id: int) -> object:
+        is_plain = self.dataset.image_info[image_id]["source"] in self.no_augmentation_sources
+        return None if is_plain else self.augmentation
+
+    def _with_pasted(self, scene: Scene) -> Scene:
+        """Return `scene`, with the probability COPY_PASTE after objects of other images have been pasted into it."""
+        if not (self.config.COPY_PASTE and np.random.random() < self.config.COPY_PASTE):
+            return scene
+        for donor in np.random.choice(self.image_ids, DONORS).tolist():
+            if scene.has_room and (augmentation := self._augmentation_for(donor)) is not None:
+                with contextlib.suppress(UnreadableImageError):  # It is reported when its own turn comes.
+                    raw = _read(self.dataset, self.config, donor)
+                    scene = with_pasted(scene, _prepare(self.dataset, self.config, donor, raw, augmentation)[0])
+        return scene
 
 
 def _is_unscaled(image: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ the rectangles as further masks, and take their place inside the boxes once ever
 import numpy as np
 
 from mrcnn.datasets.dataset import Dataset, DatasetError, describe_image
-from mrcnn.datasets.model_outlines import is_outlined, outlines_of
+from mrcnn.datasets.model_outlines import outlines_of
 from mrcnn.datasets.regions import Regions, at_full_size
 from mrcnn.datasets.true_masks import has_true_mask
 from mrcnn.structures.patches import Patches, within
@@ -19,13 +19,11 @@ HAS_MASK = "has_mask"
 _STILL_SPANNED, _ROUNDING = 0.8, 2
 
 
-def mask_labels(dataset: Dataset, image_id: int, count: int) -> dict[str, np.ndarray]:
-    """Return HAS_MASK, bool [count], for a dataset from `with_outlines`. Any other trains on all of its masks."""
-    if not is_outlined(dataset, image_id):
-        return {}
+def usable_masks(dataset: Dataset, image_id: int, count: int) -> np.ndarray:
+    """Return bool [count]: which of an image's objects have a true mask or a trusted outline."""
     has_mask = has_true_mask(dataset, image_id, count)
     has_mask[outlines_of(dataset, image_id).objects] = True
-    return {HAS_MASK: has_mask}
+    return has_mask
 
 
 def append_outlines(

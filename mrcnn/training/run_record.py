@@ -16,7 +16,7 @@ from mrcnn.weights.sources import open_weights
 
 RECORD_FILE = "run.json"
 # Format 2 added `unlabelled`, `flips`, `patience`, `samples` and `recipe`, into which format 1's `schedule` moved.
-# Format 3 added `model`, and `outlines_boxes` and `tunes_detection` to the recipe's defaults.
+# Format 3 added `model`, and the recipe's defaults for long runs, for outlining boxes and for tuning detection.
 FORMAT_VERSION = 3
 # These are not stored, as a run may continue on another machine. IMAGES_PER_GPU follows from the batch size.
 _OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
@@ -114,8 +114,9 @@ def read_record(folder: Path) -> RunRecord | None:
             recipe = {"defaults": msgspec.to_builtins(FORMAT_1_DEFAULTS), "schedule": stored.get("schedule")}
             stored |= {"format": FORMAT_VERSION, "recipe": recipe}
         if stored["format"] == 2:
-            stored["format"] = FORMAT_VERSION
-            stored["recipe"]["defaults"] |= {"outlines_boxes": False, "tunes_detection": False}
+            stored["format"], defaults = FORMAT_VERSION, stored["recipe"]["defaults"]
+            defaults |= {"long_run_augmentation": defaults["subpixel_augmentation"], "long_run_copy_paste": 0}
+            defaults |= {"outlines_boxes": False, "tunes_detection": False}
         if stored["format"] == FORMAT_VERSION:
             return msgspec.convert(stored, RunRecord)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:

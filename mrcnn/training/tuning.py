@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,6 +20,7 @@ _FACTORS = (0.8, 1, 1.25, 1.6)
 _EXTRA_SCALES = [0.7, 1.4]
 # A slower way to detect has to gain this much AP.
 _LEAST_GAIN = 0.005
+# The size is chosen on this many images at least, and no trial scores more than the second number.
 _FEWEST_IMAGES, _MOST_IMAGES = 20, 100
 
 
@@ -45,45 +46,47 @@ def trials_for(record: RunRecord) -> Trials:
 
 
 def tune(model: Model, trials: Trials, kind: str, validation: Dataset, training: Dataset) -> dict[str, object]:
-    """Return the settings with which `model` gets its highest AP of `kind`, and print what each trial gave.
-
-    The AP is that of up to _MOST_IMAGES validation images. Too few of them would choose by chance, so training images
-    make up the number to _FEWEST_IMAGES.
-    """
-    if kind != "mask":  # Nothing would say whether SAM's masks are better.
-        trials = replace(trials, outlines=False)
-    if trials == Trials():
-        return {}
-    samples = _spread(validation, _MOST_IMAGES), _spread(training, _FEWEST_IMAGES - validation.num_images)
-    counts = [each.num_images for each in samples]
-    sources = f"{counts[0]} validation" + (f" and {counts[1]} training" if counts[1] else "")
-    print(f"Choosing how to detect, by the {kind} AP of {sources} images:", flush=True)
+    """Return the settings with which `model` gets its highest AP of `kind`, and print what each trial gave."""
+    images = {"validation": _spread(validation, _MOST_IMAGES)}
     chosen: dict[str, object] = {}
-    best = -np.inf
-
-    def attempt(label: str, settings: Mapping[str, object]) -> None:
-        nonlocal best
-        trial = _with(model, chosen | dict(settings))
-        ap = np.average([_ap(trial, each, kind) if each.num_images else 0 for each in samples], weights=counts)
-        if is_better := ap >= best + _LEAST_GAIN:
-            best = ap
-            chosen.update(settings)
-        print(f"  {label}: {ap:.3f}{', the best so far' if is_better else ''}", flush=True)
-
-    for factor in _FACTORS if trials.size else ():
-        size = resized_by(model.config, factor)
-        scale = size.get("IMAGE_SCALE")
-        attempt(f"resized by {scale}" if scale else f"at {size['IMAGE_MAX_DIM']} pixels", size)
-    if not trials.size:
-        attempt("as it is", {})
-    if trials.extra_scales:
-        attempt("with a smaller and a larger size merged in", {"DETECTION_EXTRA_SCALES": _EXTRA_SCALES})
-    if trials.outlines:
+    if trials.size:
+        # Too few images would choose by chance, and training images favour much the same size as new ones do.
+        sizes = _Contest(model, kind, images | {"training": _spread(training, _FEWEST_IMAGES - validation.num_images)})
+        for size in (resized_by(model.config, factor) for factor in _FACTORS):
+            scale = size.get("IMAGE_SCALE")
+            sizes.enter(f"resized by {scale}" if scale else f"at {size['IMAGE_MAX_DIM']} pixels", size)
+        chosen |= sizes.winner
+    tries_sam = trials.outlines and kind == "mask"
+    if trials.extra_scales or tries_sam:
+        # The model has learned its training images' outlines by heart, so only new images show what these steps add.
+        steps = _Contest(_with(model, chosen), kind, images)
+        steps.enter("as it is", {})
+        if trials.extra_scales:
+            steps.enter("with a smaller and a larger size merged in", {"DETECTION_EXTRA_SCALES": _EXTRA_SCALES})
         try:
-            attempt("with SAM's outlines", {"OUTLINES": "sam"})
+            if tries_sam:
+                steps.enter("with SAM's outlines", {"OUTLINES": "sam"})
         except (OSError, ValueError) as error:  # A trained model must not be left unscored for want of a download.
             warnings.warn(f"SAM's outlines could not be tried, so the model keeps its own. {error}", stacklevel=1)
+        chosen |= steps.winner
     return chosen
+
+
+class _Contest:
+    """Scores settings one after another, each on top of the best so far. `images` are named for the log."""
+
+    def __init__(self, model: Model, kind: str, images: Mapping[str, Dataset]) -> None:
+        self.model, self.kind, self.images = model, kind, {name: x for name, x in images.items() if x.num_images}
+        self.winner, self.best = dict[str, object](), -np.inf
+        counts = " and ".join(f"{each.num_images} {name}" for name, each in self.images.items())
+        print(f"Choosing how to detect, by the {kind} AP of {counts} image(s):", flush=True)
+
+    def enter(self, label: str, settings: Mapping[str, object]) -> None:
+        model, datasets = _with(self.model, {**self.winner, **settings}), self.images.values()
+        ap = np.average([_ap(model, x, self.kind) for x in datasets], weights=[x.num_images for x in datasets])
+        if is_better := ap >= self.best + _LEAST_GAIN:
+            self.winner, self.best = {**self.winner, **settings}, ap
+        print(f"  {label}: {ap:.3f}{', the best so far' if is_better else ''}", flush=True)
 
 
 def _spread(dataset: Dataset, count: int) -> Dataset:

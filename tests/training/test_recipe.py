@@ -131,7 +131,7 @@ def test_a_run_keeps_the_defaults_that_it_began_with_when_it_gets_more_epochs():
 def test_an_epoch_covers_large_images_and_repeats_few_and_trained_anchors_stay():
     config = started(Blocks([(960, 1152)] * 2, 10), weights=str(TRAINED), size=None)
     assert (config.IMAGE_SCALE, config.STEPS_PER_EPOCH, list(config.RPN_ANCHOR_SCALES)) == (2, 60, [14, 24])
-    assert started(least=200).STEPS_PER_EPOCH == 204
+    assert started(least=200).STEPS_PER_EPOCH == 200
 
 
 def test_what_is_asked_for_overrides_the_recipe_without_a_conflict():

@@ -64,7 +64,7 @@ def test_the_stored_size_is_the_one_with_the_best_ap_and_a_resumed_run_trains_at
 def test_the_accurate_preset_keeps_sam_if_it_helps_and_a_given_size_holds(tmp_path, accurate, capsys):
     run = mrcnn.train(Others(2), Data(3), out=tmp_path, size=64, **accurate)
     printed, config = capsys.readouterr().out, mrcnn.load(run.best, DEVICE="cpu").config
-    assert "3 validation and 2 training images" in printed
+    assert "of 3 validation image(s)" in printed
     assert list(trials(printed)) == ["as it is", "with SAM's outlines"]
     assert (config.IMAGE_MAX_DIM, list(config.DETECTION_EXTRA_SCALES), config.OUTLINES) == (64, [], "sam")
     assert run.metrics.mask["AP"] > mrcnn.evaluate(run.last, Data(3), DEVICE="cpu", OUTLINES=None).mask["AP"]
@@ -76,5 +76,6 @@ def test_a_run_that_cannot_get_sam_finishes_without_it(tmp_path, accurate, monke
     monkeypatch.setattr(outliner, "_load", outliner._load.__wrapped__)
     with pytest.warns(UserWarning, match="SAM's outlines could not be tried.*MRCNN_SAM_WEIGHTS"):
         run = mrcnn.train(Others(2), Data(3), out=tmp_path, **accurate)
-    assert "with a smaller and a larger size merged in" in trials(capsys.readouterr().out)
+    assert "of 3 validation and 2 training image(s)" in (printed := capsys.readouterr().out)
+    assert "with a smaller and a larger size merged in" in trials(printed)
     assert read_h5(run.best).config["OUTLINES"] is None

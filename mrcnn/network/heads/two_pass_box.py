@@ -8,10 +8,10 @@ import tensorflow as tf
 from mrcnn.config import Config
 from mrcnn.network.heads.box import BoxStage
 from mrcnn.network.layers.roi import RoiConv, RoiDense
-from mrcnn.network.ops.boxes import BoxCoder, clip_boxes_graph, enlarged, generalised_iou, is_filled
+from mrcnn.network.ops.boxes import BoxCoder, clip_boxes_graph, enlarged, generalised_iou, is_filled, overlaps_graph
 from mrcnn.network.ops.detections import DetectionLayer
 from mrcnn.network.ops.losses import Loss, is_labelled
-from mrcnn.network.ops.sampling import POSITIVE_IOU, jittered_boxes, positive_slots
+from mrcnn.network.ops.sampling import POSITIVE_IOU, is_on_a_crowd, jittered_boxes, positive_slots
 from mrcnn.network.ops.tensors import parse_image_meta_graph, shape_of
 from mrcnn.network.parts import Part, register_part, roi_count
 from mrcnn.network.rpn import numbered
@@ -25,6 +25,8 @@ _FILTERS = 64
 _SCORED_IOUS = (0.3, 0.9)
 # This brings 1 - GIoU to the size of the usual loss on deltas, so that LOSS_WEIGHTS suit both.
 _BOX_LOSS_SCALE = 2.0
+# A refined box trains as a positive from this IoU with an object. Its soft label keeps a poor fit's score low.
+_SECOND_IOU = 0.4
 _WHOLE = (0, 0, 1, 1)
 
 
@@ -69,21 +71,46 @@ class TwoPassBoxStage(BoxStage):
         logits, deltas = self.outputs(features, sample.rois)
 
         rois, class_ids, _, instance_ids = (field[:, :slots] for field in sample)
-        refined = self.coder.decode(rois, deltas[:, :slots])
-        iou, giou = generalised_iou(refined, tf.gather(truth.boxes, instance_ids, batch_dims=1))
+        refined, filled = self.coder.decode(sample.rois, deltas), is_filled(sample.rois)
+        iou, giou = generalised_iou(refined[:, :slots], tf.gather(truth.boxes, instance_ids, batch_dims=1))
         losses = {
-            "mrcnn_class_loss": self._scoring_loss(features, sample.class_ids, logits, iou, is_filled(sample.rois)),
+            "mrcnn_class_loss": self._scoring_loss(features, sample.class_ids, logits, iou, filled),
             "mrcnn_bbox_loss": Loss.over(_BOX_LOSS_SCALE * (1 - giou), class_ids > 0),
         }
+        refined = tf.stop_gradient(clip_boxes_graph(refined, _WHOLE))
+        if self.config.TRAIN_ON_REFINED_ROIS:
+            second = self._second_pass_losses(features, refined, filled, truth)
+            losses = {name: Loss(*map(tf.add, loss, second[name])) for name, loss in losses.items()}
         # The other heads learn from boxes as good as those that they will be given.
-        rois = tf.where(tf.expand_dims(iou > POSITIVE_IOU, 2), clip_boxes_graph(refined, _WHOLE), rois)
+        rois = tf.where(tf.expand_dims(iou > POSITIVE_IOU, 2), refined[:, :slots], rois)
         rois, class_ids, instance_ids = (field[:, : self.head_rois] for field in (rois, class_ids, instance_ids))
         return Rois.from_slots(tf.stop_gradient(rois), class_ids, instance_ids, features.fixed_shapes), losses
+
+    def _second_pass_losses(
+        self, features: Features, boxes: tf.Tensor, filled: tf.Tensor, truth: Truth
+    ) -> dict[str, Loss]:
+        """Return the losses of the refined `boxes` [batch, N, 4] that are `filled`, each matched to an object anew.
+
+        Detection scores such boxes, and they differ from proposals: the first pass fits even a false box to a shape.
+        """
+        overlaps, is_object = overlaps_graph(boxes, truth.boxes), tf.expand_dims(truth.class_ids > 0, 1)
+        with_objects = tf.where(is_object, overlaps, 0.0)
+        positive, instance_ids = filled & (tf.reduce_max(with_objects, 2) >= _SECOND_IOU), tf.argmax(with_objects, 2)
+        class_ids = tf.gather(tf.cast(truth.class_ids, tf.int64), instance_ids, batch_dims=1)
+        counted = positive | (filled & ~is_on_a_crowd(overlaps, truth.class_ids))
+        logits, deltas = self.outputs(features, boxes)
+        objects = tf.gather(truth.boxes, instance_ids, batch_dims=1)
+        iou, giou = generalised_iou(self.coder.decode(boxes, deltas), objects)
+        class_ids *= tf.cast(positive, tf.int64)
+        return {
+            "mrcnn_class_loss": self._scoring_loss(features, class_ids, logits, iou, counted),
+            "mrcnn_bbox_loss": Loss.over(_BOX_LOSS_SCALE * (1 - giou), positive),
+        }
 
     def _scoring_loss(
         self, features: Features, class_ids: tf.Tensor, logits: tf.Tensor, iou: tf.Tensor, filled: tf.Tensor
     ) -> Loss:
-        """Return cross-entropy with soft labels that follow `iou`, which covers the first slots: the positives."""
+        """Return cross-entropy with soft labels that follow `iou`, which covers at least the positives' slots."""
         (lowest, highest), log_probs = _SCORED_IOUS, tf.nn.log_softmax(logits)
         labels = tf.clip_by_value((tf.stop_gradient(iou) - lowest) / (highest - lowest), 0, 1)
         labels = tf.pad(labels, [(0, 0), (0, logits.shape[1] - iou.shape[1])])

@@ -47,6 +47,11 @@ def jittered_boxes(gt_class_ids: tf.Tensor, gt_boxes: tf.Tensor, seeds: tf.Tenso
     return clip_boxes_graph(boxes + reach * (2 * shifts - 1), (0, 0, 1, 1))
 
 
+def is_on_a_crowd(overlaps: tf.Tensor, gt_class_ids: tf.Tensor) -> tf.Tensor:
+    """Return bool [batch, N] for boxes whose IoUs with the labels are `overlaps` [batch, N, G]."""
+    return tf.reduce_max(tf.where(tf.expand_dims(gt_class_ids < 0, 1), overlaps, 0.0), 2) >= CROWD_IOU
+
+
 def sample_rois(
     proposals: tf.Tensor, priorities: tf.Tensor, gt_class_ids: tf.Tensor, gt_boxes: tf.Tensor, config: Config
 ) -> Sample:
@@ -58,8 +63,7 @@ def sample_rois(
     overlaps, is_object = overlaps_graph(proposals, gt_boxes), gt_class_ids > 0
     with_objects = tf.where(tf.expand_dims(is_object, 1), overlaps, 0.0)
     is_positive = tf.reduce_max(with_objects, 2) >= POSITIVE_IOU
-    on_crowd = tf.reduce_max(tf.where(tf.expand_dims(gt_class_ids < 0, 1), overlaps, 0.0), 2) >= CROWD_IOU
-    is_negative = ~(is_positive | on_crowd) & is_filled(proposals)
+    is_negative = ~(is_positive | is_on_a_crowd(overlaps, gt_class_ids)) & is_filled(proposals)
     # One sort lists the positives, then the negatives. A uniform draw has 23 bits, so adding 1 rounds none away.
     keys = tf.where(is_positive, priorities + 1, tf.where(is_negative, priorities, -1.0))
     order = tf.cast(tf.math.top_k(keys, shape_of(keys)[1]).indices, tf.int64)

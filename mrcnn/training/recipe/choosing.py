@@ -13,12 +13,21 @@ from mrcnn.config import SETTINGS, Config, changed_parts, validate
 from mrcnn.datasets.dataset import known_first
 from mrcnn.datasets.problems import some
 from mrcnn.keypoint_layout import layout_of
-from mrcnn.loader.augmentation import Flip, ScaleJitter, Zoom
+from mrcnn.loader.augmentation import BUILT_IN, ColourJitter, Flip, ScaleJitter
 from mrcnn.setting import Scope
 from mrcnn.training.checking import Report
 from mrcnn.training.recipe import scale
 from mrcnn.training.recipe.data import RunData
-from mrcnn.training.recipe.defaults import DEFAULTS, FLIPS, TUNED_NAMES, AugmentationStep, Choice, Defaults, Recipe
+from mrcnn.training.recipe.defaults import (
+    DEFAULTS,
+    FLIPS,
+    LONG_RUN_REPEATS,
+    TUNED_NAMES,
+    AugmentationStep,
+    Choice,
+    Defaults,
+    Recipe,
+)
 from mrcnn.training.recipe.keypoints import for_keypoint_classes, for_keypoints
 from mrcnn.training.recipe.mirroring import reason_not_to_mirror
 from mrcnn.training.recipe.network import for_new_heads, for_weights, has_heads, is_subpixel
@@ -28,8 +37,11 @@ from mrcnn.weights.stored_config import config_from_json, config_of, config_to_j
 
 # An average image with more objects than this is crowded.
 _MANY_OBJECTS = 25
+# If an average image has more objects than the first number, the mask head trains on the second number of its ROIs.
+_SEVERAL_OBJECTS, _HEAD_ROIS_FOR_SEVERAL = 8, 32
 _MOST_VALIDATION_STEPS = 50
-_AUGMENTATIONS: dict[str, type[Flip | ScaleJitter]] = {"Flip": Flip, "ScaleJitter": ScaleJitter, "Zoom": Zoom}
+Step = Flip | ScaleJitter | ColourJitter
+_AUGMENTATIONS: dict[str, type[Step]] = {step.__name__: step for step in BUILT_IN}
 _OF_THE_MACHINE = {name for name, setting in SETTINGS.items() if setting.scope is Scope.MACHINE}
 
 
@@ -90,6 +102,8 @@ def choose(
 
     if recipe.augmentation is None and not request.has_augmentation:
         recipe.augmentation = defaults.subpixel_augmentation if is_subpixel(config) else defaults.augmentation
+        if _needs_more_variety(config, data, request):
+            recipe.augmentation = defaults.long_run_augmentation
         if defaults.checks_mirroring and not request.flips and (reason := reason_not_to_mirror(data.train, config)):
             _stop_mirroring(recipe, reason)
     if recipe.augmentation and request.flips:
@@ -146,6 +160,9 @@ def _choose_settings(
 
     report = data.check(config)
     take("The images are crowded.", _for_crowds(report, scale.most_in_a_tile(sizes, config)))
+    if config.BOX_STAGE == defaults.box_stage and report.total.instances > _SEVERAL_OBJECTS * report.total.images:
+        stage = {"name": config.BOX_STAGE, "head_rois": _HEAD_ROIS_FOR_SEVERAL}
+        take("The images have enough objects for the mask head to learn from more of them.", {"BOX_STAGE": stage})
     fit = report.anchors
     if new_heads and fit.unmatched - fit.unmatched_with_suggested > fit.objects / 10:
         take("These anchors match a tenth more of the objects.", {"RPN_ANCHOR_SCALES": fit.suggested_scales})
@@ -162,12 +179,25 @@ def _choose_settings(
         f"An epoch shows {images} images, {step_size} in each step.",
         {"STEPS_PER_EPOCH": math.ceil(images / step_size), "VALIDATION_STEPS": validation_steps},
     )
+    can_paste = config.USE_MASKS and not (request.has_augmentation or config.NUM_KEYPOINTS)
+    if can_paste and _needs_more_variety(config, data, request):
+        take("The run shows each image many times.", {"COPY_PASTE": defaults.long_run_copy_paste})
     rate = defaults.learning_rates[config.OPTIMIZER] / (1 if new_heads else 4)
     take(
         "The optimizer's rate is divided by 4 for trained heads, and multiplied by sqrt(B / 2) for a batch of B > 2.",
         {"LEARNING_RATE": rate * math.sqrt(max(step_size / 2, 1))},
     )
     return config, [choice for choice in choices if choice.names]
+
+
+def _needs_more_variety(config: Config, data: RunData, request: Request) -> bool:
+    """Tell whether the run is one for the stronger augmentation, which would only slow a short run's learning.
+
+    Data of several classes never gets it, since those may differ by their size, their brightness or their place.
+    """
+    shown = request.epochs * config.STEPS_PER_EPOCH * config.GRADIENT_ACCUMULATION_STEPS * config.BATCH_SIZE
+    is_long = shown * request.machines >= LONG_RUN_REPEATS * data.train.num_images
+    return is_long and is_subpixel(config) and config.NUM_CLASSES == 2
 
 
 def _for_crowds(report: Report, most_in_a_tile: int | None) -> dict[str, object]:
@@ -223,7 +253,7 @@ def allow_for_own_labels(recipe: Recipe, labels: Sequence[str]) -> None:
 
 def augmentation(
     config: Config, steps: Sequence[AugmentationStep] | None = None, flips: str | None = None
-) -> list[Flip | ScaleJitter]:
+) -> list[Step]:
     """Make the augmentation of a Recipe's `steps`, or of a new run.
 
     Keypoints whose sides are unknown are mirrored only if the user asked for `flips`.
@@ -231,7 +261,7 @@ def augmentation(
     if steps is None:
         steps = DEFAULTS.subpixel_augmentation if is_subpixel(config) else DEFAULTS.augmentation
     made = [_AUGMENTATIONS[step.name](*step.arguments) for step in steps if any(step.arguments)]
-    unmirrored: list[Flip | ScaleJitter] = [step for step in made if not isinstance(step, Flip)]
+    unmirrored: list[Step] = [step for step in made if not isinstance(step, Flip)]
     layout = layout_of(config)
     if flips is None and unmirrored != made and layout and layout.flip_pairs is None and layout.count > 1:
         print("Images are not mirrored, as the keypoints' sides are unknown. Set KEYPOINT_FLIP_PAIRS to turn that on.")

@@ -19,7 +19,9 @@ REFINED_MODEL = "accurate"
 TUNED_NAMES = ("IMAGE_MIN_DIM", "IMAGE_MAX_DIM", "IMAGE_SCALE", *REFINING_NAMES)
 EPOCHS = 12
 # Unless the number of epochs is given, an epoch repeats a small dataset until it has shown this many images.
-LEAST_IMAGES_IN_AN_EPOCH = 128
+LEAST_IMAGES_IN_AN_EPOCH = 150
+# A run that shows each image this many times would learn them by heart without a stronger augmentation.
+LONG_RUN_REPEATS = 20
 BATCH_SIZE = 1
 LAYERS = "3+"
 # Each value of --flips has these probabilities of a horizontal and of a vertical flip.
@@ -46,7 +48,7 @@ FINE_TUNING: dict[str, object] = {
 class AugmentationStep(msgspec.Struct, frozen=True):
     """A built-in augmentation, by its class's name and arguments. A Flip(0, 0) only keeps the place for --flips."""
 
-    name: Literal["Flip", "ScaleJitter", "Zoom"]
+    name: Literal["Flip", "ScaleJitter", "Zoom", "ColourJitter"]
     arguments: tuple[int | float, int | float]
 
 
@@ -76,6 +78,8 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
         learning_rates: by optimizer, for new heads and up to two images a step.
         backbone_rates: the shares of the heads' rate for backbones that would forget at the full rate.
         augmentation, subpixel_augmentation: the steps for other networks, and for subpixel networks.
+        long_run_augmentation, long_run_copy_paste: the steps and the COPY_PASTE of a subpixel network that learns one
+            class, in a run that shows each image LONG_RUN_REPEATS times or more.
         checks_mirroring: whether flips are turned off for classes that a mirror would mix up.
         outlines_boxes: whether objects with only a box get SAM's outlines as their masks, and not rectangles.
         tunes_detection: whether the finished run chooses the values of TUNED_NAMES by measurement.
@@ -93,6 +97,8 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     backbone_rates: dict[str, float]
     augmentation: list[AugmentationStep]
     subpixel_augmentation: list[AugmentationStep]
+    long_run_augmentation: list[AugmentationStep]
+    long_run_copy_paste: float
     checks_mirroring: bool
     outlines_boxes: bool
     tunes_detection: bool
@@ -106,6 +112,7 @@ DEFAULTS = Defaults(
     subpixel_settings={
         "OPTIMIZER": "muon",
         "POST_NMS_ROIS_TRAINING": 500,
+        "TRAIN_ON_REFINED_ROIS": True,
         "DETECTION_MIN_CONFIDENCE": 0.5,
         # The average of the weights does what a falling rate would, so the rate can stay high for longer.
         "EMA_DECAY": 0.999,
@@ -126,6 +133,12 @@ DEFAULTS = Defaults(
     backbone_rates={"torch_convnext_tiny": 0.25, "dinov2_small": 0.05},
     augmentation=[AugmentationStep("Flip", (0.5, 0.0)), AugmentationStep("ScaleJitter", (0.5, 1.25))],
     subpixel_augmentation=[AugmentationStep("Zoom", (0.7, 1.4)), AugmentationStep("Flip", (0.5, 0.0))],
+    long_run_augmentation=[
+        AugmentationStep("Zoom", (0.6, 1.8)),
+        AugmentationStep("Flip", (0.5, 0.0)),
+        AugmentationStep("ColourJitter", (0.3, 0.5)),
+    ],
+    long_run_copy_paste=0.5,
     checks_mirroring=True,
     outlines_boxes=True,
     tunes_detection=True,

@@ -128,10 +128,10 @@ def describe_scale(config: Config) -> str:
 
 
 def images_in_an_epoch(count: int, sizes: Sizes | None, config: Config, least: int) -> int:
-    """Return a multiple of `count` that is at least `least`, and large enough for crops to cover the images once."""
+    """Return the multiple of `count` at which crops cover the images about once, or `least` if that is more."""
     resizer, crops = resizer_for(config), 1.0
     if config.TRAIN_CROP_DIM and sizes and len(sizes.images):
         crops = float(
             np.mean([np.prod(resizer.fitted_size(x)) / np.prod(resizer.training_size(x)) for x in sizes.images])
         )
-    return count * max(round(min(crops, _MOST_CROPS_IN_AN_EPOCH / count)), math.ceil(least / count), 1)
+    return max(count * max(round(min(crops, _MOST_CROPS_IN_AN_EPOCH / count)), 1), least)
