@@ -10,7 +10,7 @@ from mrcnn.config import Config
 from mrcnn.conventions import SUBPIXEL
 from mrcnn.datasets import Shapes
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.model import Flip, MaskRCNN, ScaleJitter
+from mrcnn.model import ColourJitter, Flip, MaskRCNN, ScaleJitter, Zoom
 from mrcnn.training import recipe, run_config
 from mrcnn.training.recipe.defaults import AugmentationStep, ScheduleRule
 from mrcnn.training.recipe.scale import Sizes, most_in_a_tile
@@ -132,6 +132,17 @@ def test_an_epoch_covers_large_images_and_repeats_few_and_trained_anchors_stay()
     config = started(Blocks([(960, 1152)] * 2, 10), weights=str(TRAINED), size=None)
     assert (config.IMAGE_SCALE, config.STEPS_PER_EPOCH, list(config.RPN_ANCHOR_SCALES)) == (2, 60, [14, 24])
     assert started(least=200).STEPS_PER_EPOCH == 200
+
+
+def test_only_a_long_run_on_one_class_gets_the_stronger_augmentation():
+    def variety(data, epochs, **asked):
+        config, made = chosen(data, epochs=epochs, **asked)
+        return recipe.augmentation(config, made.augmentation), config.COPY_PASTE
+
+    one_class, strong = Blocks([(64, 64)] * 3, 20), [Zoom(0.6, 1.8), Flip(), ColourJitter()]
+    assert variety(one_class, 20) == (strong, 0.5)
+    assert variety(one_class, 19) == variety(None, 20) == ([Zoom(0.7, 1.4), Flip()], 0)
+    assert variety(one_class, 20, USE_MASKS=False) == (strong, 0)
 
 
 def test_what_is_asked_for_overrides_the_recipe_without_a_conflict():
