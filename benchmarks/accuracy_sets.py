@@ -170,13 +170,13 @@ def prepare(name: str, part: str, data: Path, folder: Path, validation: int = 1)
     """A folder with labelled/ or boxes/ to train on and scored/ to score on, which is made once.
 
     Training never sees the photos that are kept for reporting. Its val/ has `validation` of those kept for choosing.
-    They are not trained on, or `mrcnn train` would hold out a fifth in their place.
+    Those are neither trained on nor scored.
     """
     target = folder / name / f"{part}-validation{validation}"
     if not target.exists():
         division = SETS[name](data, folder / "downloads")
         (training, scored), watched = division[part], division["choose"][1][:validation]
-        training = [photo for photo in training if photo not in watched]
+        training, scored = ([photo for photo in photos if photo not in watched] for photos in (training, scored))
         classes = sorted({label for photo in training for label, _ in photo.objects()})
         with atomic_folder(target) as scratch:
             write_coco(scratch / "scored", scored, classes)

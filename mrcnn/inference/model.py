@@ -193,6 +193,8 @@ class Model:
 
     def _with_extra_scales(self, found: Detections, molded: Molded) -> Detections:
         """Search the image or tile of `found` at each of DETECTION_EXTRA_SCALES too, and merge the results."""
+        if not len(self.config.DETECTION_EXTRA_SCALES):
+            return found
         views = [found]
         for factor in self.config.DETECTION_EXTRA_SCALES:
             config = copy.copy(self.config)
@@ -200,7 +202,16 @@ class Model:
             pixels, meta, window = (each[0] for each in mold_inputs([found.image], config))
             other = molded._replace(image=pixels, meta=meta, window=window)
             views.append(self._unmold(self._predict([other], 0)[0], other, found.image, paste=True))
-        return merge_sizes(views, self._min_score) if views[1:] else found
+        merged = merge_sizes(views, self._min_score, self._repeat_iou(found))
+        rules, limit = self.rules, self.engine.config.DETECTION_MAX_INSTANCES
+        if len(merged) > limit and not (rules and "DETECTION_MAX_INSTANCES" in rules.free):
+            merged = merged[:limit]
+            merged.capped = True
+        return merged
+
+    def _repeat_iou(self, found: Detections) -> float | None:
+        """Return the IoU from which detections of two classes are one object, or None if repeats are kept."""
+        return (SAME_BOX_IOU if found.mask_source is None else SAME_MASK_IOU) if self._tidies else None
 
     def _with_outlines(self, found: Detections) -> Detections:
         if not self.config.OUTLINES:
@@ -217,9 +228,8 @@ class Model:
         size = pixels.shape[0], pixels.shape[1]
         tiles = tile_boxes(size, side, overlap)
         parts = self._search_tiles(pixels, tiles, paste=True)
-        same_object = SAME_BOX_IOU if parts[0].patches is None else SAME_MASK_IOU
         outputs = [{**each.outputs, "masks": each.patches} for each in parts]
-        merged = merge_tiles(size, tiles, outputs, "patches", same_object if self._tidies else None)
+        merged = merge_tiles(size, tiles, outputs, "patches", self._repeat_iou(parts[0]))
         capped = any(each.capped for each in parts)
         return Detections(np.asanyarray(image), merged, self.class_names, layout_of(self.config), capped=capped)
 

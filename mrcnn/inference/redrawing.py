@@ -8,17 +8,18 @@ from mrcnn.structures.patches import placed_iou
 
 
 def redrawn(found: Detections, pixels: np.ndarray, min_score: float, device: str) -> Detections:
-    """Return `found` with SAM's masks of `pixels` and their boxes, best first, without those below `min_score`.
+    """Return `found` with SAM's masks of `pixels` and their boxes, best first. An object without a mask is dropped.
 
-    A score is multiplied by SAM's estimate of its mask's quality, and by that mask's IoU with the model's own, since
-    the two seldom agree on a wrong detection. `device` is the setting DEVICE.
+    The part of a score above `min_score` is multiplied by SAM's estimate of its mask's quality, and by that mask's IoU
+    with the model's own, since the two seldom agree on a wrong detection. That changes the objects' order, and the
+    threshold still means what it did. `device` is the setting DEVICE.
     """
     masks, factors = outline(pixels, found.boxes, exact=False, device=device)
     if found.patches is not None:
         factors = factors * np.array(list(map(placed_iou, masks.placed(), found.patches.placed())), np.float32)
-    scores = found.scores * factors
+    scores = min_score + (found.scores - min_score) * factors
     order = np.argsort(-scores, kind="stable")
-    rows = order[((scores >= min_score) & masks.boxes.any(1))[order]]
+    rows = order[masks.boxes.any(1)[order]]
     result = found[rows]
     result.outputs |= {"rois": masks.boxes[rows], "scores": scores[rows]}
     result.mask_source = masks.select(rows)

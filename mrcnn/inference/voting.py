@@ -15,13 +15,14 @@ _SAME_OBJECT = 0.5
 _NEAR_IOU = 0.25
 
 
-def merge_sizes(views: Sequence[Detections], min_score: float) -> Detections:
+def merge_sizes(views: Sequence[Detections], min_score: float, other_class: float | None = None) -> Detections:
     """Return each object of `views` once, best first, if its merged score is `min_score` or more.
 
     An object's mask has the pixels that most of its detections cover. Each size votes for its score * its IoU with the
     best detection, or 0 if it missed the object. The object gets the median vote, or else the best score divided by the
-    number of sizes, if that is more. Unlike a mean, that passes `min_score` whether or not lower votes were left out.
-    Any other outputs, such as keypoints, are those of the best detection.
+    number of sizes, if that is more. A mean would not do, since each size has already dropped its detections below
+    `min_score`. Any other outputs, such as the class and the keypoints, are those of the best detection.
+    Detections of different classes are the same object only if `other_class` is given, and their IoU reaches it.
     """
     outputs = {name: np.concatenate([view.outputs[name] for view in views]) for name in views[0].outputs}
     boxes, scores = outputs["rois"], outputs["scores"]
@@ -29,15 +30,18 @@ def merge_sizes(views: Sequence[Detections], min_score: float) -> Detections:
     masks = [placed for each in patches for placed in each.placed()] if patches else None
 
     def overlaps(row: int, leaders: np.ndarray) -> dict[int, float]:
-        ious = compute_overlaps(boxes[[row]], boxes[leaders])[0] * (class_ids[leaders] == class_ids[row])
-        near = np.flatnonzero(ious >= _NEAR_IOU).tolist()
-        return {at: placed_iou(masks[row], masks[leaders[at]]) if masks else float(ious[at]) for at in near}
+        """Return the IoU of `row` with each of `leaders` that may be the same object, by its place among them."""
+        of_boxes = compute_overlaps(boxes[[row]], boxes[leaders])[0]
+        least = np.where(class_ids[leaders] == class_ids[row], 0, other_class or np.inf)
+        near = np.flatnonzero((of_boxes >= _NEAR_IOU) & (least <= 1)).tolist()
+        ious = {at: placed_iou(masks[row], masks[leaders[at]]) if masks else float(of_boxes[at]) for at in near}
+        return {at: iou for at, iou in ious.items() if iou >= least[at]}
 
     # Each object is a list of rows with the best first. A size adds one row to an object at most.
     objects, class_ids = list[list[int]](), outputs["class_ids"]
     for rows in np.split(np.arange(len(scores)), np.cumsum([len(view) for view in views])[:-1]):
-        leaders, neither = np.array([members[0] for members in objects], int), [False] * len(objects)
-        matches = greedy_matches([overlaps(row, leaders) for row in rows], _SAME_OBJECT, neither, neither)
+        leaders, none = np.array([members[0] for members in objects], int), [False] * len(objects)
+        matches = greedy_matches([overlaps(row, leaders) for row in rows], _SAME_OBJECT, ignored=none, crowds=none)
         for row, match in zip(rows.tolist(), matches, strict=True):
             if match is None:
                 objects.append([row])

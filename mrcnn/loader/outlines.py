@@ -14,9 +14,11 @@ from mrcnn.structures.patches import Patches, within
 
 # This label of an example is False for the objects that the mask loss leaves out.
 HAS_MASK = "has_mask"
-# A box is taken to be cut or turned if its outline spans less than this share of what it spanned before. The outline
-# is first given _ROUNDING more pixels, since resizing moves each of its ends by up to one.
-_STILL_SPANNED, _ROUNDING = 0.8, 2
+# An outline spans some share of its box. If augmentation multiplies that share by less than this, the box has been cut
+# or turned, and no longer fits its object.
+_STILL_SPANNED = 0.8
+# Resizing alone can shorten an outline by this many pixels, one at each end.
+_ROUNDING = 2
 
 
 def usable_masks(dataset: Dataset, image_id: int, count: int) -> np.ndarray:

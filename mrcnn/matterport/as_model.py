@@ -171,6 +171,11 @@ class MaskRCNNModel(Model):
         pixels, meta, window = (part[0] for part in self.wrapped.mold_inputs([image]))
         return Molded(pixels, meta, window, np.shape(image))
 
+    def _with_extra_scales(self, found: Detections, molded: Molded) -> Detections:
+        if len(self.config.DETECTION_EXTRA_SCALES) and self.wrapped.overrides("mold_inputs"):
+            raise TypeError("Your own mold_inputs makes one size only. Set DETECTION_EXTRA_SCALES to [].")
+        return super()._with_extra_scales(found, molded)
+
     def _predict(self, batch: Sequence[Molded], first_number: int) -> list[Prediction]:
         for molded in batch:
             self.wrapped.anchors = image_anchors(self.engine.config, molded.image.shape)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
+from mrcnn.loader.outlines import HAS_MASK
 from mrcnn.network.fast import fusion
 from mrcnn.network.fast.folding import fold_batch_norms
 from mrcnn.network.heads.box import BoxStage
@@ -33,6 +34,7 @@ class RCNN:
 
     Attributes:
         config: the settings that all parts read.
+        heads: the mask head first, if there is one.
         target: "cpu", "gpu" or "portable". It chooses among forms of the same arithmetic.
     """
 
@@ -56,7 +58,8 @@ class RCNN:
             positives, box_losses = self.box_stage.losses(features, proposals, truth)
             losses |= box_losses
             for head in self.heads:
-                losses |= head.losses(features, positives, truth)
+                is_mask_head = self.config.USE_MASKS and head is self.heads[0]
+                losses |= head.losses(features, _with_masks(positives, truth) if is_mask_head else positives, truth)
 
         if set(losses) != set(self.loss_names) or not all(isinstance(loss, Loss) for loss in losses.values()):
             found = {name: type(loss).__name__ for name, loss in losses.items()}
@@ -118,3 +121,8 @@ class RCNN:
         with fusion.using(plain):
             folded = fold_batch_norms(pairs, self.target)
         return fusion.using(plain._replace(folded=folded))
+
+
+def _with_masks(rois: Rois, truth: Truth) -> Rois:
+    """Leave out the ROIs of objects that have only a box, and no outline that can be trusted."""
+    return rois.where(truth.of(rois, HAS_MASK)) if f"gt_{HAS_MASK}" in truth.batch else rois

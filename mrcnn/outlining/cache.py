@@ -28,7 +28,7 @@ class OutlineCache:
         self._has_warned = False
 
     def file_for(self, image: np.ndarray, boxes: np.ndarray) -> Path:
-        """Return the file for the outlines of `boxes` [N, 4] in `image`. Its name covers all that they depend on."""
+        """Return the file for the outlines of `boxes` [N, 4] in `image`. Its name is a digest of both, and of SAM's version."""
         digest = hashlib.sha256(repr((SAM, VERSION, image.shape, image.dtype.str, boxes.tolist())).encode())
         digest.update(np.ascontiguousarray(image).data)
         name = digest.hexdigest()[:32]

@@ -1,5 +1,6 @@
 """Outlining the objects of a dataset that have only a box."""
 
+import collections
 import contextlib
 import sys
 import warnings
@@ -25,6 +26,12 @@ if TYPE_CHECKING:
 _CPU_SECONDS_AN_IMAGE = 3
 _SECONDS_BETWEEN_LOG_LINES = 30
 _WITHOUT_MASKS = "To train a detector of boxes, which needs no outlines, pass --set USE_MASKS=False."
+# Data in which this share of the objects have true masks can train without SAM.
+_ENOUGH_TRUE_MASKS = 0.5
+
+
+class SamUnavailableError(OSError):
+    """SAM's weights could not be downloaded or read."""
 
 
 def for_training(
@@ -37,7 +44,15 @@ def for_training(
     image_ids = images_with_boxes(training)
     if not (image_ids or images_with_boxes(validation)):
         return training, validation
-    outlines = outline_images(training, _in_step(image_ids, replicas), len(image_ids), config, _WITHOUT_MASKS)
+    remaining = _in_step(image_ids, replicas)
+    try:
+        outlines = outline_images(training, remaining, len(image_ids), config, _WITHOUT_MASKS)
+    except SamUnavailableError as error:
+        if true_mask_share(training) < _ENOUGH_TRUE_MASKS:
+            raise
+        warnings.warn(f"Without SAM, the objects that have only a box train no masks. {error.__cause__}", stacklevel=1)
+        outlines = {}
+        collections.deque(remaining, maxlen=0)  # The other machines may still be outlining.
     kept, doubtful = sum(len(x.objects) for x in outlines.values()), sum(x.doubtful for x in outlines.values())
     if kept or doubtful:
         print(
@@ -63,7 +78,7 @@ def _in_step(image_ids: Sequence[int], replicas: "Replicas") -> Iterator[int]:
         for image_id in image_ids[(replicas.machine + turn) % replicas.machines :: replicas.machines]:
             yield image_id
             replicas.sum_over_machines([1])
-        # The shares can differ in length.
+        # A machine whose share was shorter goes on meeting the others, until none of them reports an image.
         while replicas.sum_over_machines([0])[0]:
             pass
 
@@ -120,7 +135,8 @@ def _outline(image: np.ndarray, boxes: np.ndarray, device: str, advice: str) -> 
     try:
         return outline(image, boxes, exact=True, device=device)
     except OSError as error:
-        raise OSError(f"Some objects have only a box, and outlining them needs SAM. {advice} {error}") from error
+        message = f"Some objects have only a box, and outlining them needs SAM. {advice} {error}"
+        raise SamUnavailableError(message) from error
 
 
 def _trusted(found: Outlines, objects: np.ndarray, boxes: Patches) -> ImageOutlines:

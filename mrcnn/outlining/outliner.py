@@ -87,7 +87,10 @@ def is_doubtful(outlines: Outlines, boxes: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _load(device: str) -> "Sam":
-    arrays = read_sam()
+    try:
+        arrays = read_sam()
+    except ValueError as error:  # Callers take a ValueError for a fault of one image, and go on to the next.
+        raise OSError(str(error)) from None
     start_tensorflow(device)
     from mrcnn.outlining.sam import Sam
 
@@ -146,8 +149,8 @@ def _around(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 def _input_for(pixels: np.ndarray) -> np.ndarray:
     """Return the float32 RGB input [h, w, 3] for a window's pixels [H, W] or [H, W, C].
 
-    SAM expects images to be stretched to a square. Tiny ones gain nothing from all of it, and long ones are
-    stretched by no more than 2.
+    SAM expects an image that is stretched to a square of _INPUT pixels. A tiny image gets a smaller square, since more
+    pixels would show nothing new. The short side of a long image is stretched by a factor of 2 at most.
     """
     shape = np.array(pixels.shape[:2])
     longer = np.clip(6 * shape.max(), _INPUT // 2, _INPUT)

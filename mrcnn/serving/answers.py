@@ -12,6 +12,7 @@ from mrcnn.drawing.images import viewable
 from mrcnn.inference.model import Model
 from mrcnn.loader.contract import depth_warning, range_warning
 from mrcnn.loader.placement import tile_side
+from mrcnn.outlining.outliner import outline
 from mrcnn.serving.schemas import Answer, Object
 from mrcnn.structures.patches import run_lengths
 
@@ -41,7 +42,10 @@ def warm_up(model: Model) -> None:
     """Trace the network and run it once, on noise of the size that it is made for."""
     config = model.config
     side = tile_side(config) or config.IMAGE_MAX_DIM + -config.IMAGE_MAX_DIM % SIZE_MULTIPLE
-    answer_for(model, np.random.default_rng(0).integers(0, 256, (side, side, config.IMAGE_CHANNEL_COUNT), np.uint8))
+    noise = np.random.default_rng(0).integers(0, 256, (side, side, config.IMAGE_CHANNEL_COUNT), np.uint8)
+    answer_for(model, noise)
+    if config.OUTLINES:  # Noise holds no object, so SAM has not been loaded yet.
+        outline(noise, np.array([[0, 0, side // 2, side // 2]]), exact=False, device=config.DEVICE)
 
 
 def _object(found: Detections, row: int, mask: object) -> Object:

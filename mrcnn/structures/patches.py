@@ -26,10 +26,10 @@ MASK_FORMS = ("full", "rle", "crop", "patches", None)
 
 @dataclass(frozen=True)
 class Patches:
-    """N masks of an image of `size` (height, width)."""
+    """N masks of an image of `size` (height, width). Boxes are tight, except a labelled one around SAM's outline."""
 
     size: tuple[int, int]
-    boxes: np.ndarray  # int32 [N, (y1, x1, y2, x2)] in pixels, tight, and zeros for an empty mask
+    boxes: np.ndarray  # int32 [N, (y1, x1, y2, x2)] in pixels, and zeros for an empty mask
     pieces: list[np.ndarray]  # bool, each of its box's size
 
     @classmethod

@@ -165,7 +165,7 @@ def train(
         given = run_config.completed(given, config)
     if "model" in given:
         given["weights"] = _weights_of_preset(given["model"], given)
-    elif "weights" in given:  # These replace the preset of a run that starts again.
+    elif "weights" in given:  # A resumed run without a checkpoint starts from these, and forgets any preset.
         given["model"] = None
     if "data" not in given:
         raise ValueError(f"There is no data to train on. Give a dataset, or a run's {run_config.CONFIG_FILE}.")

@@ -1,26 +1,30 @@
 """Measuring, once a run has trained, at which sizes its model should detect, and whether SAM improves its outlines."""
 
 import copy
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from mrcnn.config import Config
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.splits.stored import subset
 from mrcnn.evaluation.scoring import score
 from mrcnn.inference.model import Model
-from mrcnn.loader.placement import resized_by
+from mrcnn.loader.placement import resized_by, tile_side
+from mrcnn.structures.tiles import tile_boxes
 from mrcnn.training.recipe import REFINED_MODEL, is_scale_given
 from mrcnn.training.run_record import RunRecord
 
-# These multiples of the training size are tried, from the quickest up.
-_FACTORS = (0.8, 1, 1.25, 1.6)
+# These multiples of the training size are tried in turn.
+_FACTORS = (1, 0.8, 1.25, 1.6)
 _EXTRA_SCALES = [0.7, 1.4]
-# A slower way to detect has to gain this much AP.
+# A trial has to gain this much AP over the best one before it.
 _LEAST_GAIN = 0.005
 # The size is chosen on this many images at least, and no trial scores more than the second number.
+# Each tile counts as an image.
 _FEWEST_IMAGES, _MOST_IMAGES = 20, 100
 
 
@@ -47,14 +51,16 @@ def trials_for(record: RunRecord) -> Trials:
 
 def tune(model: Model, trials: Trials, kind: str, validation: Dataset, training: Dataset) -> dict[str, object]:
     """Return the settings with which `model` gets its highest AP of `kind`, and print what each trial gave."""
-    images = {"validation": _spread(validation, _MOST_IMAGES)}
+    tiles = _tiles_in_an_image(training, model.config)
+    images = {"validation": _spread(validation, math.ceil(_MOST_IMAGES / tiles))}
     chosen: dict[str, object] = {}
     if trials.size:
         # Too few images would choose by chance, and training images favour much the same size as new ones do.
-        sizes = _Contest(model, kind, images | {"training": _spread(training, _FEWEST_IMAGES - validation.num_images)})
-        for size in (resized_by(model.config, factor) for factor in _FACTORS):
-            scale = size.get("IMAGE_SCALE")
-            sizes.enter(f"resized by {scale}" if scale else f"at {size['IMAGE_MAX_DIM']} pixels", size)
+        more = _spread(training, math.ceil(_FEWEST_IMAGES / tiles) - validation.num_images)
+        sizes = _Contest(model, kind, images | {"training": more})
+        # Small sizes can round to the same one, which is tried once.
+        for label, size in {_label(x): x for x in (resized_by(model.config, factor) for factor in _FACTORS)}.items():
+            sizes.enter(label, size)
         chosen |= sizes.winner
     tries_sam = trials.outlines and kind == "mask"
     if trials.extra_scales or tries_sam:
@@ -66,7 +72,7 @@ def tune(model: Model, trials: Trials, kind: str, validation: Dataset, training:
         try:
             if tries_sam:
                 steps.enter("with SAM's outlines", {"OUTLINES": "sam"})
-        except (OSError, ValueError) as error:  # A trained model must not be left unscored for want of a download.
+        except OSError as error:  # A trained model must not be left unscored for want of a download.
             warnings.warn(f"SAM's outlines could not be tried, so the model keeps its own. {error}", stacklevel=1)
         chosen |= steps.winner
     return chosen
@@ -82,11 +88,24 @@ class _Contest:
         print(f"Choosing how to detect, by the {kind} AP of {counts} image(s):", flush=True)
 
     def enter(self, label: str, settings: Mapping[str, object]) -> None:
-        model, datasets = _with(self.model, {**self.winner, **settings}), self.images.values()
-        ap = np.average([_ap(model, x, self.kind) for x in datasets], weights=[x.num_images for x in datasets])
+        model = _with(self.model, {**self.winner, **settings})
+        scored = [(_ap(model, each, self.kind), each.num_images) for each in self.images.values()]
+        # Images have no AP if they have no labels of that kind.
+        aps, counts = zip(*[pair for pair in scored if pair[0] is not None] or [(0, 1)], strict=True)
+        ap = np.average(aps, weights=counts)
         if is_better := ap >= self.best + _LEAST_GAIN:
             self.winner, self.best = {**self.winner, **settings}, ap
         print(f"  {label}: {ap:.3f}{', the best so far' if is_better else ''}", flush=True)
+
+
+def _label(size: Mapping[str, object]) -> str:
+    return f"resized by {size['IMAGE_SCALE']}" if "IMAGE_SCALE" in size else f"at {size['IMAGE_MAX_DIM']} pixels"
+
+
+def _tiles_in_an_image(dataset: Dataset, config: Config) -> float:
+    """Return the mean number of tiles that detection cuts the images into, as far as their sizes are stated."""
+    sizes = [(info.get("height") or 1, info.get("width") or 1) for info in dataset.image_info]
+    return float(np.mean([len(tile_boxes(size, side)) for size in sizes])) if (side := tile_side(config)) else 1
 
 
 def _spread(dataset: Dataset, count: int) -> Dataset:
@@ -103,8 +122,11 @@ def _with(model: Model, settings: Mapping[str, object]) -> Model:
     return changed
 
 
-def _ap(model: Model, dataset: Dataset, kind: str) -> float:
+def _ap(model: Model, dataset: Dataset, kind: str) -> float | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Scoring the run gives the same warnings.
-        result = score(model, dataset, class_names=model.class_names, config=model.config, analyse=False)
-    return getattr(result, kind)["AP"] or 0
+        try:
+            result = score(model, dataset, class_names=model.class_names, config=model.config, analyse=False)
+        except MemoryError:  # No image fits at this size, so the trial has lost.
+            return 0
+    return getattr(result, kind)["AP"] if kind in result.kinds else None

@@ -81,7 +81,10 @@ class Validation(keras.callbacks.Callback):
         """Bring the history in line with the checkpoints, since a run can be killed between saving and scoring."""
         folder, stored = self.folder, self.folder.read_history()
         self.history = [row for row in stored or () if _epoch_of(row) <= folder.epoch]
-        if 0 < len(self.history) < len(stored or ()) and Path(folder.checkpoint_for(self.best_epoch)).exists():
+        # Earlier releases ranked data with only boxes by mask AP, so best.h5 may hold another epoch than the best.
+        was_by_masks = self.criterion == "box" and any("val_mask_AP" in row for row in self.history)
+        is_in_doubt = was_by_masks or 0 < len(self.history) < len(stored or ())
+        if is_in_doubt and Path(folder.checkpoint_for(self.best_epoch)).exists():
             folder.keep_as_best(self.best_epoch)
         if stored != self.history:
             folder.write_history(self.history)
@@ -147,7 +150,7 @@ class Validation(keras.callbacks.Callback):
         last, best = Path(folder.last_good_checkpoint), folder.file(BEST_FILE)
         tuned: dict[str, object] = {}
         if trials != Trials():
-            # A checkpoint of a run that had finished once before has that time's values.
+            # The trials start from the training values, since a run that has finished before has stored tuned ones.
             tuned = {name: getattr(self.network.settings, name) for name in TUNED_NAMES}
             tuned |= tune(self._model_of(best, tuned), trials, self.criterion, self.dataset, training)
         metrics = best_metrics = self._score(self._model_of(last, tuned), notes, folder.results, last.name)
@@ -170,13 +173,17 @@ class Validation(keras.callbacks.Callback):
         best = scores.best_f1
         if best is None or THRESHOLD in settings:
             return settings
+        # The threshold applies to the network's scores, before SAM changes them.
+        own = {**tuned, "OUTLINES": None}
+        if tuned.get("OUTLINES", self.network.settings.OUTLINES):
+            best = self._score(self._model_of(checkpoint, own)).best_f1 or best
         # Scoring keeps every class of an ROI. Below a score of 0.5, that finds more than keeping the likeliest does.
         if best.threshold < SURELY_LIKELIEST:
             settings.setdefault(CLASSES, "every")
         # Detection returns an object under one class only, and scoring does not. That moves the best threshold.
         classes = settings.get(CLASSES, "best")
         if self.network.settings.NUM_CLASSES > 2 or (best.threshold < SURELY_LIKELIEST and classes != "every"):
-            best = self._score(self._model_of(checkpoint, {**tuned, CLASSES: classes}, tidy=True)).best_f1
+            best = self._score(self._model_of(checkpoint, {**own, CLASSES: classes}, tidy=True)).best_f1
         return settings | ({THRESHOLD: best.threshold} if best else {})
 
     def _score(

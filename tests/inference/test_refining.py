@@ -8,6 +8,8 @@ import mrcnn
 from mrcnn.detections import Detections
 from mrcnn.inference.voting import merge_sizes
 from mrcnn.model import MaskRCNN
+from mrcnn.outlining import outliner
+from mrcnn.serving.answers import warm_up
 from mrcnn.structures.boxes import extract_bboxes
 from mrcnn.structures.masks import compute_overlaps_masks
 from mrcnn.weights.h5 import read_h5, write_h5
@@ -51,6 +53,14 @@ def test_an_object_of_one_size_alone_scores_low_and_classes_stay_apart():
     assert merge_sizes([view(), view()], 0).masks.shape == (0, 40, 40)
 
 
+def test_sizes_that_disagree_on_the_class_give_one_object_if_repeats_are_dropped():
+    views = [view(((0, 0, 10, 10), score, class_id)) for score, class_id in ((0.6, 1), (0.9, 2), (0.3, 1))]
+    assert merge_sizes(views, 0).names.tolist() == ["a", "b"]
+    merged = merge_sizes(views, 0, other_class=0.7)
+    assert (merged.names.tolist(), merged.scores.tolist()) == (["b"], [pytest.approx(0.6)])
+
+
+@pytest.mark.slow
 def test_a_threshold_keeps_the_same_objects_whether_it_is_applied_in_the_model_or_afterwards():
     data, low, high = (
         Data(8),
@@ -63,13 +73,19 @@ def test_a_threshold_keeps_the_same_objects_whether_it_is_applied_in_the_model_o
     assert within == pytest.approx(afterwards[afterwards >= 0.5])
 
 
-@pytest.mark.parametrize("tile", [None, 64])
-def test_the_sizes_that_suit_the_objects_outvote_one_that_does_not(tile):
+def test_a_limit_that_was_set_holds_for_the_merged_objects():
+    with pytest.warns(UserWarning, match="DETECTION_MAX_INSTANCES"):
+        found = load(DETECTION_MAX_INSTANCES=2, DETECTION_EXTRA_SCALES=[2, 4])(list(map(Data().load_image, range(3))))
+    assert [len(each) for each in found] == [2, 2, 2]
+
+
+@pytest.mark.slow
+def test_the_sizes_that_suit_the_objects_outvote_one_that_does_not_in_tiles_too():
     # The model learned from 64 pixels.
     too_large, data = {"IMAGE_MIN_DIM": 256, "IMAGE_MAX_DIM": 256, "DETECTION_MIN_CONFIDENCE": 0.5}, Data(6)
 
     def matched(model):
-        pairs = ((model(data.load_image(x), tile=tile), data.load_mask(x)[0]) for x in data.image_ids)
+        pairs = ((model(data.load_image(x), tile=64), data.load_mask(x)[0]) for x in data.image_ids)
         return sum((compute_overlaps_masks(x.to_dict()["masks"], y) > 0.7).any(0).sum() for x, y in pairs)
 
     assert matched(load(**too_large, DETECTION_EXTRA_SCALES=[0.25, 0.25])) >= 5 + matched(load(**too_large))
@@ -90,6 +106,14 @@ def test_only_a_checkpoint_that_needs_the_steps_is_closed_to_older_readers(tmp_p
     assert versions == [2, 3, 3]
 
 
+def test_a_server_does_not_start_with_a_file_that_is_not_sam(tmp_path, monkeypatch):
+    (file := tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    monkeypatch.setenv("MRCNN_SAM_WEIGHTS", str(file))
+    monkeypatch.setattr(outliner, "_load", outliner._load.__wrapped__)
+    with pytest.raises(OSError, match="git lfs pull"):
+        warm_up(load(OUTLINES="sam", DETECTION_MIN_CONFIDENCE=0.99))
+
+
 @pytest.mark.slow
 def test_an_export_says_that_it_leaves_the_steps_out(tmp_path):
     with pytest.warns(UserWarning, match="without DETECTION_EXTRA_SCALES and OUTLINES"):
@@ -99,11 +123,12 @@ def test_an_export_says_that_it_leaves_the_steps_out(tmp_path):
 @pytest.mark.slow
 def test_sam_gives_a_detector_of_boxes_its_masks_at_any_bit_depth_and_in_matterports_class():
     data, settings = Data(3), {"OUTLINES": "sam", "USE_MASKS": False, "DETECTION_MIN_CONFIDENCE": 0.5}
-    model, ious = load(**settings), []
+    model, plain, ious = load(**settings), load(**settings | {"OUTLINES": None}), []
     for image_id in data.image_ids:
         found = model(image := data.load_image(image_id))
         assert (np.diff(found.scores) <= 0).all()
         assert found.scores.min() >= 0.5
+        assert len(found) == len(plain(image))
         assert np.array_equal(found.boxes, extract_bboxes(found.to_dict()["masks"]))
         ious += compute_overlaps_masks(found.to_dict()["masks"], data.load_mask(image_id)[0]).max(1).tolist()
     assert np.median(ious) > 0.85

@@ -119,6 +119,14 @@ def test_only_the_boxes_of_mixed_data_are_outlined_and_a_turned_one_holds_its_ou
     np.testing.assert_array_equal(example.gt_masks[2], DISCS[0] & given[..., 2])
 
 
+def test_data_that_is_mostly_masks_trains_without_sam(tmp_path):
+    data = datasets.load(write_coco(tmp_path / "data", [annotation(BOXES[0], outlined=True), annotation(BOXES[1])]))
+    with pytest.warns(UserWarning, match="Without SAM.*MRCNN_SAM_WEIGHTS"):
+        assert source_of(data).example(0).labels["has_mask"].tolist() == [True, False]
+    for format in ("yolo", "labels"):
+        assert "1 box(es) became rectangular masks" in str(datasets.write(data, tmp_path / format, format))
+
+
 def test_views_of_a_dataset_know_that_it_has_only_boxes():
     view = with_class_order(subset(Discs(3), [2, 0]), ["BG", "other", "disc"])
     assert (true_mask_share(view), true_mask_share(datasets.Shapes(range(2), 64))) == (0, 1)
@@ -224,7 +232,7 @@ def test_an_export_has_model_labelled_outlines_and_doubtful_ones_stay_boxes(tmp_
     data = write_coco(tmp_path / "data", list(map(annotation, BOXES)), [annotation(BOXES[0], outlined=True)])
     remember(qualities=(1, 0))
     assert main(["dataset", str(data), str(tmp_path / "out"), "--format", format, "--outline"]) == 0
-    assert "1 box(es) became SAM's outlines, and 1 stay boxes" in capsys.readouterr().out
+    assert "1 box(es) became SAM's outlines, and 1 did not" in capsys.readouterr().out
     back = datasets.load(tmp_path / "out")
     assert iou(back.load_mask(0)[0][..., 0], DISCS[0]) > 0.95
     assert (has_true_mask(back, 0, 2).tolist(), unchanged_predictions(back, [0, 1])) == ([True, False], {0})

@@ -33,7 +33,7 @@ from mrcnn.datasets.problems import some
 from mrcnn.datasets.records import Annotations, Instance, Listing, Photo, SplitAnnotations, argument, as_text
 from mrcnn.datasets.regions import Runs
 from mrcnn.datasets.writers.objects import LabelledImage
-from mrcnn.datasets.writers.writer import Writer
+from mrcnn.datasets.writers.writer import BOXES_AS_MASKS, Writer
 from mrcnn.io.images import read_planes
 from mrcnn.io.markup import csv_text
 from mrcnn.io.stacks import Stack, describe_stack
@@ -291,6 +291,7 @@ class LabelImageWriter(Writer):
         values = set[int]()
         # Among equal scores the earlier wins, as detections are listed by their unrounded scores.
         for each in sorted(image.objects, key=lambda x: (0, -x.score) if x.score is not None else (-1, x.area)):
+            self.notes[BOXES_AS_MASKS] += each.only_box
             top, left, pixels = each.mask
             window = labels[top : top + pixels.shape[0], left : left + pixels.shape[1]]
             free = pixels & (window == 0)

@@ -30,7 +30,7 @@ from mrcnn.datasets.formats.yolo_description import DataYaml, description_in, re
 from mrcnn.datasets.formats.yolo_lines import LineReader
 from mrcnn.datasets.records import Annotations, Listing, Photo, SplitAnnotations
 from mrcnn.datasets.writers.objects import LabelledImage, LabelledObject
-from mrcnn.datasets.writers.writer import Writer, write_text
+from mrcnn.datasets.writers.writer import BOXES_AS_MASKS, Writer, write_text
 from mrcnn.io.images import read_header
 from mrcnn.io.text import read_text
 
@@ -220,6 +220,7 @@ class YoloWriter(Writer):
     def _values(self, each: LabelledObject) -> np.ndarray:
         sides = np.array(each.image_size[::-1])
         if not self.boxes_alone:
+            self.notes[BOXES_AS_MASKS] += each.only_box
             return (self.outline(each, within_image=True) / sides).ravel()
         self.notes["turned box(es) became upright ones"] += not each.only_box
         first, last = np.reshape(each.box, (2, 2)) / sides

@@ -118,7 +118,7 @@ def write_splits(
     boxes_alone = not (true_mask_share(*splits.values()) or any(each.masks for each in outlines))
     if outlined:
         kept, doubtful = sum(len(each.masks) for each in outlines), sum(each.doubtful for each in outlines)
-        notes.append(f"{kept} box(es) became SAM's outlines, and {doubtful} stay boxes, as SAM's were doubtful.")
+        notes.append(f"{kept} box(es) became SAM's outlines, and {doubtful} did not, as SAM's were doubtful.")
         notes += ["Images with such outlines are model-labelled, and not scored until you correct them."] * (kept > 0)
     classes, written = photos.writable_classes(first.class_names[1:]), Written(out, format)
     with destination.replacing(out, sources, files) as scratch:

@@ -14,6 +14,7 @@ from mrcnn.keypoint_layout import KeypointLayout
 
 _CUT = "object(s) have holes, which a polygon cannot hold. The outline reaches each along a cut of no width"
 _JOINED = "object(s) are in several pieces, which the format cannot hold. A line of no width joins them"
+BOXES_AS_MASKS = "box(es) became rectangular masks, as the format cannot mark a box. Redraw them before you train"
 GROUPED = "object(s) are in several pieces, each of which is a polygon of the object's group"
 
 

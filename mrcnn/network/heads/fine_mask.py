@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.network.fpn import Upsample
-from mrcnn.network.heads.mask import targets_for, with_masks
+from mrcnn.network.heads.mask import targets_for
 from mrcnn.network.layers.roi import RoiConv, RoiDeconv
 from mrcnn.network.ops.bilinear import blending
 from mrcnn.network.ops.boxes import enlarged
@@ -62,7 +62,6 @@ class FineMaskHead(RoiHead):
         return _LOGIT_GAIN * tf.squeeze(tf.nn.depth_to_space(logits, self.block) if self.block > 1 else logits, 3)
 
     def losses(self, features: Features, rois: Rois, truth: Truth) -> dict[str, Loss]:
-        rois = with_masks(rois, truth)
         frames = dataclasses.replace(rois, boxes=enlarged(rois.boxes, _CONTEXT))
         targets = targets_for(features, frames, truth, self.config)
         return {"mrcnn_mask_loss": self.loss(targets, self.logits(features, frames), rois.real)}

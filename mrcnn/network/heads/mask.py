@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.loader.outlines import HAS_MASK
 from mrcnn.network.fast import fusion
 from mrcnn.network.fast.folding import Foldable
 from mrcnn.network.layers.roi import Block, RoiConv, RoiDeconv
@@ -40,7 +39,6 @@ class MaskHead(RoiHead):
         self.output = RoiConv(config.NUM_CLASSES, 1, "sigmoid", dtype="float32", name="mrcnn_mask")
 
     def losses(self, features: Features, rois: Rois, truth: Truth) -> dict[str, Loss]:
-        rois = with_masks(rois, truth)
         targets = targets_for(features, rois, truth, self.config)
         return {"mrcnn_mask_loss": self.loss(targets, self.logits(features, rois), rois.real)}
 
@@ -76,11 +74,6 @@ class MaskHead(RoiHead):
     def foldable(self, target: str) -> list[Foldable]:
         # A CPU sees so few ROIs that normalising their crops is less work than folding.
         return [Foldable(x.layer, x.norm, "mask head") for x in self.blocks if x.norm and target == "gpu"]
-
-
-def with_masks(rois: Rois, truth: Truth) -> Rois:
-    """Leave out the ROIs of objects that have only a box, and no outline that can be trusted."""
-    return rois.where(truth.of(rois, HAS_MASK)) if f"gt_{HAS_MASK}" in truth.batch else rois
 
 
 def targets_for(features: Features, rois: Rois, truth: Truth, config: Config) -> tf.Tensor:

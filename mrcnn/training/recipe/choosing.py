@@ -37,8 +37,8 @@ from mrcnn.weights.stored_config import config_from_json, config_of, config_to_j
 
 # An average image with more objects than this is crowded.
 _MANY_OBJECTS = 25
-# If an average image has more objects than the first number, the mask head trains on the second number of its ROIs.
-_SEVERAL_OBJECTS, _HEAD_ROIS_FOR_SEVERAL = 8, 32
+# An average image with more objects than this has enough of them for `Defaults.box_stage_for_several`.
+_SEVERAL_OBJECTS = 8
 _MOST_VALIDATION_STEPS = 50
 Step = Flip | ScaleJitter | ColourJitter
 _AUGMENTATIONS: dict[str, type[Step]] = {step.__name__: step for step in BUILT_IN}
@@ -160,9 +160,8 @@ def _choose_settings(
 
     report = data.check(config)
     take("The images are crowded.", _for_crowds(report, scale.most_in_a_tile(sizes, config)))
-    if config.BOX_STAGE == defaults.box_stage and report.total.instances > _SEVERAL_OBJECTS * report.total.images:
-        stage = {"name": config.BOX_STAGE, "head_rois": _HEAD_ROIS_FOR_SEVERAL}
-        take("The images have enough objects for the mask head to learn from more of them.", {"BOX_STAGE": stage})
+    if defaults.box_stage == config.BOX_STAGE and report.total.instances > _SEVERAL_OBJECTS * report.total.images:
+        take("The box stage suits images that have several objects.", {"BOX_STAGE": defaults.box_stage_for_several})
     fit = report.anchors
     if new_heads and fit.unmatched - fit.unmatched_with_suggested > fit.objects / 10:
         take("These anchors match a tenth more of the objects.", {"RPN_ANCHOR_SCALES": fit.suggested_scales})
@@ -194,10 +193,11 @@ def _needs_more_variety(config: Config, data: RunData, request: Request) -> bool
     """Tell whether the run is one for the stronger augmentation, which would only slow a short run's learning.
 
     Data of several classes never gets it, since those may differ by their size, their brightness or their place.
+    The same holds for the labels of a head of the user's own.
     """
     shown = request.epochs * config.STEPS_PER_EPOCH * config.GRADIENT_ACCUMULATION_STEPS * config.BATCH_SIZE
     is_long = shown * request.machines >= LONG_RUN_REPEATS * data.train.num_images
-    return is_long and is_subpixel(config) and config.NUM_CLASSES == 2
+    return is_long and is_subpixel(config) and config.NUM_CLASSES == 2 and not config.EXTRA_HEADS
 
 
 def _for_crowds(report: Report, most_in_a_tile: int | None) -> dict[str, object]:

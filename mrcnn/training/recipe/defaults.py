@@ -75,6 +75,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
         subpixel_settings: those that a subpixel network gets on top.
         narrow_backbones, narrow_heads: new heads on these backbones get these widths.
         box_stage, mask_head: the parts of a new subpixel network.
+        box_stage_for_several: replaces `box_stage` if the images have several objects each.
         learning_rates: by optimizer, for new heads and up to two images a step.
         backbone_rates: the shares of the heads' rate for backbones that would forget at the full rate.
         augmentation, subpixel_augmentation: the steps for other networks, and for subpixel networks.
@@ -92,6 +93,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     narrow_backbones: list[str]
     narrow_heads: dict[str, int]
     box_stage: str
+    box_stage_for_several: str | dict[str, object]
     mask_head: str
     learning_rates: dict[str, float]
     backbone_rates: dict[str, float]
@@ -128,6 +130,7 @@ DEFAULTS = Defaults(
         "KEYPOINT_HEAD_DEPTH": 4,
     },
     box_stage="two_pass_box",
+    box_stage_for_several={"name": "two_pass_box", "head_rois": 32},
     mask_head="fine_mask",
     learning_rates={"sgd": 0.008, "adam": 0.0004, "adamw": 0.0004, "muon": 0.0015},
     backbone_rates={"torch_convnext_tiny": 0.25, "dinov2_small": 0.05},

@@ -46,6 +46,7 @@ FORMAT_1_DEFAULTS = Defaults(
         "KEYPOINT_HEAD_DEPTH": 4,
     },
     box_stage="two_pass_box",
+    box_stage_for_several="two_pass_box",
     mask_head="fine_mask",
     learning_rates={"sgd": 0.008, "adam": 0.0004, "adamw": 0.0004, "muon": 0.0015},
     backbone_rates={"torch_convnext_tiny": 0.25, "dinov2_small": 0.05},
