@@ -19,7 +19,7 @@ def redrawn(found: Detections, pixels: np.ndarray, min_score: float, device: str
         factors = factors * np.array(list(map(placed_iou, masks.placed(), found.patches.placed())), np.float32)
     scores = min_score + (found.scores - min_score) * factors
     order = np.argsort(-scores, kind="stable")
-    rows = order[masks.boxes.any(1)[order]]
+    rows = order[masks.boxes[order].any(1)]
     result = found[rows]
     result.outputs |= {"rois": masks.boxes[rows], "scores": scores[rows]}
     result.mask_source = masks.select(rows)

@@ -28,7 +28,7 @@ class OutlineCache:
         self._has_warned = False
 
     def file_for(self, image: np.ndarray, boxes: np.ndarray) -> Path:
-        """Return the file for the outlines of `boxes` [N, 4] in `image`. Its name is a digest of both, and of SAM's version."""
+        """Return the file for the outlines of `boxes` [N, 4] in `image`, named by a digest of both."""
         digest = hashlib.sha256(repr((SAM, VERSION, image.shape, image.dtype.str, boxes.tolist())).encode())
         digest.update(np.ascontiguousarray(image).data)
         name = digest.hexdigest()[:32]

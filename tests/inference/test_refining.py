@@ -133,6 +133,10 @@ def test_sam_gives_a_detector_of_boxes_its_masks_at_any_bit_depth_and_in_matterp
         ious += compute_overlaps_masks(found.to_dict()["masks"], data.load_mask(image_id)[0]).max(1).tolist()
     assert np.median(ious) > 0.85
     assert np.array_equal(model(image.astype(np.uint16) * 257).masks, found.masks)
+    holed = np.float32(image / 255)
+    holed[0, 0] = np.nan
+    alone = outliner.outline(holed, found.boxes, exact=False).masks.dense()
+    assert compute_overlaps_masks(alone, found.to_dict()["masks"]).diagonal().min() > 0.9
     assert len(model(np.zeros_like(image))) == 0
     (result,) = MaskRCNN.from_checkpoint(TRAINED_BY_RECIPE, DEVICE="cpu", **settings).detect([image])
     assert compute_overlaps_masks(result["masks"], found.to_dict()["masks"]).max(0).min() > 0.9

@@ -131,10 +131,12 @@ def test_few_windows_hold_every_box_once_with_enough_pixels(size, most):
 
 @pytest.mark.parametrize(
     ("pixel", "rgb"),
-    [([9], [9, 9, 9]), ([10, 30], [10, 30, 20]), ([1, np.nan, 300], [1, 0, 255]), ([3, 6, 9, 0, 90], [31, 32, 33])],
+    [([9], [9, 9, 9]), ([10, 30], [10, 30, 20]), ([1, 0, 255], [1, 0, 255]), ([3, 6, 9, 0, 90], [31, 32, 33])],
 )
 def test_any_channels_become_three(pixel, rgb):
-    np.testing.assert_allclose(_input_for(np.full((20, 30, len(pixel)), pixel)), np.full((512, 512, 3), rgb), 1e-5)
+    np.testing.assert_allclose(
+        _input_for(np.full((20, 30, len(pixel)), pixel, np.uint8)), np.full((512, 512, 3), rgb), 1e-5
+    )
 
 
 def test_doubt_comes_from_a_low_estimate_or_a_mask_that_spans_little_of_its_box():
