@@ -115,6 +115,8 @@ def _notes_on_settings(model: Model) -> list[str]:
         with contextlib.suppress(OSError, ValueError):  # The file may have been replaced since.
             stored = open_weights(checkpoint).config or {}
     usual, own = stored | detection_defaults(stored) | SCORING, config_to_json(model.config)
+    if stored:  # A checkpoint from before these settings existed uses neither.
+        usual = {"DETECTION_EXTRA_SCALES": [], "OUTLINES": None} | usual
     if own["INTENSITY_SCALING"] == pixel_defaults(stored).get("INTENSITY_SCALING"):
         usual |= pixel_defaults(stored)
     changed = [f"{x} = {own[x]} in place of {usual[x]}" for x in _MOVE_SCORES if own[x] != usual.get(x, own[x])]
