@@ -373,8 +373,9 @@ DERIVED_NAMES = tuple(_DERIVED)
 # These settings decide how an image becomes the network's input.
 SIZE_NAMES = ("IMAGE_RESIZE_MODE", "IMAGE_MIN_DIM", "IMAGE_MAX_DIM", "IMAGE_MIN_SCALE", "IMAGE_SCALE")
 RESIZING_NAMES = (*SIZE_NAMES, "MEAN_PIXEL", "INTENSITY_SCALING")
-# These settings add steps to detection that are no part of the network.
-REFINING_NAMES = ("DETECTION_EXTRA_SCALES", "OUTLINES")
+# These settings add steps to detection that are no part of the network. These values turn the steps off.
+UNREFINED: dict[str, object] = {"DETECTION_EXTRA_SCALES": [], "OUTLINES": None}
+REFINING_NAMES = tuple(UNREFINED)
 SETTING_NAMES = (*SETTINGS, *DERIVED_NAMES)
 PART_NAMES = tuple(name for name, setting in SETTINGS.items() if setting.kind in (PartChoice, Sequence[PartChoice]))
 # These settings decide the shapes of a model's layers.

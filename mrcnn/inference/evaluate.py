@@ -7,7 +7,7 @@ from typing import Any
 
 from mrcnn import datasets
 from mrcnn.arguments import FilePath, check_setting_names
-from mrcnn.config import REFINING_NAMES, RESIZING_NAMES
+from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, UNREFINED
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.file_search import split_named
 from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths
@@ -116,7 +116,7 @@ def _notes_on_settings(model: Model) -> list[str]:
             stored = open_weights(checkpoint).config or {}
     usual, own = stored | detection_defaults(stored) | SCORING, config_to_json(model.config)
     if stored:  # A checkpoint from before these settings existed uses neither.
-        usual = {"DETECTION_EXTRA_SCALES": [], "OUTLINES": None} | usual
+        usual = UNREFINED | usual
     if own["INTENSITY_SCALING"] == pixel_defaults(stored).get("INTENSITY_SCALING"):
         usual |= pixel_defaults(stored)
     changed = [f"{x} = {own[x]} in place of {usual[x]}" for x in _MOVE_SCORES if own[x] != usual.get(x, own[x])]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from mrcnn.structures.patches import Patches, Placed, within
+from mrcnn.structures.patches import Patches, Placed, box_of, within
 
 # An image takes objects from up to this many others, unless it has _ENOUGH_OBJECTS already.
 DONORS = 2
@@ -46,7 +46,7 @@ def with_pasted(scene: Scene, donor: Scene) -> Scene:
         region[:] = opacity * donor.image[y1:y2, x1:x2] + (1 - opacity) * region
         masks = [*(_behind(mask, pasted) for mask in masks), pasted]
         taken.append(index)
-    boxes = np.array([_box(mask) for mask in masks], np.int32).reshape(-1, 4)
+    boxes = np.array([box_of(mask) for mask in masks], np.int32).reshape(-1, 4)
     return Scene(
         image,
         Patches(scene.masks.size, boxes, [piece for _, _, piece in masks]),
@@ -55,14 +55,9 @@ def with_pasted(scene: Scene, donor: Scene) -> Scene:
     )
 
 
-def _box(mask: Placed) -> tuple[int, int, int, int]:
-    top, left, piece = mask
-    return top, left, top + piece.shape[0], left + piece.shape[1]
-
-
 def _hidden(mask: Placed, front: Placed) -> np.ndarray:
     """Return the pixels of `mask`, at its own size, that `front` covers."""
-    return mask[2] & within(_box(mask), *front)
+    return mask[2] & within(box_of(mask), *front)
 
 
 def _free_place(piece: np.ndarray, masks: list[Placed], size: tuple[int, int]) -> Placed | None:

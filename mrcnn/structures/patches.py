@@ -128,9 +128,14 @@ def within(box: Iterable[int], top: int, left: int, piece: np.ndarray) -> np.nda
     return crop
 
 
+def box_of(mask: Placed) -> tuple[int, int, int, int]:
+    top, left, piece = mask
+    return top, left, top + piece.shape[0], left + piece.shape[1]
+
+
 def aligned(masks: Sequence[Placed]) -> tuple[int, int, np.ndarray]:
     """Return the top and the left of the box around all `masks`, and the masks inside that box as bool [N, h, w]."""
-    boxes = [(top, left, top + len(piece), left + piece.shape[1]) for top, left, piece in masks if piece.size]
+    boxes = [box_of(mask) for mask in masks if mask[2].size]
     y1, x1, y2, x2 = zip(*boxes or [(0, 0, 0, 0)], strict=True)
     hull = min(y1), min(x1), max(y2), max(x2)
     return hull[0], hull[1], np.array([within(hull, *mask) for mask in masks])

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from PIL import Image
 
-from mrcnn.config import PART_NAMES, REFINING_NAMES, Config
+from mrcnn.config import PART_NAMES, UNREFINED
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.splits.stored import subset
 from mrcnn.datasets.true_masks import true_mask_share
@@ -33,8 +33,6 @@ from mrcnn.weights.h5 import read_h5, read_training_state
 from mrcnn.weights.stored_config import config_to_json
 
 THRESHOLD, CLASSES = "DETECTION_MIN_CONFIDENCE", "DETECTION_CLASSES"
-# Each epoch is scored without the slow steps of detection.
-_UNREFINED = {name: getattr(Config, name) for name in REFINING_NAMES}
 _TRACKED_IMAGES = 200
 _IMAGES_IN_TENSORBOARD = 4
 _LOWEST_SCORE_DRAWN = 0.5
@@ -65,7 +63,7 @@ class Validation(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         # The network still holds the weights that it has just saved, as the user's callbacks come later.
-        scores = self._score_epoch(scoring_model(self.network, _UNREFINED), epoch + 1, logs)
+        scores = self._score_epoch(scoring_model(self.network, UNREFINED), epoch + 1, logs)
         logs.update({name: value for name, value in scores.items() if value is not None})
         self._stop_without_progress()
 
@@ -92,7 +90,7 @@ class Validation(keras.callbacks.Callback):
         for epoch in range(1, folder.epoch + 1):
             if epoch not in scored and (checkpoint := Path(folder.checkpoint_for(epoch))).exists():
                 print(f"Scoring epoch {epoch}, which was saved but not scored.", flush=True)
-                self._score_epoch(self._model_of(checkpoint, _UNREFINED), epoch, self._stored_losses(checkpoint))
+                self._score_epoch(self._model_of(checkpoint, UNREFINED), epoch, self._stored_losses(checkpoint))
 
     def _stop_without_progress(self) -> None:
         if self.patience and self.history:
