@@ -59,6 +59,14 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     return model
 
 
+def gpus_for(device: object) -> int:
+    """Return the number of GPUs that a model could run on. `device` is the DEVICE setting, if one was given."""
+    start_tensorflow(device)
+    from mrcnn.network.distribute.devices import count_gpus
+
+    return 0 if (device or Config().DEVICE) == "cpu" else count_gpus()
+
+
 def detection_defaults(trained: Mapping[str, object]) -> dict[str, object]:
     """Return the settings that detection changes, given the settings that a model was `trained` with."""
     # Training on random crops keeps the image's scale, and so does "pad64".

@@ -130,9 +130,13 @@ def min_score_setting(arguments: argparse.Namespace) -> dict[str, Any]:
     return {} if arguments.min_score is None else {"DETECTION_MIN_CONFIDENCE": arguments.min_score}
 
 
+def _count_or_all(text: str) -> int | str:
+    return text if text == "all" else positive_int(text)
+
+
 def add_training_options(parser: argparse.ArgumentParser, out: str) -> None:
     parser.add_argument(
-        "--replicas", type=positive_int, default=1, metavar="N", help="devices to train on (default: 1)"
+        "--replicas", type=_count_or_all, default=1, metavar="N", help="devices to train on, or all (default: 1)"
     )
     add_device_option(parser)
     parser.add_argument(
@@ -143,9 +147,11 @@ def add_training_options(parser: argparse.ArgumentParser, out: str) -> None:
 
 def apply_training_options(config: Config, arguments: argparse.Namespace, batch_size: int) -> None:
     """Apply the flags to `config`. `batch_size` is rounded up to a multiple of the number of replicas."""
-    config.GPU_COUNT = arguments.replicas
-    config.IMAGES_PER_GPU = -(-batch_size // arguments.replicas)
+    from mrcnn.inference.loading import gpus_for
+
     config.DEVICE = arguments.device or config.DEVICE
+    config.GPU_COUNT = max(gpus_for(config.DEVICE), 1) if arguments.replicas == "all" else arguments.replicas
+    config.IMAGES_PER_GPU = -(-batch_size // config.GPU_COUNT)
     config.SEED = arguments.seed
 
 

@@ -39,7 +39,8 @@ _Count = Annotated[int, msgspec.Meta(ge=1)]
 _ARGUMENTS: dict[str, Any] = {
     **dict.fromkeys(("out", "model", "weights", "layers", "class_attribute", "masks"), str),
     "data": str | Annotated[list[str], msgspec.Meta(min_length=1)],
-    **dict.fromkeys(("size", "epochs", "patience", "replicas"), _Count),
+    **dict.fromkeys(("size", "epochs", "patience"), _Count),
+    "replicas": _Count | Literal["all"],
     "flips": Literal["none", "horizontal", "vertical", "both"],
     "seed": Annotated[int, msgspec.Meta(ge=0)],
     "device": Literal["auto", "cpu"],

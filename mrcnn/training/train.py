@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.loading import PATHS, Paths
 from mrcnn.datasets.splits.fingerprints import fingerprints
 from mrcnn.datasets.splits.stored import RunSplit
+from mrcnn.inference.loading import gpus_for
 from mrcnn.inference.provenance import trained_on, without_seen
 from mrcnn.outlining.datasets import for_training
 from mrcnn.startup import start_tensorflow
@@ -99,7 +100,7 @@ def train(
     layers: str | None = None,
     flips: str | None = None,
     seed: int | None = None,
-    replicas: int | None = None,
+    replicas: int | Literal["all"] | None = None,
     device: str | None = None,
     augmentation: Any = None,
     callbacks: Callbacks | None = None,
@@ -137,7 +138,7 @@ def train(
         flips: "none", "horizontal", "vertical" or "both". By default images are mirrored horizontally, unless that
             would turn one class into another.
         seed: fixes the start and the data's order; 0 by default.
-        replicas: the devices of this machine to train on; 1 by default.
+        replicas: the number of this machine's devices to train on, or "all" for every GPU; 1 by default.
         device: "cpu" runs the replicas on the CPU, and "auto" on GPUs if there are any.
         augmentation: replaces the recipe's flips and scaling; `[]` turns them off. Pass it again to resume.
         callbacks: Keras callbacks. Their logs hold each epoch's AP, as in "val_mask_AP".
@@ -169,6 +170,8 @@ def train(
         given["model"] = None
     if "data" not in given:
         raise ValueError(f"There is no data to train on. Give a dataset, or a run's {run_config.CONFIG_FILE}.")
+    if given.get("replicas") == "all":
+        given["replicas"] = max(gpus_for(given.get("DEVICE", given.get("device"))), 1)
     check_counts(**{name: given.get(name) for name in ("size", "epochs", "patience", "replicas")})
     if flips not in (None, *recipe.FLIPS):
         raise ValueError(f"flips: expected one of {', '.join(recipe.FLIPS)}, received {flips!r}.")
