@@ -1,6 +1,6 @@
-"""The tested combinations of Python, TensorFlow, Keras and NumPy, and a check of the installed versions against them.
+"""The tested combinations of Python, TensorFlow, Keras and NumPy, and the GPUs that each TensorFlow can run on.
 
-The check reads only the packages' metadata, since a broken TensorFlow can crash when it is imported.
+The check of versions reads only the packages' metadata, since a broken TensorFlow can crash when it is imported.
 """
 
 import functools
@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import warnings
+from collections.abc import Sequence
 from importlib import metadata
 from typing import NamedTuple
 
@@ -55,6 +56,24 @@ TESTED_COMBINATIONS = (
 # The whole test suite runs on these versions, outside a container.
 DEVELOPMENT = TESTED_COMBINATIONS[-1]._replace(python="3.11", numpy="2.4.6")
 
+# TensorFlow 2.22's build information does not list its GPU binaries. These were read from the wheel's library.
+_USUAL_BINARIES = ("sm_60", "sm_70", "sm_80", "sm_89", "compute_90")
+# These are the newest tested versions with binaries for Maxwell and for Kepler cards, by the oldest card of each.
+_FOR_OLD_CARDS = {(5, 0): "2.16.2", (3, 5): "2.10.1"}
+# TensorFlow 2.22.1's run-time compiler aborts for these compute capabilities. It succeeds for 12.0.
+_TOO_NEW_FOR_2_22 = ((10, 0), (10, 3), (11, 0), (12, 1))
+_CONTAINER = "NVIDIA's container nvcr.io/nvidia/tensorflow:25.02-tf2-py3"
+
+
+class Card(NamedTuple):
+    """An NVIDIA GPU, with its compute capability."""
+
+    name: str
+    capability: Version
+
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
+
 
 class BrokenStackError(ImportError):
     """The installed versions are known not to work together."""
@@ -62,6 +81,10 @@ class BrokenStackError(ImportError):
 
 class UntestedStackWarning(UserWarning):
     """The installed versions are not a tested combination."""
+
+
+def version_check_is_on() -> bool:
+    return os.environ.get("MRCNN_VERSION_CHECK") != "off"
 
 
 def _minor(version: str) -> Version:
@@ -147,10 +170,96 @@ def check_versions(versions: dict[str, str]) -> None:
 @functools.cache
 def check_installation() -> None:
     """Run `check_versions` once, before TensorFlow is imported. Loader processes leave that to their parent."""
-    if multiprocessing.current_process().name != "MainProcess" or os.environ.get("MRCNN_VERSION_CHECK") == "off":
+    if multiprocessing.current_process().name != "MainProcess" or not version_check_is_on():
         return
     versions = installed_versions()
     if "tensorflow" not in versions and importlib.util.find_spec("tensorflow") is None:
         line = _pip_line(f"tensorflow=={TESTED_COMBINATIONS[-1].tensorflow}")
         raise BrokenStackError(f"TensorFlow is not installed. To fix that, run:\n  {line}")
     check_versions(versions)
+
+
+def gpu_install_line(tensorflow: str, installer: str | None = None) -> str:
+    """Return the command that installs what the [gpu] extra does, from any folder, beside this TensorFlow version."""
+    line = _pip_line(f"tensorflow[and-cuda]=={tensorflow}", "nvidia-cudnn-cu12<9.11")
+    # An environment that uv has made has no pip.
+    return line.replace("python -m", "uv") if installer == "uv" else line
+
+
+def how_to_get_cuda(versions: dict[str, str], is_cuda_build: bool) -> str:
+    """Say why this installation has no CUDA for a GPU whose driver works, and how to add it."""
+    version, installer, newest = versions.get("tensorflow", "0"), versions.get("installer"), TESTED_COMBINATIONS[-1]
+    if platform.system() == "Windows" and _minor(version) > (2, 10):
+        return (
+            f"TensorFlow {version} has no GPU support on native Windows. Install mask-rcnn with its [gpu] extra in "
+            "WSL2, or use TensorFlow 2.10.1 with CUDA 11.2 and cuDNN 8.1."
+        )
+    if installer == "conda":
+        return (
+            f"TensorFlow comes from conda, so its CUDA has to as well. Run:\n  conda install tensorflow-gpu={version}"
+        )
+    if not is_cuda_build and platform.machine() == "aarch64":
+        return f"This TensorFlow for ARM is built without CUDA. Use a build that has it, such as {_CONTAINER}."
+    # The and-cuda extra can be installed from 2.15.1 on.
+    has_extra = [int(number) for number in re.findall(r"\d+", version)[:3]] >= [2, 15, 1]
+    line = gpu_install_line(version if has_extra else newest.tensorflow, installer)
+    if not is_cuda_build:
+        return f"This TensorFlow is built without CUDA. Uninstall it (tensorflow-cpu, as a rule), and run:\n  {line}"
+    if not has_extra:
+        return (
+            f"TensorFlow {version} did not find CUDA and cuDNN. Install the versions that "
+            f"https://www.tensorflow.org/install/source#gpu lists for it, or on Linux upgrade with:\n  {line}"
+        )
+    # PyTorch brings cuDNN too, but not the compiler.
+    if all(any(metadata.distributions(name=f"nvidia-{name}-cu12")) for name in ("cudnn", "cuda-nvcc")):
+        return (
+            "CUDA's packages are installed, but TensorFlow could not load them; TF_CPP_MIN_LOG_LEVEL=0 shows why. "
+            f"Check that nvidia-smi shows CUDA 12 or later, and repair the packages' versions with:\n  {line}"
+        )
+    return f"The [gpu] extra, which brings CUDA and cuDNN, is not installed. To install it, run:\n  {line}"
+
+
+def _capabilities(binaries: Sequence[str] | None) -> list[Version]:
+    """Turn names such as "sm_89" and "compute_90" into compute capabilities."""
+    return [divmod(int(number), 10) for number in re.findall(r"\d+", " ".join(binaries or _USUAL_BINARIES))]
+
+
+def _has_binaries(card: Card, tensorflow: str, binaries: Sequence[str] | None) -> bool:
+    """A binary serves the later cards of its major number. NVIDIA's builds, marked "+nv", are left to NVIDIA."""
+    built = _capabilities(binaries)
+    return "+nv" in tensorflow or any(x[0] == card.capability[0] and x <= card.capability for x in built)
+
+
+def card_fault(card: Card, tensorflow: str, binaries: Sequence[str] | None) -> str | None:
+    """Say why this version of TensorFlow cannot run on `card` and what can, or return None if no fault is known.
+
+    `binaries` is the "cuda_compute_capabilities" of TensorFlow's build information, if it has that entry.
+    """
+    if _has_binaries(card, tensorflow, binaries):
+        return None
+    if card.capability < (oldest := min(_capabilities(binaries))):
+        cause = f"The {card} is too old for TensorFlow {tensorflow}, which needs {oldest[0]}.{oldest[1]} or more."
+        older = next((version for least, version in _FOR_OLD_CARDS.items() if card.capability >= least), None)
+        return f"{cause} " + (f"TensorFlow {older} has binaries for it." if older else "No supported version has less.")
+    if _minor(tensorflow) == (2, 22) and card.capability in _TOO_NEW_FOR_2_22:
+        return (
+            f"TensorFlow {tensorflow} aborts on the {card}, because its run-time compiler cannot write code for that "
+            f"card. No version on PyPI is known to work. Try {_CONTAINER}, which is reported to run on Blackwell cards."
+        )
+    if (2, 16) <= _minor(tensorflow) < (2, 22) and card.capability == (12, 0):
+        return (
+            f"TensorFlow {tensorflow} is reported to crash on the {card}, with CUDA_ERROR_INVALID_PTX or an LLVM "
+            f"error, when it compiles its kernels. {_CONTAINER} is reported to work, and TensorFlow 2.22.1 can "
+            f"compile for that card. To install it, run:\n  {gpu_install_line('2.22.1')}"
+        )
+    return None
+
+
+def card_warning(card: Card, tensorflow: str, binaries: Sequence[str] | None) -> str | None:
+    """Return a warning if the driver will have to compile TensorFlow's kernels for `card`."""
+    if _has_binaries(card, tensorflow, binaries):
+        return None
+    return (
+        f"TensorFlow {tensorflow} has no binaries for the {card}, so the driver has to compile its kernels. The first "
+        f"run may seem to hang for half an hour. If it crashes instead, try {_CONTAINER}."
+    )

@@ -1,16 +1,16 @@
-"""Importing TensorFlow without its start-up messages, and warning of a GPU that it cannot use."""
+"""Importing TensorFlow without its start-up messages, and finding out why it cannot use a GPU."""
 
 import contextlib
 import gc
 import importlib
 import os
+import re
 import subprocess
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from mrcnn.compatibility import check_installation
+from mrcnn.compatibility import Card, card_fault, check_installation, how_to_get_cuda, installed_versions
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -54,7 +54,6 @@ def start_tensorflow(device: object = None) -> None:
     """Import TensorFlow quietly, unless it is imported already. Devices can still be set up afterwards.
 
     TensorFlow's notices and warnings are hidden and its errors show, unless the user has set TF_CPP_MIN_LOG_LEVEL.
-    `device` is the DEVICE setting, if one was given. Unless that is "cpu", a GPU that cannot be used gets a warning.
     """
     if "tensorflow" in sys.modules:
         return
@@ -64,18 +63,8 @@ def start_tensorflow(device: object = None) -> None:
         import_tensorflow()
         import tensorflow as tf
 
-        gpus = tf.config.list_physical_devices("GPU")
-    unwanted = (device or os.environ.get("MRCNN_DEVICE")) == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in (
-        "",
-        "-1",
-    )
-    if not gpus and not unwanted and _has_nvidia_gpu():
-        warnings.warn(
-            "This machine has an NVIDIA GPU that TensorFlow cannot use, so the work runs on the CPU. Check the driver "
-            f"with nvidia-smi, and install the [gpu] extra. {_LOG_LEVEL}=0 shows TensorFlow's own reason, and "
-            "MRCNN_DEVICE=cpu hides this warning.",
-            stacklevel=3,
-        )
+        # The first look for GPUs prints some of the noise.
+        tf.config.list_physical_devices("GPU")
 
 
 @contextlib.contextmanager
@@ -99,14 +88,46 @@ def _finish(filter_process: "subprocess.Popen[bytes]") -> None:
         filter_process.communicate(timeout=_SECONDS_TO_WAIT)
 
 
-def _has_nvidia_gpu() -> bool:
-    """Look for an NVIDIA GPU on the PCI bus, which needs no driver, and by nvidia-smi, for Windows and WSL."""
+def why_no_gpu() -> str | None:
+    """Say why TensorFlow has none of this machine's NVIDIA GPUs, and what to do.
+
+    Returns None if TensorFlow has a GPU, if the machine has none, or if CUDA_VISIBLE_DEVICES hides them on purpose.
+    """
+    import tensorflow as tf
+
+    if tf.config.list_physical_devices("GPU") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if not _nvidia_smi("-L").startswith("GPU "):
+        if not _has_nvidia_card_on_bus():
+            return None
+        return (
+            "nvidia-smi lists no GPU, so NVIDIA's driver is missing or does not reach this process. Install the driver "
+            "and reboot. A container needs `--gpus all`, and a cluster's job has to ask for a GPU."
+        )
+    versions, build = installed_versions(), tf.sysconfig.get_build_info()
+    versions.setdefault("tensorflow", tf.__version__)
+    # TensorFlow hides a card that is too old for it. Drivers from before 2022 cannot answer this query.
+    listed = _nvidia_smi("--query-gpu=name,compute_cap", "--format=csv,noheader")
+    cards = [Card(name, (int(a), int(b))) for name, a, b in re.findall(r"(?m)^(.+), (\d+)\.(\d+)$", listed)]
+    faults = [card_fault(card, versions["tensorflow"], build.get("cuda_compute_capabilities")) for card in cards]
+    if build.get("is_cuda_build") and faults and all(faults):
+        return faults[0]
+    return how_to_get_cuda(versions, bool(build.get("is_cuda_build")))
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    """Return what nvidia-smi prints, or nothing if it cannot be run."""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        command = ["nvidia-smi", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_TO_WAIT).stdout
+    return ""
+
+
+def _has_nvidia_card_on_bus() -> bool:
+    """Look for an NVIDIA GPU on Linux's PCI bus, which needs no driver."""
     for device in _PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
             if vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CLASS):
                 return True
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_SECONDS_TO_WAIT)
-        return listed.stdout.startswith(b"GPU ")
     return False

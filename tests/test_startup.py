@@ -1,7 +1,6 @@
-"""What starting TensorFlow prints, with stand-ins for it and for the GPU."""
+"""What starting TensorFlow prints, with a stand-in for it."""
 
 import os
-import sys
 
 import pytest
 
@@ -18,29 +17,22 @@ TENSORFLOW = """
 import os, types
 os.write(2, {log!r}.encode())
 {then}
-config = types.SimpleNamespace(list_physical_devices=lambda kind: {gpus})
+config = types.SimpleNamespace(list_physical_devices=lambda kind: [])
 """
 START = """
-import os, pathlib, sys
+import os, sys
 from mrcnn import startup
 if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "unset":
     del os.environ["TF_CPP_MIN_LOG_LEVEL"]
-startup._PCI_DEVICES = pathlib.Path("pci")
 startup.start_tensorflow()
 print("level", os.environ["TF_CPP_MIN_LOG_LEVEL"], file=sys.stderr)
 """
 
 
-def started(folder, log, gpus=(), card=None, then="", **env):
-    (folder / "tensorflow.py").write_text(TENSORFLOW.format(log=log, gpus=list(gpus), then=then))
-    (folder / "pci/0").mkdir(parents=True)
-    (folder / "pci/0/vendor").write_text("0x10de\n" if card == "pci" else "0x8086\n")
-    (folder / "pci/0/class").write_text("0x030200\n")
-    if card == "smi":
-        (folder / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA A100'\n")
-        (folder / "nvidia-smi").chmod(0o755)
-    defaults = {"TF_CPP_MIN_LOG_LEVEL": "unset", "MRCNN_VERSION_CHECK": "off", "CUDA_VISIBLE_DEVICES": "0"}
-    return finish(start_python("-c", START, cwd=folder, env=defaults | {"PATH": str(folder)} | env))[1]
+def started(folder, log, then="", **env):
+    (folder / "tensorflow.py").write_text(TENSORFLOW.format(log=log, then=then))
+    defaults = {"TF_CPP_MIN_LOG_LEVEL": "unset", "MRCNN_VERSION_CHECK": "off"}
+    return finish(start_python("-c", START, cwd=folder, env=defaults | env))[1]
 
 
 def test_a_machine_without_a_gpu_hears_nothing(tmp_path):
@@ -51,16 +43,8 @@ def test_a_users_own_level_wins(tmp_path):
     assert started(tmp_path, PREAMBLE + NO_DRIVER, TF_CPP_MIN_LOG_LEVEL="0") == PREAMBLE + NO_DRIVER + "level 0\n"
 
 
-@pytest.mark.parametrize("card", ["pci", *["smi"] * (sys.platform != "win32")])
-def test_a_gpu_that_cannot_be_used_is_reported_with_its_error(tmp_path, card):
-    output = started(tmp_path, PREAMBLE + BAD_DRIVER, card=card)
-    assert output.startswith(BAD_DRIVER)
-    assert "an NVIDIA GPU that TensorFlow cannot use" in output
-
-
-@pytest.mark.parametrize("options", [{"gpus": ["GPU:0"]}, {"MRCNN_DEVICE": "cpu"}, {"CUDA_VISIBLE_DEVICES": "-1"}])
-def test_a_gpu_that_works_or_is_not_wanted_is_not(tmp_path, options):
-    assert started(tmp_path, "", card="pci", **options) == "level 2\n"
+def test_a_drivers_error_comes_out(tmp_path):
+    assert started(tmp_path, PREAMBLE + BAD_DRIVER) == BAD_DRIVER + "level 2\n"
 
 
 def test_the_last_words_of_a_crash_come_out(tmp_path):

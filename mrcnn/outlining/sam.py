@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.network.distribute.devices import SPARE_CPU_DEVICES, claim_cpus, device_kind
+from mrcnn.network.distribute.devices import SPARE_CPU_DEVICES, check_gpus, claim_cpus, device_kind
 from mrcnn.network.ops.tensors import shape_of
 from mrcnn.outlining.hiera import Weights, attend, hiera
 from mrcnn.weights.foreign.resnet_designs import IMAGENET_MEAN, IMAGENET_STD
@@ -126,8 +126,11 @@ def _start_devices(device: str) -> str:
     # Asking for no GPU hides none of them, and stops TensorFlow from taking all their memory.
     device_kind(0, "auto")
     claim_cpus(SPARE_CPU_DEVICES)
+    if device == "cpu":
+        return "/device:CPU:0"
+    check_gpus(1)
     # A new tensor shows the default device.
-    return "/device:CPU:0" if device == "cpu" else tf.identity(0.0).device
+    return tf.identity(0.0).device
 
 
 def _cells_to_read(size: Sequence[int], near: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
