@@ -1,176 +1,262 @@
-"""`mrcnn doctor`'s checks on the user's devices: that replicas change only the speed, and where the time goes."""
+"""`mrcnn doctor`: the checks that tell whether this machine can train and detect, and how quickly."""
 
 import contextlib
-import copy
 import io
 import os
-import shutil
-import subprocess
+import platform
 import tempfile
-import threading
-import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from statistics import fmean
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
+import keras
+import loky
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from mrcnn.config import Config
 from mrcnn.datasets import Dataset, Shapes
-from mrcnn.loader.example import Example, ExampleSource
-from mrcnn.network.variables import read_variable
-from mrcnn.training.feed import Timing, step_once
-from mrcnn.training.folder import RunFolder
-from mrcnn.training.keras_optimizers import keras_optimizer, options_of
-from mrcnn.training.state import TrainingState
-from mrcnn.training.step import TrainingStep
-from mrcnn.training.trainer import Trainer, network_for_training
+from mrcnn.demo import DemoConfig
+from mrcnn.inference.detect.job import detect
+from mrcnn.network.distribute.devices import SPARE_CPU_DEVICES, card_of, claim_cpus, count_gpus, device_kind
+from mrcnn.network.variables import flat_variables, read_variable
+from mrcnn.startup import why_no_gpu
+from mrcnn.training import doctor_comparisons as comparisons
+from mrcnn.training import recipe
+from mrcnn.training.doctor_pace import likely_cause, lost_time, measure_pace
+from mrcnn.training.train import train
+from mrcnn.version import __version__
 
-ALLOWED_ERROR = 1e-3
-# Below this share of the time, a cause is not worth acting on.
-_NOTABLE = 0.1
-_WARM_UP_STEPS = 3
-_QUERY = ("--query-gpu=index,uuid,utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100")
+_RECIPE_STEPS = 8
+_IMAGES = 4
+_ADVICE = {
+    None: "none; little time is lost",
+    "loader": "the loader. Give the job more cores, raise DATA_WORKERS, or store smaller images",
+    "host": "the host, which launches work too slowly. Raise IMAGES_PER_GPU, or give the job more cores",
+    "network": "the network between the GPUs. See `nvidia-smi topo -m` and NCCL_DEBUG=INFO, or raise IMAGES_PER_GPU",
+}
 
 
-class GpuUsage:
-    """The share of the time in which each GPU runs a kernel, as nvidia-smi reports it.
+class _FullSizeConfig(Config):
+    """A network that gives a GPU enough work, so that the timing is not just the overhead of a step."""
 
-    `names` are as in CUDA_VISIBLE_DEVICES: each is a number, or the start of a UUID.
+    NUM_CLASSES = 4
+    BACKBONE = "resnet50"
+    IMAGES_PER_GPU = 1
+    HEAD_INIT = "fine_tuning"
+    USE_GT_ROIS = True
+
+
+class Finding(NamedTuple):
+    """The result of a check. `text` says what was measured, and why a check failed."""
+
+    passed: bool
+    text: str
+
+
+def describe_machine() -> str:
+    """Return the versions and the devices, as a bug report needs them."""
+    build, gpus = tf.sysconfig.get_build_info(), tf.config.list_physical_devices("GPU")
+    libraries = " ".join(["CUDA", build.get("cuda_version", "")]).strip()
+    if "cudnn_version" in build:
+        libraries += f", cuDNN {build['cudnn_version']}"
+    lines = [
+        f"mask-rcnn {__version__}, Python {platform.python_version()}, {platform.platform()}",
+        f"{loky.cpu_count()} usable cores",
+        f"TensorFlow {tf.__version__}, Keras {keras.__version__}, NumPy {np.__version__}",
+        f"TensorFlow is built {f'for {libraries}' if build.get('is_cuda_build') else 'without CUDA'}.",
+        *(f"GPU {index}: {card_of(gpu) or gpu.name}" for index, gpu in enumerate(gpus)),
+    ]
+    for package in ("nvidia-cudnn-cu12", "nvidia-nccl-cu12") if gpus else ():
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            lines.append(f"{package} {metadata.version(package)}")
+    return "\n".join(lines)
+
+
+class _Watch(keras.callbacks.Callback):
+    """Records each step's loss, and how many of the trainable weights the run has changed."""
+
+    def on_train_begin(self, logs: object = None) -> None:
+        self.losses: list[float] = []
+        self._start = {key: read_variable(x) for key, x in flat_variables(self.model, trainable=True).items()}
+
+    def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
+        self.losses.append(float(logs["loss"]))
+
+    def on_train_end(self, logs: object = None) -> None:
+        variables = flat_variables(self.model)
+        self.changed = sum(not np.array_equal(read_variable(variables[key]), x) for key, x in self._start.items())
+        self.trainable = len(self._start)
+
+
+class Doctor:
+    """Runs checks by name. "setup" has to come first, since it chooses the devices of the others.
+
+    Args:
+        replicas: by default all GPUs. Where several replicas are needed and there are not two GPUs, two run on the CPU.
+        device: "cpu" leaves the GPUs alone. By default it is the DEVICE setting.
+        steps: how many steps "speed" times.
+        dataset: the images that "speed" loads, in place of generated shapes.
     """
 
-    def __init__(self, names: list[str]) -> None:
-        self.names = names
-        self._readings: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    def __init__(
+        self,
+        replicas: int | None = None,
+        device: str | None = None,
+        steps: int | None = None,
+        dataset: Dataset | None = None,
+    ) -> None:
+        self._replicas, self._steps, self._dataset = replicas, steps, dataset
+        self._wants_gpus = (device or Config().DEVICE) != "cpu"
+        self._gpus = 0
+        self._checks: dict[str, Callable[[], Finding]] = {
+            "setup": self._setup,
+            "replicas": self._compare_replicas,
+            "step": self._compare_step,
+            "detections": self._compare_detections,
+            "train": self._train,
+            "detect": self._detect,
+            "speed": self._speed,
+        }
 
-    def read(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            # A line that does not parse is an error message, or the "[N/A]" of a GPU that is split by MIG.
-            with contextlib.suppress(ValueError):
-                index, uuid, percent = map(str.strip, line.split(","))
-                for name in self.names:
-                    if name == index or (name.startswith("GPU-") and uuid.startswith(name)):
-                        self._readings[name].append((time.monotonic(), float(percent) / 100))
-
-    def busy_between(self, start: float, end: float) -> list[float] | None:
-        """Return each GPU's mean share between two times of time.monotonic, or None if one has no reading there."""
-        shares = [[share for moment, share in self._readings[name] if start <= moment <= end] for name in self.names]
-        return [fmean(each) for each in shares] if shares and all(shares) else None
-
-
-def gpus_in_use(count: int) -> list[str]:
-    """Return CUDA's names for the first `count` GPUs that TensorFlow uses."""
-    listed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    numbers = [int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")[:count]]
-    return [listed[number] if listed else str(number) for number in numbers]
-
-
-@contextlib.contextmanager
-def sampling_gpus(names: list[str]) -> Iterator[GpuUsage]:
-    """Take readings for the length of the block. Without nvidia-smi there are none."""
-    usage, program = GpuUsage(names), shutil.which("nvidia-smi")
-    if not names or not program:
-        yield usage
-        return
-    with subprocess.Popen([program, *_QUERY], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        reader = threading.Thread(target=usage.read, args=(process.stdout,), daemon=True)
-        reader.start()
+    def run(self, name: str) -> Finding:
+        """Run one check quietly. An error becomes its finding, unless MRCNN_TRACEBACK is set."""
         try:
-            yield usage
-        finally:
-            process.kill()
-            reader.join()
-
-
-class Agreement(NamedTuple):
-    """Differences between one replica and several, each relative to the size of the result on one."""
-
-    losses: float
-    update: float
+            with contextlib.redirect_stdout(io.StringIO()):
+                return self._checks[name]()
+        except Exception as error:
+            if os.environ.get("MRCNN_TRACEBACK"):
+                raise
+            return Finding(False, f"{type(error).__name__}: {error}")
 
     @property
-    def holds(self) -> bool:
-        return self.losses < ALLOWED_ERROR and self.update < ALLOWED_ERROR
-
-
-class Pace(NamedTuple):
-    """The speed of training after its warm-up. Times are in seconds a step, and `seconds` includes the other two."""
-
-    images: int  # in a step
-    seconds: float
-    stepping: float  # in the compiled step, its sums over replicas included
-    waiting: float  # idle for want of images
-    busy: list[float] | None  # for each GPU, the share of the time in which it ran a kernel; None if it is not known
+    def _device(self) -> str:
+        return "auto" if self._gpus else "cpu"
 
     @property
-    def images_per_second(self) -> float:
-        return self.images / self.seconds
+    def _place(self) -> str:
+        return f"{self._gpus} GPU(s)" if self._gpus else "the CPU"
+
+    @property
+    def _several(self) -> int:
+        return max(self._gpus or self._replicas or 0, 2)
+
+    @property
+    def _against_cpu(self) -> str:
+        if self._gpus:
+            return "GPU 0 against the CPU."
+        return "No GPU is in use, so the GPU's forms of the ops ran on the CPU, against the CPU's own."
+
+    def _setup(self) -> Finding:
+        claim_cpus(max(self._several, SPARE_CPU_DEVICES))
+        if not self._wants_gpus:
+            return Finding(True, "The CPU was asked for, so any GPUs are left alone.")
+        if reason := why_no_gpu():
+            return Finding(False, f"This machine has an NVIDIA GPU that TensorFlow cannot use. {reason}")
+        if not count_gpus():
+            return Finding(True, "No GPU was found, so the checks run on the CPU.")
+        wanted = self._replicas or count_gpus()
+        # If this raises, the other checks run on the CPU.
+        device_kind(wanted, "auto")
+        self._gpus = wanted
+        return Finding(True, f"No fault is known for this TensorFlow on the {self._place} in use.")
+
+    def _compare_replicas(self) -> Finding:
+        device, place = ("auto", "GPUs") if self._gpus > 1 else ("cpu", "the CPU")
+        agreement = comparisons.compare_with_one(device, self._several)
+        text = f"1 against {self._several} replicas on {place}. {agreement}"
+        if not agreement.holds:
+            text += "\nDo not train on several replicas here. On GPUs, try NCCL_P2P_DISABLE=1, or MRCNN_NCCL=off."
+        return Finding(agreement.holds, text)
+
+    def _compare_step(self) -> Finding:
+        return self._against(comparisons.compare_step_with_cpu(self._device))
+
+    def _compare_detections(self) -> Finding:
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint = comparisons.write_untrained_checkpoint(folder)
+            return self._against(comparisons.compare_detections_with_cpu(checkpoint, self._device, _images(_IMAGES)))
+
+    def _against(self, result: comparisons.Agreement | comparisons.Matches) -> Finding:
+        advice = (
+            "" if result.holds else "\nDo not trust a GPU's results here. Use --device cpu, and report this output."
+        )
+        return Finding(result.holds, f"{self._against_cpu}\n{result}{advice}")
+
+    def _train(self) -> Finding:
+        """Run `mrcnn.train` on copies of one image, whose loss a working optimizer lowers within a few steps."""
+        watch, replicas = _Watch(), max(self._gpus, 1)
+        with tempfile.TemporaryDirectory() as folder:
+            # The weights are random to spare a download. The frozen layers are those of a run with pretrained ones.
+            run = train(
+                Shapes([0] * replicas),
+                Shapes([1]),
+                out=folder,
+                weights=recipe.NO_WEIGHTS,
+                layers=recipe.LAYERS,
+                size=128,
+                epochs=1,
+                replicas=replicas,
+                device=self._device,
+                augmentation=[],
+                callbacks=[watch],
+                TRAIN_BN=False,
+                IMAGES_PER_GPU=1,
+                STEPS_PER_EPOCH=_RECIPE_STEPS,
+            )
+            settings = (run.recipe and run.recipe.settings) or {}
+        first, last = watch.losses[0], watch.losses[-1]
+        text = (
+            f"{len(watch.losses)} steps of {settings['BACKBONE']} with the recipe's heads and {settings['OPTIMIZER']} "
+            f"on {self._place}, then scoring.\nThe loss went from {first:.3g} to {last:.3g}, and {watch.changed} of "
+            f"{watch.trainable} weight tensors changed."
+        )
+        learns = bool(np.isfinite(watch.losses).all() and last <= first and watch.changed > watch.trainable / 2)
+        return Finding(learns, text if learns else f"{text}\nThe loss has to fall, and most tensors have to change.")
+
+    def _detect(self) -> Finding:
+        replicas = max(self._gpus, 1)
+        images = _images(max(_IMAGES, replicas))
+        with tempfile.TemporaryDirectory() as folder:
+            (source := Path(folder, "images")).mkdir()
+            for index, image in enumerate(images):
+                Image.fromarray(image).save(source / f"{index}.png")
+            checkpoint = comparisons.write_untrained_checkpoint(folder)
+            model = comparisons.load_with_gpu_forms(checkpoint, self._device, replicas)
+            with contextlib.redirect_stderr(io.StringIO()):  # This hides the progress bar.
+                found = detect(model, source, Path(folder, "results"))
+        text = f"An untrained model on {self._place} gave {found.objects} objects in {found.images} images."
+        return Finding(found.images == len(images) and found.objects > 0, "\n".join([text, *found.faults]))
+
+    def _speed(self) -> Finding:
+        config, steps = _FullSizeConfig() if self._gpus else DemoConfig(), self._steps or (50 if self._gpus else 10)
+        config.DEVICE = self._device
+        counts = [1] if self._gpus == 1 else [self._several, 1]
+        paces = {count: measure_pace(config, count, steps, self._dataset) for count in counts}
+        lines = [
+            f"Training {config.BACKBONE} at {config.IMAGE_MAX_DIM} pixels on "
+            f"{'generated shapes' if self._dataset is None else 'your data'}, "
+            f"{config.IMAGES_PER_GPU} image(s) a replica, {steps} steps:"
+        ]
+        for count, pace in sorted(paces.items()):
+            rate = pace.images_per_second
+            lines.append(f"{count} replica(s): {rate:.3g} images/s, {rate / paces[1].images_per_second:.2f} times one")
+            if pace.busy:
+                lines.append("  busy: " + ", ".join(f"GPU {i} {share:.0%}" for i, share in enumerate(pace.busy)))
+            elif self._gpus:
+                lines.append("  busy: not known, since nvidia-smi gave no readings; whole steps count as busy below")
+            shares = lost_time(pace, paces[1])
+            if not self._gpus:
+                del shares["network"]  # On a CPU, this loss cannot be told from the replicas' sharing of the cores.
+            lines.append("  time lost: " + ", ".join(f"{cause} {share:.0%}" for cause, share in shares.items()))
+            lines.append(f"  likely cause: {_ADVICE[likely_cause(shares)]}")
+        if not self._gpus:
+            lines.append("Replicas on a CPU share its cores, so expect no gain.")
+        return Finding(True, "\n".join(lines))
 
 
-def _with(config: Config, replicas: int, images: int) -> Config:
-    config = copy.copy(config)
-    config.GPU_COUNT, config.IMAGES_PER_GPU, config.SEED, config.TRAIN_ON_EMPTY_IMAGES = replicas, images, 0, True
-    return config
-
-
-def _one_step(config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Take one step, and return its losses and the change of the weights on the first replica."""
-    source = ExampleSource(Shapes(range(config.BATCH_SIZE), config.IMAGE_MAX_DIM), config, 0)
-    batch = [example for draw in range(config.BATCH_SIZE) if isinstance(example := source.example(draw), Example)]
-    model, options = network_for_training(config), options_of(keras_optimizer(config.OPTIMIZER, 1, 0), config)
-    step = TrainingStep(model, model.network, model.replicas, config, options)
-
-    def weights() -> np.ndarray:
-        return np.concatenate([read_variable(variable).ravel() for variable in step.trained.values()], dtype=float)
-
-    before = weights()
-    # The rate is large, so that the update is not lost in the weights' rounding.
-    return step_once(step, [batch], rate=1).losses, weights() - before
-
-
-def compare_with_one(config: Config, replicas: int) -> Agreement:
-    """Take a step on `replicas` images, first with one on each replica and then with all on one."""
-    # The replicas come first, since a process keeps the GPUs of its first model.
-    many, one = _one_step(_with(config, replicas, 1)), _one_step(_with(config, 1, replicas))
-    return Agreement(*(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(many, one, strict=True)))
-
-
-def measure_pace(config: Config, replicas: int, steps: int, dataset: Dataset | None = None) -> Pace:
-    """Time `steps` steps of real training, loader included, on `dataset` or on generated shapes. Nothing is kept."""
-    config = _with(config, replicas, config.IMAGES_PER_GPU)
-    dataset = Shapes(range(4 * config.BATCH_SIZE), config.IMAGE_MAX_DIM) if dataset is None else dataset
-    config.NUM_CLASSES, config.STEPS_PER_EPOCH = dataset.num_classes, _WARM_UP_STEPS + steps
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        trainer = Trainer(network_for_training(config), config, RunFolder(folder, "doctor"))
-        trainer.compile(1e-5, config.LEARNING_MOMENTUM)
-        loop = trainer.loop(TrainingState(seed=0, epoch=0, step=0, cursor=0))
-        timings: list[Timing] = []
-        loop.observers.append(lambda step: timings.append(step.timing))
-        with sampling_gpus(gpus_in_use(sum("GPU" in device for device in loop.replicas.devices))) as usage:
-            loop.fit(ExampleSource(dataset, config, 0, batch_size=config.BATCH_SIZE), None, 1)
-    timed = timings[_WARM_UP_STEPS:]
-    start, end = timings[_WARM_UP_STEPS - 1].finished, timed[-1].finished
-    stepping, waiting = (sum(getattr(x, name) for x in timed) / steps for name in ("stepping", "waited"))
-    return Pace(config.BATCH_SIZE, (end - start) / steps, stepping, waiting, usage.busy_between(start, end))
-
-
-def lost_time(pace: Pace, alone: Pace) -> dict[str, float]:
-    """Return the shares of `pace`'s time that go to the "loader", the "host" and the "network" between replicas.
-
-    `alone` is the pace of one replica with the same images per replica. Any busy time beyond that of `alone` is put
-    down to the network, since NCCL keeps a GPU busy while it waits. The host's share is the gaps between steps, and a
-    GPU's idle time within them.
-    """
-    idle = 1 - float(np.mean(pace.busy)) if pace.busy else 1 - pace.stepping / pace.seconds
-    loader = pace.waiting / pace.seconds
-    idle_alone = 1 - alone.busy[0] if alone.busy else 1 - alone.stepping / alone.seconds
-    network = (1 - idle) - (1 - idle_alone) * alone.seconds / pace.seconds
-    return {"loader": loader, "host": max(idle - loader, 0), "network": max(network, 0)}
-
-
-def likely_cause(shares: dict[str, float]) -> str | None:
-    """Name the largest of `lost_time`'s shares, or return None if all are small."""
-    cause = max(shares, key=shares.__getitem__)
-    return cause if shares[cause] >= _NOTABLE else None
+def _images(count: int) -> list[np.ndarray]:
+    shapes = Shapes(range(count))
+    return [shapes.load_image(index) for index in range(count)]

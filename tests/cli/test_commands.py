@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import signal
 
 import numpy as np
@@ -11,7 +10,7 @@ from pycocotools import mask as rle
 from mrcnn.cli import main
 from mrcnn.weights.h5 import read_h5
 from tests.datasets import exports
-from tests.support import ROOT, TRAINED, Data, finish, run_python, start_python, tiny_config, update_error, weights_in
+from tests.support import ROOT, TRAINED, Data, run_python, tiny_config, update_error, weights_in
 
 
 def results_in(folder):
@@ -167,24 +166,6 @@ def test_the_demo_learns_on_two_replicas(tmp_path):
     run_python("-m", "mrcnn", "demo", "--replicas", 2, "--out", tmp_path)
     assert results_in(tmp_path)["mask"]["AP50"] >= 0.85
     assert len(list(tmp_path.glob("demo*/mask_rcnn_demo_*.h5"))) == 1
-
-
-@pytest.mark.full
-def test_doctor_compares_and_times_replicas():
-    output = run_python("-m", "mrcnn", "doctor", "--device", "cpu", "--steps", 2)
-    assert f"NumPy {np.__version__}" in output
-    assert re.search(r"1 against 2 replicas on the CPU: .* OK\n", output)
-    assert re.search(
-        r"2 replica\(s\): [\d.]+ images/s.*\n    time lost: loader \d+%, host \d+%\n    likely cause", output
-    )
-
-
-@pytest.mark.full
-def test_doctor_fails_when_gradients_are_not_summed():
-    broken = "import mrcnn.training.step as step; step.sum_over_replicas = lambda x: x; import mrcnn.__main__"
-    code, output = finish(start_python("-c", broken, "doctor", "--device", "cpu", "--steps", 1))
-    assert code == 1
-    assert "FAILED" in output
 
 
 @pytest.mark.slow

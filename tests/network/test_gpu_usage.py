@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from mrcnn.training.doctor import Pace, likely_cause, lost_time, measure_pace, sampling_gpus
+from mrcnn.training.doctor_pace import Pace, likely_cause, lost_time, measure_pace, sampling_gpus
 from tests.support import Data, tiny_config
 
 NVIDIA_SMI = f"""#!{sys.executable}
