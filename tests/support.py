@@ -21,6 +21,8 @@ RECIPE = {"CONVENTIONS": "subpixel", "BOX_STAGE": "two_pass_box", "MASK_HEAD": "
 RECIPE |= {"IMAGE_RESIZE_MODE": "fit", "HEAD_INIT": "fine_tuning", "TRAIN_ON_REFINED_ROIS": True}
 # TinyConfig with those, after 800 steps on generated shapes.
 TRAINED_BY_RECIPE = ROOT / "tests/weights/stored/format2_recipe/mask_rcnn_tiny.h5"
+# No test that is marked `gpu` uses more replicas than this.
+MOST_REPLICAS = 6
 
 
 class TinyConfig(Config):
@@ -48,6 +50,33 @@ class TinyConfig(Config):
 
 def tiny_config(**settings):
     return type("Settings", (TinyConfig,), settings)()
+
+
+def use_real_gpus():
+    """Put every TinyConfig on this machine's GPUs, if it has any, and return a line that says where tests will run.
+
+    The last GPU is split until there are MOST_REPLICAS logical ones. Replicas that fit on the physical GPUs therefore
+    get one each, and use NCCL. A model also leaves split GPUs visible, so a later test may use more than the first.
+    """
+    import tensorflow as tf
+
+    from mrcnn.network.distribute.devices import card_of
+    from mrcnn.startup import why_no_gpu
+
+    # The tolerances are for float32, and an exact resume needs kernels that add in a fixed order.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    tf.config.experimental.enable_op_determinism()
+    tf.random.set_seed(0)
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus:
+        return f"TensorFlow has no GPU, so these tests ran on logical CPU devices. {why_no_gpu() or ''}"
+    # Memory is taken as it is needed, so the limits may add up to more than a GPU has.
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    for gpu in gpus:
+        parts = max(MOST_REPLICAS - len(gpus), 0) + 1 if gpu == gpus[-1] else 1
+        tf.config.set_logical_device_configuration(gpu, [tf.config.LogicalDeviceConfiguration(4096)] * parts)
+    TinyConfig.DEVICE = "auto"
+    return f"These tests ran on: {', '.join(str(card_of(gpu) or gpu.name) for gpu in gpus)}."
 
 
 class Data(Shapes):

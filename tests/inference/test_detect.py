@@ -29,6 +29,7 @@ def on_three():
     return MaskRCNN("inference", tiny_config(IMAGE_RESIZE_MODE="pad64", GPU_COUNT=3, IMAGES_PER_GPU=2), None)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("count", [1, 2, 5, 7])
 def test_detect_over_replicas_equals_detect_on_one(model, on_three, count):
     images = [*IMAGES, np.tile(IMAGES[0], (1, 2, 1)), IMAGES[1][:50]][:count]

@@ -2,7 +2,6 @@ import pytest
 import tensorflow as tf
 
 from mrcnn.model import DeviceError, MaskRCNN
-from mrcnn.network.distribute import devices
 from mrcnn.network.variables import flat_variables
 from mrcnn.parallel_model import ParallelModel
 from tests.support import run_python, tiny_config
@@ -34,16 +33,10 @@ print("sums", *map(float, tf.function(lambda: replicas.run(sum_over_replicas, [t
     assert "sums 3.0 3.0" in run_python("-c", script, env={"MRCNN_DEVICE": "cpu"})
 
 
-def test_only_the_gpus_in_use_are_claimed_and_their_memory_grows(monkeypatch):
-    """These tests use a stand-in for TensorFlow's device list, since the tests run without GPUs."""
-    gpus = [tf.config.PhysicalDevice(f"/physical_device:GPU:{index}", "GPU") for index in range(4)]
-    visible, growing = list(gpus), []
-    monkeypatch.setattr(tf.config, "list_physical_devices", lambda: gpus)
-    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: list(visible))
-    monkeypatch.setattr(tf.config, "set_visible_devices", lambda kept, kind: visible.__setitem__(slice(None), kept))
-    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda gpu: None)
-    monkeypatch.setattr(tf.config.experimental, "set_memory_growth", lambda gpu, on: growing.append((gpu, on)))
-    assert devices.device_kind(2, "auto") == "GPU"
-    assert (visible, growing) == (gpus[:2], [(gpus[0], True), (gpus[1], True)])
-    with pytest.raises(DeviceError, match="build the one with the most first"):
-        devices.device_kind(4, "auto")
+@pytest.mark.gpu
+def test_the_tests_reach_a_gpu_only_when_they_are_asked_to(request):
+    gpus = tf.config.list_physical_devices("GPU")
+    assert request.config.option.markexpr.startswith("gpu") or not gpus
+    model = MaskRCNN("training", tiny_config(GPU_COUNT=2), None)
+    kernel, kind = flat_variables(model.inner_model)["fpn_p2/kernel"], "GPU" if gpus else "CPU"
+    assert [copy.device[-5:] for copy in kernel.values] == [f"{kind}:0", f"{kind}:1"]

@@ -15,6 +15,7 @@ from tests.parity import cases
 RECORDED = Path(__file__).with_name("recorded")
 API = json.loads((RECORDED / "api.json").read_text())
 SEED = 3
+ON_A_DEVICE = [pytest.param(case, marks=pytest.mark.gpu) for case in ("layers", "resnet50")]
 
 
 def _largest(x):
@@ -37,7 +38,7 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("case", ["geometry", "resizing", "metrics", "targets", "layers", "resnet50"])
+@pytest.mark.parametrize("case", ["geometry", "resizing", "metrics", "targets", *ON_A_DEVICE])
 def test_arrays_match_the_recording(case):
     results = getattr(cases, case)(SEED)
     with np.load(RECORDED / f"{case}.npz") as recorded:

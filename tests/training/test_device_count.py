@@ -10,6 +10,8 @@ import pytest
 from mrcnn.model import Flip, MaskRCNN
 from tests.support import RECIPE, Data, tiny_config, training_step, update_error, weights_of
 
+pytestmark = pytest.mark.gpu
+
 # Images differ in their numbers of objects, and some replicas get none.
 DATA = Data(12, {1: "empty", 4: "empty", 5: "empty", 8: "empty"})
 SETTINGS = {"TRAIN_ON_EMPTY_IMAGES": True, "GRADIENT_CLIP_NORM": 1.0, "WEIGHT_DECAY": 0.1}

@@ -10,6 +10,8 @@ from mrcnn.training import loop, state
 from mrcnn.weights.h5 import read_training_state
 from tests.support import Data, tiny_config, update_error, weights_in, weights_of
 
+pytestmark = pytest.mark.gpu
+
 # Given ROIs, so that rounding cannot change which are sampled.
 FIXED = {"USE_RPN_ROIS": False, "STEPS_PER_EPOCH": 1, "HEAD_INIT": "fine_tuning"}
 

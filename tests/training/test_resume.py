@@ -8,6 +8,8 @@ from mrcnn.model import Flip, LoaderError, MaskRCNN
 from mrcnn.weights.h5 import read_training_state
 from tests.support import Data, tiny_config, update_error, weights_of
 
+pytestmark = pytest.mark.gpu
+
 DATA = Data(7, {3: "empty"})
 SCHEDULE = {"LR_WARMUP_STEPS": 4, "LR_DECAY_STEPS": [5], "IMAGES_PER_GPU": 2}
 
