@@ -16,6 +16,7 @@ nav:
       - Video and tracking: video.md
       - Microscope images: microscopy.md
       - Find keypoints: keypoints.md
+      - Set up a GPU: gpu-setup.md
       - Use several GPUs: multi-gpu.md
       - Extending the network: extending.md
       - Come from matterport: migrating.md
