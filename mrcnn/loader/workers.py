@@ -1,6 +1,7 @@
 """The worker processes that make examples. If a worker dies or stalls, the error names its image."""
 
 import contextlib
+import gc
 import math
 import multiprocessing
 import multiprocessing.resource_tracker
@@ -68,6 +69,8 @@ def _exit_with(parent: int) -> None:
 
 
 def _serve(connection: Any, sources: Any, parent: int) -> None:
+    # A forked process inherits its parent's garbage, whose finalisers may wait for threads that only the parent has.
+    gc.freeze()
     # Ctrl-C and schedulers signal the whole process group, and the trainer needs its data until it has saved.
     ignore_stop_signals()
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
