@@ -40,6 +40,10 @@ ROWS = {
     "python_ms": ("The same for all Python threads together (ms)", True, None, None),
     "launches": ("Kernel launches, ResNet-101", True, operator.le, 0.443),
     "round_trips": ("Round trips to the host in a chain", False, operator.le, 3),
+    "recipe_launches": ("Kernel launches in the recipe's step, one image on each of 2 GPUs", False, operator.le, 1200),
+    "batch_launches": ("The same on 8 GPUs, where steps are whitened", False, operator.le, 1200),
+    "recipe_trips": ("Round trips in that step", False, operator.le, 1),
+    "detect_trips": ("Round trips in the recipe's detection", False, operator.le, 5),
     "early": ("Gradient bytes whose sum can start before the backward pass ends (%)", False, operator.ge, 80),
     "pixels": ('"fit" mode on 16 COCO images: pixels over the images\' own', False, operator.le, 1.2),
     "shapes": ('"fit" mode on 16 COCO images: shapes', False, operator.le, 4),
@@ -126,13 +130,16 @@ def host_work(replicas: int) -> dict[str, float]:
     return {key: (marks[-1][key] - marks[WARM_UP - 1][key]) / COUNTED for key in keys}
 
 
-def gpu_work() -> dict[str, float]:
-    """The functions that one step calls on two GPUs, traced with their names and counted instead of run."""
-    import gpu_graph
+@contextlib.contextmanager
+def pretending_gpus(count: int) -> Iterator[list[object]]:
+    """Have models trace their functions for `count` GPUs. The functions are listed as they are called, and not run."""
     import tensorflow as tf
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
-    called, gpus = [], [SimpleNamespace(name=f"/physical_device:GPU:{index}") for index in range(2)]
+    called, gpus = [], [SimpleNamespace(name=f"/physical_device:GPU:{index}") for index in range(count)]
+
+    importlib.import_module("mrcnn.model")
+    (devices,) = (name for name in sys.modules if name.startswith("mrcnn.") and name.endswith("distribute.devices"))
 
     def listing(original: Callable[..., object], kind: str | None = None) -> object:
         return gpus if kind == "GPU" else original(kind)
@@ -148,9 +155,17 @@ def gpu_work() -> dict[str, float]:
     with (
         wrapped(tf.config, "get_visible_devices", listing),
         wrapped(tf.config, "list_logical_devices", listing),
-        mock.patch("mrcnn.network.distribute.devices.claim_gpus", lambda count: count),
+        mock.patch(f"{devices}.claim_gpus", lambda count: count),
         wrapped(ConcreteFunction, "_call_flat", noting),
     ):
+        yield called
+
+
+def gpu_work() -> dict[str, float]:
+    """Count the functions that one step of matterport's network calls on two GPUs."""
+    import gpu_graph
+
+    with pretending_gpus(2) as called:
         train(1, lambda: None, queued=0, GPU_COUNT=2, DEVICE="auto", NUM_CLASSES=4, DATA_WORKERS=0)
     cost = functools.reduce(operator.add, map(gpu_graph.analyse, called))
     print(cost, file=sys.stderr)
@@ -158,6 +173,30 @@ def gpu_work() -> dict[str, float]:
         "launches": cost.launches.total(),
         "round_trips": cost.round_trips,
         "early": round(100 * cost.early_share, 1),
+    }
+
+
+def recipe_work(gpus: int) -> dict[str, float]:
+    """Count the first step of `mrcnn.train` on `gpus`, and then the detection that scores its epoch."""
+    import gpu_graph
+
+    import mrcnn
+    from mrcnn.datasets import Shapes
+
+    once = {"size": 384, "epochs": 1, "STEPS_PER_EPOCH": 1, "VALIDATION_STEPS": 0, "DATA_WORKERS": 0}
+    with pretending_gpus(gpus) as called, tempfile.TemporaryDirectory() as out, contextlib.suppress(Exception):
+        # The run ends in an error, as the stand-ins' results cannot be scored.
+        mrcnn.train(Shapes(range(8), 384), Shapes([8], 384), out=out, replicas=gpus, IMAGES_PER_GPU=1, **once)
+    step = next(x for x in called if isinstance(x.structured_outputs, list) and len(x.structured_outputs) == gpus)
+    detection = next(x for x in called if "detections" in str(x.structured_outputs))
+    step, detection = map(gpu_graph.analyse, (step, detection))
+    print(step, detection, sep="\n", file=sys.stderr)
+    if gpus == 2:
+        return {"recipe_launches": step.launches.total()}
+    return {
+        "batch_launches": step.launches.total(),
+        "recipe_trips": step.round_trips,
+        "detect_trips": detection.round_trips,
     }
 
 
@@ -181,6 +220,8 @@ PARTS = {
     "calls": lambda _: host_work(1),
     "cpu": lambda _: host_work(8),
     "graph": lambda _: gpu_work(),
+    "recipe": lambda _: recipe_work(2),
+    "batch": lambda _: recipe_work(8),
     "fit": fit_mode,
     "start": lambda _: first_step(),
 }

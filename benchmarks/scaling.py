@@ -37,7 +37,7 @@ def loader_rate(dataset, workers):
 
 
 def replica_rates(size, steps):
-    from mrcnn.training.doctor import measure_pace
+    from mrcnn.training.doctor_pace import measure_pace
 
     config, rates = FullSize(), {}
     config.IMAGE_MIN_DIM = config.IMAGE_MAX_DIM = size

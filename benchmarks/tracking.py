@@ -42,7 +42,7 @@ def load_model(checkpoint):
     size = {"IMAGE_RESIZE_MODE": "pad64", "IMAGE_MIN_DIM": SIZE[0], "IMAGE_MAX_DIM": SIZE[1], "IMAGE_MIN_SCALE": 0}
     if checkpoint:
         return mrcnn.load(checkpoint, **size)
-    start_tensorflow(None)
+    start_tensorflow()
     sys.path.insert(0, str(reference := ROOT.parent / "shared/reference"))
     import scenes
 

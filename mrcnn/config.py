@@ -300,6 +300,12 @@ class Config:
         "In a short run Adam learns more than SGD, at about a twentieth of its learning rate, and Muon learns "
         "more still. See [optimizers](optimizers.md)",
         choices=("sgd", "adam", "adamw", "muon"), added=True)
+    WHITENING: bool = _training(
+        False, 'True [whitens](optimizers.md#whitening) the steps of "muon", so that a large batch learns quickly',
+        choices=(True, False), added=True)
+    FREEZE_BN: bool = _training(
+        False, "True leaves the scale and the offset untrained wherever batch norm uses its stored statistics",
+        choices=(True, False), added=True)
     LEARNING_RATE: float = _training(
         0.001, "The learning rate. `MaskRCNN.train` takes the rate, or a Keras schedule, as an argument", also=object)
     LEARNING_MOMENTUM: float = _training(

@@ -50,7 +50,7 @@ def import_tensorflow() -> None:
             gc.enable()
 
 
-def start_tensorflow(device: object = None) -> None:
+def start_tensorflow() -> None:
     """Import TensorFlow quietly, unless it is imported already. Devices can still be set up afterwards.
 
     TensorFlow's notices and warnings are hidden and its errors show, unless the user has set TF_CPP_MIN_LOG_LEVEL.

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     OutputFolder(arguments.out, "evaluate").check(SCORE_FILES)
-    start_tensorflow(arguments.device)
+    start_tensorflow()
     from mrcnn.network.distribute.devices import claim_gpus
     from mrcnn.training.trainer import Trainer, network_for_training
 

@@ -12,6 +12,7 @@ from mrcnn.scripting.settings import add_settings_option, parse_settings
 
 if TYPE_CHECKING:
     from mrcnn.inference.model import Model
+    from mrcnn.inference.sources import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,17 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--track", action="store_true", help="give lasting ids in a video or a time series, and count each object once")
     add("--track-gap", **count, help="the frames that an object may go undetected and keep its id (default: 1 s)")
     add("--track-min-frames", **count, help="the frames in a row in which it must be detected (default: 1/6 s)")
-    add("--replicas", **count, help="devices to run on (default: every GPU, or else the CPU)")
+    add("--replicas", **count, help="devices to run on (default: as many GPUs as the images can keep busy)")
     options.add_device_option(parser)
     add_settings_option(parser)
 
 
-def _open_model(arguments: argparse.Namespace, settings: dict[str, Any]) -> "Model":
-    from mrcnn.inference.detect.job import load_on_all_devices
+def _open_model(arguments: argparse.Namespace, settings: dict[str, Any], source: "Source") -> "Model":
+    from mrcnn.inference.detect.job import load_for
 
     flags = {"DEVICE": arguments.device, "GPU_COUNT": arguments.replicas}
     given = {name: value for name, value in flags.items() if value}
-    return load_on_all_devices(arguments.checkpoint, arguments.class_names, given | settings)
+    return load_for(source, arguments.checkpoint, arguments.class_names, given | settings)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     given: dict[str, Any] = vars(arguments) | {"pictures": not arguments.no_pictures}
     detected = run_detection(
         DetectOptions(**{name: given[name] for name in DetectOptions.__annotations__}),
-        lambda: _open_model(arguments, settings),
+        lambda source: _open_model(arguments, settings, source),
         lambda fault: tqdm.write(f"skipped: {fault}", sys.stderr),
         arguments.checkpoint,
     )

@@ -1,7 +1,7 @@
 """Running a detector over a dataset, under class ids that the two have in common."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ from mrcnn.datasets.annotated import has_keypoints
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.true_masks import true_mask_share
-from mrcnn.evaluation.records import Detect, Records, distinct, gather
+from mrcnn.detections import Detections
+from mrcnn.evaluation.records import Detect, Observe, Records, distinct, gather
 from mrcnn.keypoint_layout import KeypointLayout, check_keypoint_order
 
 # The kinds of Problem for which a reader leaves out a whole image, and what each says about that image.
@@ -48,6 +49,7 @@ def collect(
     detect: Detect,
     class_names: Sequence[str] | None = None,
     keypoint_layout: KeypointLayout | None = None,
+    observe: Observe | None = None,
 ) -> Collected:
     """Run `detect` on every image, and keep the labels and the detections. The arguments are those of `score`."""
     names, class_map = _common_classes(list(dataset.class_names), class_names)
@@ -60,13 +62,13 @@ def collect(
             )
             layout = None
 
-    def detect_noting_masks(image: np.ndarray) -> object:
+    def note_masks(found: Detections) -> None:
         nonlocal with_masks
-        found = detect(image)
-        with_masks = (found.get("masks") if isinstance(found, Mapping) else getattr(found, "patches", 0)) is not None
-        return found
+        with_masks = found.patches is not None
+        if observe:
+            observe(found)
 
-    records = gather(dataset, detect_noting_masks, class_map, layout.count if layout else 0, strict=False)
+    records = gather(dataset, detect, class_map, layout.count if layout else 0, strict=False, observe=note_masks)
     if faults := [f"image {each['name']}: {each['fault']}" for each in records.images if "fault" in each]:
         message = f"{len(faults)} image(s) cannot be scored, so their objects count as missed: {some(faults, 3)}"
         warnings.warn(message, stacklevel=2)

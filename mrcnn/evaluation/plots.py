@@ -24,10 +24,9 @@ def training_curves(epochs: Sequence[Mapping[str, Any]]) -> Figure:
         "Validation AP": [f"val_{kind}_{x}" for kind in ("box", "mask", "keypoint") for x in ("AP", "AP50")],
     }
     for ax, (title, keys) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        for key in (key for key in keys if any(key in row for row in epochs)):
-            ax.plot(
-                [row["epoch"] for row in epochs], np.array([row.get(key) for row in epochs], float), ".-", label=key
-            )
+        for key in keys:
+            if points := [(row["epoch"], row[key]) for row in epochs if key in row]:
+                ax.plot(*np.array(points, float).T, ".-", label=key)
         ax.set(title=title, xlabel="Epoch", ylim=(0, None))
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         ax.legend()

@@ -4,6 +4,7 @@ Masks go from their boxes straight to run lengths. A stack [H, W, N] exists only
 """
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -16,12 +17,14 @@ from mrcnn.datasets.regions import Regions, at_full_size
 from mrcnn.datasets.true_masks import gives_boxes, has_true_mask
 from mrcnn.detections import Detections
 from mrcnn.evaluation.ground_truth import Record, keypoint_fields, list_images, with_file_annotations
+from mrcnn.io.threads import map_in_order
 from mrcnn.structures.boxes import as_boxes, as_masks, require_same_count
 from mrcnn.structures.keypoints import keep_inside
 from mrcnn.structures.patches import NOTHING, Patches, Placed, run_lengths
 
 # A detector returns Detections, or a dict as matterport's `detect` gives.
 Detect = Callable[[np.ndarray], object]
+Observe = Callable[[Detections], None]
 Size = tuple[int, int]
 _DRAWN_AT_ONCE = 32  # masks
 
@@ -40,19 +43,32 @@ class Records(NamedTuple):
 
 
 def gather(
-    dataset: Dataset, detect: Detect, class_map: np.ndarray, keypoints: int = 0, *, strict: bool = True
+    dataset: Dataset,
+    detect: Detect,
+    class_map: np.ndarray,
+    keypoints: int = 0,
+    *,
+    strict: bool = True,
+    observe: Observe | None = None,
 ) -> Records:
     """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's.
 
     With a number of `keypoints`, the records get those too. An image that cannot be read, that `detect` refuses or
     that does not fit into memory raises an error that names it. Without `strict` it gets a "fault" instead, so that
     its objects count as missed, unless nothing says what objects it has.
+
+    A `detect` with a `concurrency`, as a Model has, is called on that many threads. The dataset and `observe` are
+    called on the caller's thread, in the images' order.
     """
     if not len(dataset.image_ids):
         raise ValueError("dataset: expected at least one image, received none. Add images, then call prepare().")
     records, first_error = Records([], [], []), None
-    for image_id, listed in zip(dataset.image_ids, list_images(dataset), strict=True):
-        size, objects, found, error = _score_image(dataset, image_id, listed["name"], detect, len(class_map), keypoints)
+    pairs = zip(dataset.image_ids, list_images(dataset), strict=True)
+    images = (_read(dataset, image_id, listed, keypoints) for image_id, listed in pairs)
+    search, threads = functools.partial(_searched, detect, len(class_map)), getattr(detect, "concurrency", 1)
+    for listed, size, objects, _, error, detections, found in map_in_order(search, images, threads):
+        if observe and detections is not None:
+            observe(detections)
         if error:
             first_error = first_error or _named(error, f"{listed['name']} cannot be scored")
             if strict:
@@ -74,10 +90,20 @@ def distinct(names: Sequence[str]) -> list[str]:
     return [name if counts[name] == 1 else f"{name} ({class_id})" for class_id, name in enumerate(names)]
 
 
-def _score_image(
-    dataset: Dataset, image_id: int, name: str, detect: Detect, num_classes: int, keypoints: int
-) -> tuple[Size, list[Record], list[Record], Exception | None]:
-    """Return the image's size, its objects, its detections, and any error that kept it from being searched."""
+class _Image(NamedTuple):
+    """One image on its way to being scored. `error` is whatever kept it from being read or searched."""
+
+    listed: Record
+    size: Size
+    objects: list[Record]
+    pixels: np.ndarray | None
+    error: Exception | None
+    detections: Detections | None = None
+    found: Sequence[Record] = ()
+
+
+def _read(dataset: Dataset, image_id: int, listed: Record, keypoints: int) -> _Image:
+    name = listed["name"]
     image, fault = None, None
     try:
         image = dataset.load_image(image_id)
@@ -89,18 +115,23 @@ def _score_image(
     except (OSError, MemoryError) as error:
         if not _masks_are_listed(dataset):
             raise _named(error, f"The labels of {name} cannot be read, so the scores would be wrong") from error
-        return *_objects_as_listed(dataset.image_info[image_id], keypoints), [], fault or error
-    if image is None:
-        return size, objects, [], fault
+        return _Image(listed, *_objects_as_listed(dataset.image_info[image_id], keypoints), None, fault or error)
+    return _Image(listed, size, objects, image, fault)
+
+
+def _searched(detect: Detect, num_classes: int, image: _Image) -> _Image:
+    if image.pixels is None:
+        return image
     try:
-        result = detect(image)
+        result = detect(image.pixels)
     except Exception as error:
         # TensorFlow's error for a full device is known by its name, because this package does not import TensorFlow.
         if not isinstance(error, ValueError | MemoryError) and type(error).__name__ != "ResourceExhaustedError":
             raise
-        return size, objects, [], error
-    with _blaming(f"{name}: detect on image {image_id}"):
-        return size, objects, _detection_records(as_detections(result, image), num_classes, size), None
+        return image._replace(error=error)
+    with _blaming(f"{image.listed['name']}: detect on image {image.listed['dataset_id']}"):
+        detections = as_detections(result, image.pixels)
+        return image._replace(detections=detections, found=_detection_records(detections, num_classes, image.size))
 
 
 def _cause(error: Exception) -> str:

@@ -18,7 +18,7 @@ from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.html_report.page import write_errors, write_report
 from mrcnn.evaluation.matching import confusion_of, count_labels, match_images
 from mrcnn.evaluation.plots import confusion_matrix, precision_recall_curves
-from mrcnn.evaluation.records import Detect, as_detections
+from mrcnn.evaluation.records import Detect, Observe
 from mrcnn.evaluation.result import Evaluation
 from mrcnn.io.markup import cell_text
 from mrcnn.io.outputs.folder import OutputFolder, copy_latest
@@ -44,6 +44,7 @@ def score(
     title: str = "The model",
     notes: Sequence[str] = (),
     analyse: bool = True,
+    observe: Observe | None = None,
 ) -> Evaluation:
     """Run `detect` on every image of `dataset`, and compare what it finds with the labels.
 
@@ -58,23 +59,23 @@ def score(
         out: a claimed folder, which gets all SCORE_FILES but METRICS_FILE. The report calls the detector `title`.
         notes: sentences that the result and the report carry.
         analyse: whether to sort the errors and find the best threshold, which tracking AP by epoch does not need.
+        observe: a function that gets each image's Detections, in order.
     """
     if not 0 <= min_score <= 1:
         raise ValueError(f"min_score: expected a score from 0 to 1, received {min_score}.")
     pictures, capped = list[Image.Image](), list[bool]()
 
-    def detect_and_draw(image: np.ndarray) -> object:
-        found = detect(image)
-        if isinstance(found, Detections):
-            capped.append(found.capped)
+    def note(found: Detections) -> None:
+        capped.append(found.capped)
+        if observe:
+            observe(found)
         if out and len(pictures) < _IMAGES_ON_THE_SHEET:
-            drawn = as_detections(found, image, class_names or dataset.class_names)
-            pictures.append(sheets.tile(np.asarray(drawn[drawn.scores >= min_score].plot())))
-        return found
+            drawn = found[found.scores >= min_score]
+            drawn.class_names = drawn.class_names or list(class_names or dataset.class_names)
+            pictures.append(sheets.tile(np.asarray(drawn.plot())))
 
-    collected = collect(
-        dataset, detect_and_draw, class_names, layout_of(config, dataset) if config else keypoint_layout
-    )
+    layout = layout_of(config, dataset) if config else keypoint_layout
+    collected = collect(dataset, detect, class_names, layout, note)
     if not (analyse or out):
         return evaluation_of(collected, min_score)
     analysis = Analysis(*collected[:3], min_score, (config.DETECTION_MIN_CONFIDENCE if config else 0) or 0)

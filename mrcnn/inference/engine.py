@@ -39,6 +39,14 @@ class Engine(Protocol):
         """How the weights were trained, if that is known."""
 
     @property
+    def concurrency(self) -> int:
+        """How many threads, each preparing and searching one image after another, keep the devices busy."""
+
+    @property
+    def is_tuned_for_each_size(self) -> bool:
+        """Whether the first image of each molded size takes much longer than later ones."""
+
+    @property
     def memory_errors(self) -> tuple[type[Exception], ...]:
         """The exceptions that mean that an image needs more memory than there is."""
 

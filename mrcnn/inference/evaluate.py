@@ -14,7 +14,7 @@ from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths
 from mrcnn.datasets.splits.origins import unchanged_predictions
 from mrcnn.evaluation.result import Evaluation
 from mrcnn.evaluation.scoring import SCORE_FILES, score, write_metrics
-from mrcnn.inference.loading import detection_defaults
+from mrcnn.inference.loading import detection_defaults, gpus_for, gpus_to_use
 from mrcnn.inference.model import HasModel, Model
 from mrcnn.inference.provenance import trained_on, without_seen
 from mrcnn.inference.scoring_model import SCORING, scoring_model
@@ -69,7 +69,10 @@ def evaluate(
             folder.check(SCORE_FILES)
         splits = datasets.load_splits(data) if isinstance(data, PATHS) else data
         dataset = images_to_score(splits, split)
-        detector = scoring_model(model, settings if class_names is None else {**settings, "class_names": class_names})
+        if isinstance(model, str | os.PathLike):
+            gpus = gpus_to_use(dataset.num_images, gpus_for(settings.get("DEVICE")))
+            settings = {"GPU_COUNT": gpus, "class_names": class_names, **settings}
+        detector = scoring_model(model, settings)
         notes = _notes_on_settings(detector)
         whole = datasets.choose_split(splits, None) if isinstance(splits, Mapping) else None
         trained = trained_on(detector.engine.provenance, detector.checkpoint, whole)
@@ -88,7 +91,7 @@ def evaluate(
         if predicted := unchanged_predictions(dataset, range(dataset.num_images)):
             notes.append(f"The labels of {len(predicted)} image(s) are a model's own outlines, and nobody's truth.")
         result = score(
-            lambda image: detector.find([image])[0],
+            detector,
             dataset,
             class_names=detector.known_names,
             config=detector.config,

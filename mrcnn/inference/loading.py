@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import loky
+
 from mrcnn.arguments import FilePath, check_setting_names
 from mrcnn.config import Config
 from mrcnn.inference.counting import LIMITS, Counting
@@ -16,6 +18,8 @@ from mrcnn.weights.inferred_config import with_background
 from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored_config import config_of, pixel_defaults
 
+# A further GPU takes seconds to start, and has to be fed by cores that read, resize and paste its images.
+_IMAGES_FOR_A_GPU, _CORES_FOR_A_GPU = 200, 2
 # The networks that `load` has built and that Python has not freed yet.
 _networks = weakref.WeakSet[object]()
 
@@ -35,7 +39,7 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
             A BACKBONE that is a function has to be passed again, and custom parts have to be registered first.
     """
     check_setting_names("load", settings)
-    start_tensorflow(settings.get("DEVICE"))
+    start_tensorflow()
     from mrcnn.inference.tensorflow_engine import TensorFlowEngine
 
     # Keras models are full of reference cycles. Python would let several dropped ones pile up before it freed them.
@@ -61,10 +65,16 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
 
 def gpus_for(device: object) -> int:
     """Return the number of GPUs that a model could run on. `device` is the DEVICE setting, if one was given."""
-    start_tensorflow(device)
+    start_tensorflow()
     from mrcnn.network.distribute.devices import count_gpus
 
-    return 0 if (device or Config().DEVICE) == "cpu" else count_gpus()
+    return 0 if "cpu" in str(device or Config().DEVICE).lower() else count_gpus()
+
+
+def gpus_to_use(images: int | None, available: int) -> int:
+    """Return how many of the `available` GPUs to take for a number of `images`, which may be unknown."""
+    by_images = available if images is None else images // _IMAGES_FOR_A_GPU
+    return max(min(available, by_images, loky.cpu_count() // _CORES_FOR_A_GPU), 1)
 
 
 def detection_defaults(trained: Mapping[str, object]) -> dict[str, object]:

@@ -88,6 +88,11 @@ class Model:
         """What `counting` asks of the engine."""
         return self.counting.rules(self.engine.config) if self.counting else None
 
+    @property
+    def concurrency(self) -> int:
+        """How many threads should call `find` at once, to keep the devices busy."""
+        return self.engine.concurrency if self._mask_rcnn is None else self._mask_rcnn.as_model().concurrency
+
     @overload
     def __call__(  # type: ignore[overload-overlap]
         self, images: OneImage, *, tile: int | None = None, overlap: int | None = None, stack: str | None = None
@@ -297,6 +302,14 @@ class Model:
         # The export is traced from a copy in float32 on one CPU, so that it holds nothing of this machine.
         weights, twin = weights_of(self.engine), weights_of(self.rebuilt(config).engine)
         writing.write_export(target.expanduser(), weights, twin, masks, names, input_type, rules)
+
+    def with_config(self, config: Config) -> "Model":
+        """Return a copy that shares this model's network, and prepares images and refines results as `config` says."""
+        if self._mask_rcnn is not None:
+            return self._mask_rcnn.as_model().with_config(config)
+        model = copy.copy(self)
+        model._config = config
+        return model
 
     def rebuilt(self, config: Config) -> "Model":
         """Return a model of the same kind with a new network for `config`, whose weights still have to be assigned."""

@@ -5,13 +5,15 @@ import os
 import weakref
 from collections.abc import Mapping
 
-from mrcnn.config import BUILT_IN_NAMES, Config
+from mrcnn.config import BUILT_IN_NAMES, REFINING_NAMES, SIZE_NAMES, Config, validate
 from mrcnn.inference.loading import counting_for, detection_defaults, load
 from mrcnn.inference.model import Model, as_model
 from mrcnn.weights.stored_config import config_to_json, pixel_defaults, replaced_resizing
 
 # AP needs the unsure detections too. These are Detectron's and torchvision's rules.
 SCORING = {"DETECTION_MIN_CONFIDENCE": 0.05, "DETECTION_CLASSES": "every"}
+# These settings act on the images before the network or on its results, so one network serves all their values.
+_AROUND_THE_NETWORK = {*SIZE_NAMES, *REFINING_NAMES}
 # A model is scored after every epoch, so its latest copy is kept, with what that copy was built for.
 _copies = weakref.WeakKeyDictionary[object, tuple[object, Model]]()
 
@@ -38,10 +40,11 @@ def scoring_model(source: object, settings: Mapping[str, object], *, tidy: bool 
 
     original = _as_model(source)
     config, weights = _scoring_config(original, settings), weights_of(original.engine)
-    wanted = type(source), config_to_json(config)
+    validate(config)
+    wanted = type(source), {name: x for name, x in config_to_json(config).items() if name not in _AROUND_THE_NETWORK}
     if weights not in _copies or _copies[weights][0] != wanted:
         _copies[weights] = wanted, original.rebuilt(config)
-    model = copy.copy(_copies[weights][1])
+    model = _copies[weights][1].with_config(config)
     copy_weights(weights, weights_of(model.engine))
     weights_of(model.engine).provenance = weights.provenance
     model.known_names, model.checkpoint = original.known_names, original.checkpoint

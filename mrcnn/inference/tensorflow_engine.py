@@ -1,9 +1,10 @@
 """The engine that runs the network in TensorFlow, on one device or several."""
 
+import contextlib
 import functools
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,11 +15,18 @@ from mrcnn.inference.counting import Rules
 from mrcnn.inference.engine import Engine, Prediction
 from mrcnn.inference.molding import Molded
 from mrcnn.io.pixels.settings import scaling_of
+from mrcnn.io.threads import map_in_order
+from mrcnn.network.compat import all_variables
 from mrcnn.network.crowds import CAPPED, CROWDED, Outputs, Room, predict_crowded, predict_within_limits
-from mrcnn.network.distribute.replicas import local_replicas
+from mrcnn.network.distribute.replicas import local_replicas, place_on
 from mrcnn.network.model import NetworkModel, build_network
 from mrcnn.network.rcnn import RCNN
 from mrcnn.weights.stored import Provenance
+
+Traced = Callable[..., Outputs]
+Arrays = dict[str, np.ndarray]
+# Reading, resizing and pasting an image take several times as long as a GPU's work on it.
+THREADS_FOR_A_GPU = 4
 
 
 def predict(network: RCNN, rules: Rules | None, *inputs: tf.Tensor, crowded: bool) -> Outputs:
@@ -33,9 +41,10 @@ def predict(network: RCNN, rules: Rules | None, *inputs: tf.Tensor, crowded: boo
 
 
 class TensorFlowEngine:
-    """Runs the network of `weights` on its replicas. One trace serves images of all sizes.
+    """Runs the network of `weights` on its replicas. One trace serves images of all sizes, and all devices.
 
-    A crowded image is searched again by a second function, which is traced when the first such image comes.
+    The devices do not wait for each other: each batch goes to the one that has least to do. A crowded image is searched
+    again by a second function, which is traced when the first such image comes.
     """
 
     memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
@@ -44,7 +53,10 @@ class TensorFlowEngine:
         self.weights, self.network, self.replicas = weights, weights.network, weights.replicas
         self._anchors = functools.lru_cache(8 * self.replicas.count)(self._placed_anchors)
         self._lock = threading.Lock()
-        self._traced: dict[tuple[Rules | None, bool], Callable[..., list[Outputs]]] = {}
+        self._traced: dict[tuple[Rules | None, bool], list[Traced]] = {}
+        self._calls_under_way = [0] * len(self.replicas.devices)
+        # A known batch size spares a GPU the loops over the images, in each turn of which it waits for the host.
+        self._batch = 1 if self.config.IMAGES_PER_GPU == 1 else None
 
     @classmethod
     def build(cls, config: Config) -> "TensorFlowEngine":
@@ -62,6 +74,14 @@ class TensorFlowEngine:
     def provenance(self) -> Provenance | None:
         return self.weights.provenance
 
+    @property
+    def concurrency(self) -> int:
+        return len(self.replicas.devices) * (THREADS_FOR_A_GPU if self.network.target == "gpu" else 1)
+
+    @property
+    def is_tuned_for_each_size(self) -> bool:
+        return self.network.target == "gpu"
+
     def run(self, images: Sequence[Molded], rules: Rules | None) -> list[Prediction]:
         if not tf.executing_eagerly():
             # Web back ends wrap detect() in `with graph.as_default()`, which holds for their own thread only.
@@ -69,58 +89,78 @@ class TensorFlowEngine:
                 return elsewhere.submit(self._run, images, rules).result()
         return self._run(images, rules)
 
-    def traced(self, rules: Rules | None = None, crowded: bool = False) -> Callable[..., list[Outputs]]:
-        """Return `predict` as a graph function. It takes lists, with a tensor for each replica."""
-        config, batch = self.config, 1 if crowded else None
-        shapes = [batch, None, None, config.IMAGE_CHANNEL_COUNT], [batch, config.IMAGE_META_SIZE], [None, 4], [batch, 8]
-        on_replica = functools.partial(predict, self.network, rules, crowded=crowded)
+    def traced(self, rules: Rules | None = None, crowded: bool = False) -> list[Traced]:
+        """Return `predict` as a graph function for each device."""
         with self._lock:
             if (rules, crowded) not in self._traced:
-                function = tf.function(lambda *args: self.replicas.run(on_replica, *args), autograph=False)
-                specs = ([tf.TensorSpec(shape)] * self.replicas.count for shape in shapes)
-                self._traced[rules, crowded] = function.get_concrete_function(*specs)
+                self._traced[rules, crowded] = self._trace(rules, crowded)
         return self._traced[rules, crowded]
 
+    def _trace(self, rules: Rules | None, crowded: bool) -> list[Traced]:
+        config, devices, batch = self.config, self.replicas.devices, 1 if crowded else self._batch
+        shapes = [batch, None, None, config.IMAGE_CHANNEL_COUNT], [batch, config.IMAGE_META_SIZE], [None, 4], [batch, 8]
+
+        def trace_on(device: str | None, function: Traced) -> tf.types.experimental.ConcreteFunction:
+            def placed(*inputs: tf.Tensor) -> Outputs:
+                with tf.device(device or ""):
+                    return function(*inputs)
+
+            return tf.function(placed, autograph=False).get_concrete_function(*map(tf.TensorSpec, shapes))
+
+        function = functools.partial(predict, self.network, rules, crowded=crowded)
+        shared = trace_on(None, function) if len(devices) > 1 else None
+        if not shared or not (captures := self.replicas.captures_of(shared, all_variables(self.weights))):
+            return [trace_on(device, function) for device in devices]
+        functions = []
+        for device, own in zip(devices, captures, strict=True):
+            shared.set_external_captures(own)
+            functions.append(trace_on(device, shared))
+        return functions
+
     def _run(self, images: Sequence[Molded], rules: Rules | None) -> list[Prediction]:
-        by_size = defaultdict(list)
+        by_size, devices = defaultdict(list), len(self.replicas.devices)
         for index, molded in enumerate(images):
             by_size[molded.image.shape].append(index)
-        # The images of one replica must have one size, but the replicas' sizes may differ.
-        each = -(-len(images) // self.replicas.count)
-        shares = [group[i : i + each] for group in by_size.values() for i in range(0, len(group), each)]
-        results = self._run_shares(images, shares, rules, crowded=False)
-        crowded = [[index] for index, outputs in results.items() if outputs.pop(CROWDED, False)]
-        results |= self._run_shares(images, crowded, rules, crowded=True)
+        each = self._batch or -(-len(images) // devices)
+        batches = [group[i : i + each] for group in by_size.values() for i in range(0, len(group), each)]
+
+        def search(batch: list[int]) -> dict[int, Arrays]:
+            results = dict(zip(batch, self._call([images[i] for i in batch], rules, crowded=False), strict=True))
+            crowded = [index for index, outputs in results.items() if outputs.pop(CROWDED, False)]
+            return results | {index: self._call([images[index]], rules, crowded=True)[0] for index in crowded}
+
+        results = dict(ChainMap(*map_in_order(search, batches, min(devices, len(batches)) or 1)))
         return [_as_prediction(results[index]) for index in range(len(images))]
 
-    def _run_shares(
-        self, images: Sequence[Molded], shares: list[list[int]], rules: Rules | None, crowded: bool
-    ) -> dict[int, dict[str, np.ndarray]]:
-        """Give each share, a list of indices into `images`, to one replica. Return the outputs by those indices."""
-        frames = [[*each.window, *each.original_shape[:2], *each.origin] for each in images]
-        inputs = [each.image for each in images], [each.meta for each in images], frames
-        count, results = self.replicas.count, dict[int, dict[str, np.ndarray]]()
-        for turn in (shares[i : i + count] for i in range(0, len(shares), count)):
-            # A replica with nothing to do repeats an image, because a convolution fails on an empty batch.
-            filled = turn + [turn[0][:1]] * (count - len(turn))
-            pixels, metas, placed_frames = (
-                self.replicas.place([np.array([items[i] for i in share], np.float32) for share in filled])
-                for items in inputs
-            )
-            sizes = (images[share[0]].image.shape[:2] for share in filled)
-            anchors = list(map(self._anchors, sizes, self.replicas.devices))
-            by_replica = self.traced(rules, crowded)(pixels, metas, anchors, placed_frames)
-            for share, outputs in zip(turn, by_replica, strict=False):
-                arrays = {name: values.numpy() for name, values in outputs.items()}
-                results |= {i: {name: x[row] for name, x in arrays.items()} for row, i in enumerate(share)}
-        return results
+    def _call(self, batch: Sequence[Molded], rules: Rules | None, crowded: bool) -> list[Arrays]:
+        """Run the network on images of one size, and return each one's outputs."""
+        functions = self.traced(rules, crowded)
+        frames = [[*each.window, *each.original_shape[:2], *each.origin] for each in batch]
+        inputs = [np.array(x, np.float32) for x in ([x.image for x in batch], [x.meta for x in batch], frames)]
+        with self._least_busy_device() as index:
+            device = self.replicas.devices[index]
+            pixels, metas, placed_frames = place_on(device, inputs)
+            outputs = functions[index](pixels, metas, self._anchors(batch[0].image.shape[:2], device), placed_frames)
+            arrays = {name: values.numpy() for name, values in outputs.items()}
+        return [{name: values[row] for name, values in arrays.items()} for row in range(len(batch))]
+
+    @contextlib.contextmanager
+    def _least_busy_device(self) -> Iterator[int]:
+        with self._lock:
+            index = int(np.argmin(self._calls_under_way))
+            self._calls_under_way[index] += 1
+        try:
+            yield index
+        finally:
+            with self._lock:
+                self._calls_under_way[index] -= 1
 
     def _placed_anchors(self, size: tuple[int, int], device: str) -> tf.Tensor:
         with tf.device(device):
             return tf.convert_to_tensor(self.network.pyramid.anchors(size))
 
 
-def _as_prediction(outputs: dict[str, np.ndarray]) -> Prediction:
+def _as_prediction(outputs: Arrays) -> Prediction:
     # Without rules, an image is capped if it filled every slot, even with empty boxes.
     capped = bool(outputs.pop(CAPPED, outputs["detections"][-1, 4] > 0))
     return Prediction(outputs.pop("detections"), outputs.pop("masks", None), outputs, capped)

@@ -97,9 +97,12 @@ class Loader:
         cursor: Cursor = 0,
         share: MachineShare = ONE_MACHINE,
         *,
-        canvases: bool = True,
+        canvases: bool | None = None,
     ) -> None:
-        """`batch_size` is this machine's part of the batch. Without `canvases`, "fit" mode keeps the source's order."""
+        """`batch_size` is this machine's part of the batch.
+
+        `canvases` says whether batches in "fit" mode share a few shapes. By default only large batches do.
+        """
         self.source, self.pool, self.batch_size, self.share = source, pool, batch_size, share
         self.unreadable: set[int] = set()
         self.without_objects: set[int] = set()
@@ -107,7 +110,8 @@ class Loader:
         self._pending: dict[Place, Future[Outcome]] = {}
         self._total = total = batch_size * share.machines
         self._fits = source.config.IMAGE_RESIZE_MODE == "fit"
-        grouped = canvases and self._fits and source.shuffle and total >= LEAST_BATCH_FOR_CANVASES
+        canvases = total >= LEAST_BATCH_FOR_CANVASES if canvases is None else canvases
+        grouped = canvases and self._fits and source.shuffle
         self._plain_order = PlainOrder(source)
         self._new_order: Order = CanvasOrder(source, total) if grouped else self._plain_order
 

@@ -4,6 +4,7 @@ matterport's dicts, with their [H, W, N] stacks of masks, are made here and nowh
 """
 
 import contextlib
+import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -104,6 +105,7 @@ class MaskRCNNModel(Model):
     warned = cast("set[str]", _Shared("_warned"))
     oversize = cast(OversizeWatch, _Shared("_oversize"))
     mask_rcnn = cast(Any, property(lambda model: model.wrapped))
+    concurrency = 1  # The methods of a user's subclass may not allow for several threads.
     wrapped: Wrapped
     verbose = 0
     full_masks = False  # Whether the masks of whole images come from `unmold_detections`.
@@ -117,6 +119,12 @@ class MaskRCNNModel(Model):
 
     def rebuilt(self, config: Config) -> Model:
         return self.wrapped.rebuilt(config).as_model()
+
+    def with_config(self, config: Config) -> Model:
+        _ = self.engine  # The MaskRCNN makes its engine when that is first read, and the copy has to share it.
+        twin = self.of(copy.copy(self.wrapped))
+        twin._config = config
+        return twin
 
     def export(self, path: Any, *, masks: str | None = "full", input_type: str | None = None) -> None:
         self.wrapped.export(path, masks=masks, input_type=input_type)

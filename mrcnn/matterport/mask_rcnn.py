@@ -241,7 +241,7 @@ class MaskRCNN:
     def set_trainable(self, layer_regex: str, keras_model: Any = None, indent: int = 0, verbose: int = 1) -> None:
         """Train the layers whose whole name matches `layer_regex`, and freeze the others."""
         model = self.inner_model if keras_model is None else getattr(keras_model, "inner_model", keras_model)
-        summary = set_trainable(model, layer_regex)
+        summary = set_trainable(model, layer_regex, self.config.FREEZE_BN)
         if verbose:
             log(" " * indent + summary)
 

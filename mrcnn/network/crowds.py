@@ -13,8 +13,9 @@ import tensorflow as tf
 from mrcnn.config import Config
 from mrcnn.network.heads.box import BoxStage
 from mrcnn.network.ops.boxes import area, clip_boxes_graph, overlaps_graph
+from mrcnn.network.ops.coordinates import normalised_windows
 from mrcnn.network.ops.detections import DetectionLayer, revised, suppress
-from mrcnn.network.ops.tensors import Size, in_chunks, normalised_windows, pack_slots, per_image
+from mrcnn.network.ops.tensors import Size, in_chunks, pack_slots, per_image
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.rpn import RPN
 from mrcnn.network.structures import Features
@@ -57,7 +58,7 @@ def predict_within_limits(
     CROWDED says that `predict_crowded` may find more objects in the image. CAPPED says that a fixed limit was reached.
     """
     with network.fused_layers(training=False, detecting=True):
-        search = _Search(network, room, network.pyramid(images, metas, anchors, training=False, frames=frames))
+        search = _Search(network, room, network.features(images, metas, anchors, False, frames))
         detections, short = search.within_limits()
         outputs = network.with_heads(search.features, detections)
     return outputs | {CROWDED: search.can_gain(detections, short), CAPPED: search.is_capped(detections, short)}
@@ -68,7 +69,7 @@ def predict_crowded(
 ) -> Outputs:
     """Return `RCNN.predict`'s outputs and CAPPED for a batch of one image, with as many slots as it needs."""
     with network.fused_layers(training=False, detecting=True):
-        search = _Search(network, room, network.pyramid(images, metas, anchors, training=False, frames=frames))
+        search = _Search(network, room, network.features(images, metas, anchors, False, frames))
         detections, short = search.beyond_limits()
         outputs = _heads_in_chunks(network, search.features, detections[0])
     return outputs | {CAPPED: search.is_capped(detections, short)}
@@ -136,7 +137,7 @@ class _Search:
             proposals = self._proposals(tf.where(short[0], _GROWTH, 1), needed & is_last)
             rows = classify(proposals[: tf.shape(proposals)[0] * tf.cast(needed, tf.int32)])
             slots = tf.shape(rows)[0] + limit if SLOTS in self.room.free else limit
-            found = suppress(tf.boolean_mask(rows, rows[:, 4] > 0), self.config, slots)
+            found = suppress(rows, rows[:, 4] > 0, self.config, slots)
             # Detections below `min_score` get no more slots than the original limit.
             found = found[: self.count(found) + limit]
             gained = self.count(found) > self.count(best[0])
@@ -170,8 +171,8 @@ class _Search:
     def _ran_short(self, probs: tf.Tensor, deltas: tf.Tensor, window: tf.Tensor, proposals: tf.Tensor) -> tf.Tensor:
         """Return whether the RPN sees an object in one image that none of its `proposals` [N, 4] covers."""
         likely, count = probs[:, 1] >= _OBJECT_LIKE, tf.maximum(tf.shape(proposals)[0], 1)
-        step = tf.reduce_sum(tf.cast(likely, tf.int32)) // tf.maximum(_MOST_PAIRS // count, 1) + 1
-        ids, real = pack_slots(likely & tf.equal(tf.cumsum(tf.cast(likely, tf.int32)) % step, 0))
+        ones, room = tf.cast(likely, tf.int64), tf.cast(tf.maximum(_MOST_PAIRS // count, 1), tf.int64)
+        ids, real = pack_slots(likely & tf.equal(tf.cumsum(ones) % (tf.reduce_sum(ones) // room + 1), 0))
         layer, anchors = self.network.rpn.for_inference, tf.gather(self.features.anchors, ids)
         boxes = layer.refine(anchors, tf.gather(deltas, ids), window)[1]
         inside = clip_boxes_graph(proposals, window)

@@ -49,7 +49,7 @@ class RCNN:
         """Return the losses of one replica's `batch`: the result of the loader's `collate`, plus "anchors" [A, 4]."""
         with self.fused_layers(training):
             images = tf.cast(batch["images"], tf.float32) - np.asarray(self.config.MEAN_PIXEL, np.float32)
-            features = self.pyramid(images, batch["metas"], batch["anchors"], training, self.target == "gpu")
+            features = self.features(images, batch["metas"], batch["anchors"], training)
             truth = Truth(
                 batch["gt_class_ids"], features.coordinates.normalise(batch["gt_boxes"], features.size), batch
             )
@@ -75,21 +75,27 @@ class RCNN:
         heads' outputs as [batch, DETECTION_MAX_INSTANCES, ...]. A slot whose class id is 0 is empty.
         """
         with self.fused_layers(training=False, detecting=True):
-            features = self.pyramid(images, metas, anchors, training=False, frames=frames)
+            features = self.features(images, metas, anchors, False, frames)
 
             proposals = self.rpn.predict(features)
             return self.with_heads(features, self.box_stage.predict(features, proposals))
+
+    def features(
+        self, images: tf.Tensor, metas: tf.Tensor, anchors: tf.Tensor, training: bool, frames: tf.Tensor | None = None
+    ) -> Features:
+        """Run the backbone and the neck. Call this within `fused_layers`."""
+        return self.pyramid(images, metas, anchors, training, self.target == "gpu", frames)
 
     def with_heads(self, features: Features, detections: tf.Tensor) -> dict[str, tf.Tensor]:
         """Add the heads' outputs to the box stage's `detections` [batch, slots, 6]. Call this within `fused_layers`."""
         outputs = {"detections": detections}
         for head in self.heads:
             boxes, class_ids = outputs["detections"][..., :4], tf.cast(outputs["detections"][..., 4], tf.int64)
-            found = Rois.from_slots(boxes, class_ids, tf.zeros_like(class_ids), fixed_shapes=False)
+            found = Rois.from_slots(boxes, class_ids, tf.zeros_like(class_ids), features.fixed_shapes)
             for name, values in head.predict(features, found).items():
                 if name in (*outputs, *_TAKEN_NAMES):
                     raise ValueError(f"{type(head).__name__}'s output {name!r} is taken. Give it another name.")
-                outputs[name] = unpack_slots(values, class_ids > 0)
+                outputs[name] = unpack_slots(values, class_ids > 0, features.fixed_shapes)
             outputs = revised(outputs, self.config)
         return outputs
 

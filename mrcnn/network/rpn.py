@@ -112,7 +112,7 @@ class RPN(Part):
     def losses(self, features: Features, truth: Truth) -> tuple[Proposals, dict[str, Loss]]:
         (probs, deltas, sizes), at_anchors = self._for_losses(features)
         labels, selector, anchors = truth.batch["anchor_labels"], self.for_training.selector, features.anchors
-        logits, labelled_deltas = at_anchors(tf.cast(truth.batch["anchor_ids"], tf.int64))
+        logits, labelled_deltas = at_anchors(truth.batch["anchor_ids"])
         losses = {
             "rpn_class_loss": rpn_class_loss(labels, logits),
             "rpn_bbox_loss": rpn_bbox_loss(labels, truth.batch["anchor_deltas"], labelled_deltas),

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from mrcnn.network.ops.bilinear import FlatMaps, flatten_maps
-from mrcnn.network.ops.coordinates import Coordinates
+from mrcnn.network.ops.coordinates import Coordinates, normalised_windows
 from mrcnn.network.ops.roi_align import Pooler, crop_pixels
-from mrcnn.network.ops.tensors import normalised_windows, pack_slots, shape_of
+from mrcnn.network.ops.tensors import pack_slots, shape_of
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,12 @@ class Features:
         """Apply ROI align, on the level that suits each ROI or with `finest` on P2: float32 [N, side, side, depth]."""
         return self._crop(rois.boxes, rois.images, side, finest)
 
+    def crop_both(self, rois: Rois, side: int) -> tf.Tensor:
+        """Return the sum of `crop` with and without `finest`, in half the ops of two calls."""
+        count = tf.shape(rois.boxes)[0]
+        boxes, images = (tf.concat([x, x], 0) for x in (rois.boxes, rois.images))
+        return tf.add_n(tf.split(self._crop(boxes, images, side, tf.range(2 * count) < count), 2))
+
     def crop_image(self, rois: Rois, side: int) -> tf.Tensor:
         """Return crops [N, side, side, channels] of the input `images`."""
         return crop_pixels(self.images, rois.boxes, rois.images, side)
@@ -104,7 +110,7 @@ class Features:
         crops = self._crop(tf.reshape(boxes, [-1, 4]), _image_of_each(boxes), side)
         return tf.reshape(crops, [*shape_of(boxes)[:2], side, side, crops.shape[-1]])
 
-    def _crop(self, boxes: tf.Tensor, images: tf.Tensor, side: int, finest: bool = False) -> tf.Tensor:
+    def _crop(self, boxes: tf.Tensor, images: tf.Tensor, side: int, finest: bool | tf.Tensor = False) -> tf.Tensor:
         levels = self.table if self.fixed_shapes else self.maps
         return self.pooler.crop(boxes, images, self.metas, levels, (side, side), finest)
 

@@ -91,7 +91,7 @@ def _load(device: str) -> "Sam":
         arrays = read_sam()
     except ValueError as error:  # Callers take a ValueError for a fault of one image, and go on to the next.
         raise OSError(str(error)) from None
-    start_tensorflow(device)
+    start_tensorflow()
     from mrcnn.outlining.sam import Sam
 
     return Sam(arrays, device)

@@ -164,7 +164,7 @@ def import_user_code(name: str, device: str | None = None) -> None:
     folder, module = (str(file.parent), file.stem) if is_file else (os.getcwd(), name)
     if not all(module.split(".")) or (is_file and "." in module):
         raise ImportError(f"Cannot import {name!r}. Expected a name such as parts.py or my_package.parts.")
-    start_tensorflow(device)
+    start_tensorflow()
     # The folder stays on sys.path for the loader's processes. It comes last, so that it hides no installed package.
     if folder not in sys.path:
         sys.path.append(folder)

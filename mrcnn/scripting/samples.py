@@ -102,7 +102,7 @@ def build_model(arguments: argparse.Namespace, config: Config, coco_path: str) -
     exclude = _compare(open_weights(path), config, training) if path else []
     config.display()
 
-    start_tensorflow(config.DEVICE)
+    start_tensorflow()
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
     model = MaskRCNN("training" if training else "inference", config, logs)
@@ -128,7 +128,7 @@ def _weights_path(name: str, config: Config, logs: str, coco_path: str) -> str |
         case "last":
             return runs.last_checkpoint(logs, runs.run_name(config))
         case "imagenet":
-            start_tensorflow(config.DEVICE)
+            start_tensorflow()
             from mrcnn.network.pretrained import imagenet_weights_for
 
             return imagenet_weights_for(config)

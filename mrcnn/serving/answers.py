@@ -17,6 +17,7 @@ from mrcnn.serving.schemas import Answer, Object
 from mrcnn.structures.patches import run_lengths
 
 _PREVIEW_SIDE = 1280
+_COMMON_RATIOS = (4 / 3, 3 / 2, 16 / 9)
 _POINT_KEYS = ("keypoints", "keypoint_scores", "keypoint_visibility")
 
 
@@ -39,11 +40,13 @@ def answer_for(model: Model, pixels: np.ndarray, min_score: float | None = None,
 
 
 def warm_up(model: Model) -> None:
-    """Trace the network and run it once, on noise of the size that it is made for."""
+    """Trace the network and run it on noise of its own size. A GPU also gets the common shapes of photos."""
     config = model.config
     side = tile_side(config) or config.IMAGE_MAX_DIM + -config.IMAGE_MAX_DIM % SIZE_MULTIPLE
     noise = np.random.default_rng(0).integers(0, 256, (side, side, config.IMAGE_CHANNEL_COUNT), np.uint8)
     answer_for(model, noise)
+    for ratio in _COMMON_RATIOS if model.engine.is_tuned_for_each_size and not tile_side(config) else ():
+        model.find([noise[: round(side / ratio)], noise[:, : round(side / ratio)]])
     if config.OUTLINES:  # Noise holds no object, so SAM has not been loaded yet.
         outline(noise, np.array([[0, 0, side // 2, side // 2]]), exact=False, device=config.DEVICE)
 

@@ -34,9 +34,13 @@ class FlatLayout:
         numbers[[len(self.shapes[key]) < 2 for key in self.keys]] = len(_BUCKET_ENDS)
         return [[key for key, n in zip(self.keys, numbers, strict=True) if n == own] for own in np.unique(numbers)]
 
-    def column(self, value_of: Callable[[str], float], dtype: type = np.float32) -> np.ndarray:
+    def owners(self) -> np.ndarray:
+        """Return int64 [rows], with the index in `keys` of the weight that each row belongs to."""
+        return np.repeat(np.arange(len(self.keys), dtype=np.int64), self._rows)
+
+    def column(self, value_of: Callable[[str], float]) -> np.ndarray:
         """Return [rows, 1], with the value of the weight that each row belongs to."""
-        return np.repeat(np.array([value_of(key) for key in self.keys], dtype), self._rows)[:, None]
+        return np.repeat(np.array([value_of(key) for key in self.keys], np.float32), self._rows)[:, None]
 
     def pieces(self, tensors: Mapping[str, tf.Tensor], keys: Sequence[str]) -> list[tf.Tensor]:
         """Return vectors that, when joined, are the rows of `keys`."""

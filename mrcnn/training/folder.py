@@ -21,7 +21,7 @@ from mrcnn.training.results import BEST_FILE, CURVES_FILE, RESULT_FILE, Run, rea
 from mrcnn.training.run_config import CONFIG_FILE, read_config, write_config
 from mrcnn.training.run_record import RECORD_FILE, RunRecord, read_record, record_from_checkpoint, write_record
 from mrcnn.training.state import TrainingState
-from mrcnn.weights.h5 import read_h5, read_training_state, write_h5
+from mrcnn.weights.h5 import copy_with_config, read_h5, write_h5
 
 if TYPE_CHECKING:
     from mrcnn.network.distribute.replicas import Replicas
@@ -51,6 +51,7 @@ class RunFolder:
         epoch: the number of completed epochs.
         state: what training needs to continue exactly, or None before the first step.
         last_good_checkpoint: the file that was last loaded or written.
+        has_unsaved_steps: whether training has gone on since then.
         is_new: whether the run began in this process.
     """
 
@@ -73,6 +74,7 @@ class RunFolder:
         self._unclaimed = None if continued else (self.path, self.checkpoint_path)
         self.state: TrainingState | None = None
         self.last_good_checkpoint: str | None = None
+        self.has_unsaved_steps = False
 
     def _use(self, name: str, stamp: str) -> None:
         self.name, self._stamp, self.path = name, stamp, os.path.join(self.model_dir, name + stamp)
@@ -204,7 +206,7 @@ class RunFolder:
             model.write(path, state.to_stored())
             if keep:
                 self.prune(epoch, keep)
-        self.last_good_checkpoint = path
+        self.last_good_checkpoint, self.has_unsaved_steps = path, False
 
     def prune(self, epoch: int, keep: int) -> None:
         """Of the checkpoints up to `epoch`, delete all but the last `keep`."""
@@ -219,12 +221,11 @@ class RunFolder:
 
     def store_settings(self, checkpoint: Path, settings: Mapping[str, object]) -> None:
         """Replace `checkpoint` by a file with these settings, and with the same weights and training state."""
-        stored = read_h5(checkpoint)
-        if stored.config and stored.config != (config := stored.config | dict(settings)):
-            stored.config = config
+        stored = read_h5(checkpoint).config
+        if stored and stored != (config := stored | dict(settings)):
             is_result = checkpoint.name == BEST_FILE
             with self.results.writing(BEST_FILE) if is_result else contextlib.nullcontext(checkpoint) as path:
-                write_h5(path, stored, read_training_state(checkpoint))
+                copy_with_config(checkpoint, path, config)
             threshold = config.get("DETECTION_MIN_CONFIDENCE")
             print(f"{checkpoint.name} now detects from a score of {threshold}.", flush=True)
 

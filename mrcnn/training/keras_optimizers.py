@@ -101,6 +101,8 @@ def options_of(optimizer: KerasOptimizer, config: Config) -> OptimizerOptions:
         raise ValueError(
             f"Config.OPTIMIZER is {config.OPTIMIZER!r}, and the model is compiled with SGD. Change one of the two."
         )
+    if config.WHITENING and config.OPTIMIZER != "muon":
+        raise ValueError(f"Config.WHITENING needs OPTIMIZER = 'muon', not {config.OPTIMIZER!r}. Change one of the two.")
     from_config = decoupled and not number("weight_decay")
     schedule = schedule_of(optimizer)
     limits = [limit for limit in (config.GRADIENT_CLIP_NORM, number("global_clipnorm")) if limit]

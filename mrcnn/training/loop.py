@@ -4,10 +4,12 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.datasets.dataset import DatasetError, describe_image
@@ -38,11 +40,14 @@ from mrcnn.training.progress import Progress, format_losses
 from mrcnn.training.state import OptimizerState, TrainingState
 from mrcnn.training.step import TrainingStep
 from mrcnn.training.tensorboard_log import TensorBoardLog
+from mrcnn.training.whitening import MEASURED_EXAMPLES, Matrices, measure_whitening
 
 _logger = logging.getLogger("mrcnn")
 _STOPPING = "Saving a checkpoint after the steps under way. Ctrl-C again stops without one."
 # The flags say whether a callback has asked to stop, whether a signal has come, and which signal.
 _STOP_FLAGS = 3
+# The first pause after an epoch is expected to take this long.
+_FIRST_PAUSE_SECONDS = 3
 
 
 class DivergenceError(FloatingPointError):
@@ -57,6 +62,9 @@ class TrainingLoop:
 
     Attributes:
         observers: functions that get each finished step. Unlike a Keras callback, they do not hold up the next step.
+        pause_share: the largest share of the time for the pauses after epochs, which hold the validation and the
+            checkpoint. To keep within it, any epoch but the last may go without a pause. Its callbacks then see
+            neither the averaged weights nor validation losses.
     """
 
     def __init__(
@@ -65,6 +73,8 @@ class TrainingLoop:
         self.model, self.keras_model, self.replicas = model, keras_model, model.replicas
         self.config, self.state, self.folder = config, state, folder
         self.observers: list[Callable[[StepResult], None]] = []
+        self.pause_share = 1.0
+        self._is_moving = False
         self._options = options_of(keras_model.optimizer, config)
         self._steps_per_epoch = math.ceil(config.STEPS_PER_EPOCH)
         self._skipped_in_a_row = 0
@@ -81,15 +91,18 @@ class TrainingLoop:
         config, replicas = self.config, self.replicas
         with contextlib.ExitStack() as stack:
             stack.enter_context(reporting_lost_machines(replicas, config))
+            stack.enter_context(_explaining_full_memory(config))
             with replicas.watching(config.CLUSTER_TIMEOUT):
                 self._prepare(stack, training, validation, epochs, callbacks)
                 self._signal = stack.enter_context(deferred_stop(_STOPPING))
                 self.keras_model.stop_training = False
                 self._callbacks.on_train_begin()
                 logs: dict[str, float] = {}
-                while not self._should_stop() and self.state.epoch < epochs:
-                    with self._saving_on_bad_data():
-                        logs = self._epoch(epochs)
+                self._plan_pause(_FIRST_PAUSE_SECONDS)
+                with self._settling():
+                    while not self._should_stop() and self.state.epoch < epochs:
+                        with self._saving_on_bad_data():
+                            logs = self._epoch(epochs)
             self._callbacks.on_train_end(logs)
         return self.keras_model.history
 
@@ -108,13 +121,15 @@ class TrainingLoop:
         pool = WorkerPool([training, *filter(None, [validation])], worker_count(config, config.BATCH_SIZE), config)
         stack.callback(pool.close)
         share = MachineShare(replicas.machine, replicas.machines, replicas.sum_over_machines)
-        self._loader = Loader(training, pool, config.BATCH_SIZE, state.cursor, share)
-        self._validation = Loader(validation, pool, config.BATCH_SIZE, 0, share) if validation else None
+        # A GPU tunes its convolutions for each new shape, so there even small batches share a few.
+        size, canvases = config.BATCH_SIZE, True if self.model.network.target == "gpu" else None
+        self._loader = Loader(training, pool, size, state.cursor, share, canvases=canvases)
+        self._validation = Loader(validation, pool, size, 0, share, canvases=canvases) if validation else None
         if self._validation:
             # A validation set that cannot work should fail now, not after the first epoch.
             self._validation.next_batch()
         self.folder.claim(runs.run_name(config), replicas)
-        self._build_step(epochs)
+        self._build_step(epochs, pool, training)
         # All machines must queue equally many steps ahead, or a request to stop would end them at different steps.
         self._lock_step = bool(replicas.sum_over_machines([any(map(acts_between_steps, callbacks))])[0])
         # Without loader processes, a callback's change to the dataset reaches the very next batch.
@@ -141,7 +156,7 @@ class TrainingLoop:
             finally:
                 self.observers.remove(observe)
 
-    def _build_step(self, epochs: int) -> None:
+    def _build_step(self, epochs: int, pool: WorkerPool, training: ExampleSource) -> None:
         """Build the step. It continues the run's optimizer if that has the same rule, rate and layers."""
         state, optimizer = self.state, self.keras_model.optimizer
         sizes = {key: variable.shape.num_elements() for key, variable in flat_variables(self.model, True).items()}
@@ -155,12 +170,24 @@ class TrainingLoop:
             state.optimizer = fresh
         self._optimizer = state.optimizer
         self._set_rate(self._optimizer.rate)
+        if not (self.config.WHITENING and self._optimizer.whitening):
+            self._optimizer.whitening = self._measure_whitening(pool, training, sizes) if self.config.WHITENING else {}
         end = state.step - state.epoch_step + (epochs - state.epoch) * self._steps_per_epoch
         message_size, steps = _STOP_FLAGS + self._loader.status_size, range(self._optimizer.first_step, end)
+        options, network, whitening = self._options, self.model.network, self._optimizer.whitening
         self.step = TrainingStep(
-            self.model, self.model.network, self.replicas, self.config, self._options, message_size, steps
+            self.model, network, self.replicas, self.config, options, message_size, steps, whitening
         )
         self.step.restore(state.step, self._optimizer)
+
+    def _measure_whitening(self, pool: WorkerPool, source: ExampleSource, trained: Collection[str]) -> Matrices:
+        loader = Loader(source, pool, 1, canvases=False)
+        examples = [loader.next_batch().examples[0] for _ in range(MEASURED_EXAMPLES)]
+        # The machines' results may differ by rounding, and their weights must not.
+        return {
+            key: self.replicas.from_chief(matrix.ravel()).reshape(matrix.shape).astype(np.float32)
+            for key, matrix in measure_whitening(self.model, examples, trained).items()
+        }
 
     def _set_rate(self, rate: float) -> None:
         if schedule_of(self.keras_model.optimizer) is None:
@@ -191,7 +218,13 @@ class TrainingLoop:
         self._train_steps(f"Epoch {epoch + 1}/{epochs}")
         if state.epoch_step < self._steps_per_epoch or self._validation:
             self._raise_if_signalled()
-        logs = self._mean_losses()
+        logs, started = self._mean_losses(), time.monotonic()
+        is_due = started >= self._next_pause or epoch + 1 == epochs or bool(self._stop_flags.any())
+        if not self.replicas.from_chief([is_due])[0]:
+            self._count_epoch(logs)
+            self._callbacks.on_epoch_end(epoch, logs)
+            return logs
+        self._settle()
         if self._validation:
             validated = self._validate(self._validation)
             logs.update(validated)
@@ -202,15 +235,24 @@ class TrainingLoop:
             if count := len(loader.without_objects):
                 self._say(f"  {loader.source.role} images without objects, left out so far: {count}")
 
-        state.epoch, state.epoch_step, state.epoch_losses, state.last_logs = epoch + 1, 0, [], dict(logs)
-        self.folder.epoch = state.epoch
-        self.replicas.note(f"the end of epoch {state.epoch}")
+        self._count_epoch(logs)
         # The checkpoint is written before the user's callbacks run, since they often load it.
         self._save()
         self._callbacks.on_epoch_end(epoch, logs)
         if self.replicas.from_chief([rate_of(self.keras_model.optimizer) != self._optimizer.rate])[0]:
             self._save()
+        self._plan_pause(time.monotonic() - started)
         return logs
+
+    def _plan_pause(self, seconds: float) -> None:
+        """Work out from when a pause of `seconds` keeps within `pause_share`."""
+        self._next_pause = time.monotonic() + seconds * (1 / self.pause_share - 1)
+
+    def _count_epoch(self, logs: dict[str, float]) -> None:
+        state = self.state
+        state.epoch, state.epoch_step, state.epoch_losses, state.last_logs = state.epoch + 1, 0, [], dict(logs)
+        self.folder.epoch = state.epoch
+        self.replicas.note(f"the end of epoch {state.epoch}")
 
     def _train_steps(self, title: str) -> None:
         state, machines = self.state, self.replicas.machines
@@ -232,31 +274,38 @@ class TrainingLoop:
             self._batch_callbacks.on_train_batch_end(result.position, self._logs(result.report.losses))
             return bool(self._read_stop_flags(result).any())
 
-        with contextlib.closing(progress), self._moving_weights():
+        if not self._is_moving:
+            self.step.optimizer.hide_average(self._optimizer)
+            self._is_moving = True
+        with contextlib.closing(progress):
             indices = range(state.epoch_step, self._steps_per_epoch)
             self.feed.run(self._loader, indices, begin, finish, record=self._record)
 
+    def _settle(self) -> None:
+        """After steps, bring `state` up to date. With EMA_DECAY, also put the averaged weights into the model."""
+        if not self._is_moving:
+            return
+        self._is_moving = False
+        self.step.store(self._optimizer)
+        self.step.optimizer.show_average(self._optimizer)
+        self._optimizer.rate = rate_of(self.keras_model.optimizer)
+        if self._optimizer.schedule:  # Callbacks then see the schedule's present rate.
+            self.keras_model.optimizer.iterations.assign(self.state.step - self._optimizer.first_step)
+
     @contextlib.contextmanager
-    def _moving_weights(self) -> Iterator[None]:
-        """Outside this block `state` is up to date, and with EMA_DECAY the model holds the averaged weights."""
-        self.step.optimizer.hide_average(self._optimizer)
-        reachable = True
+    def _settling(self) -> Iterator[None]:
         try:
             yield
         except ClusterError:
-            reachable = False  # The devices are stuck in an all-reduce.
+            self._is_moving = False  # The devices are stuck in an all-reduce.
             raise
         finally:
-            if reachable:
-                self.step.store(self._optimizer)
-                self.step.optimizer.show_average(self._optimizer)
-                self._optimizer.rate = rate_of(self.keras_model.optimizer)
-                if self._optimizer.schedule:  # Callbacks then see the schedule's present rate.
-                    self.keras_model.optimizer.iterations.assign(self.state.step - self._optimizer.first_step)
+            self._settle()
 
     def _record(self, result: StepResult) -> None:
         state, losses = self.state, result.report.losses
         state.step, state.epoch_step, state.cursor = state.step + 1, state.epoch_step + 1, result.cursor
+        self.folder.has_unsaved_steps = True
         if np.isfinite(losses).all():
             state.epoch_losses = np.add(state.epoch_losses or 0.0, [*losses.tolist(), 1]).tolist()
 
@@ -338,7 +387,7 @@ class TrainingLoop:
     def _raise_if_signalled(self) -> None:
         _, signalled, numbers = self._stop_flags
         if signalled:
-            if self.state.epoch_step:
+            if self.folder.has_unsaved_steps:
                 self._save()
             self._say(f"Stopped at step {self.state.step}. Last checkpoint: {self.folder.last_good_checkpoint}")
             raise stop_for(self._signal.number or round(numbers / signalled))
@@ -349,12 +398,13 @@ class TrainingLoop:
         try:
             yield
         except (DatasetError, LoaderError, UnreadableImageError):
-            if self.state.epoch_step and self.replicas.machines == 1:
+            if self.folder.has_unsaved_steps and self.replicas.machines == 1:
                 self._save()
                 self._say(f"Saved step {self.state.step} as {self.folder.last_good_checkpoint}")
             raise
 
     def _save(self) -> None:
+        self._settle()
         self._optimizer.rate = rate_of(self.keras_model.optimizer)
         self.folder.save(self.model, self.state, self.config.KEEP_CHECKPOINTS)
         # The other machines wait for the file, since their callbacks may read it.
@@ -363,6 +413,21 @@ class TrainingLoop:
     def _say(self, text: str) -> None:
         if self.replicas.is_chief:
             print(text, flush=True)
+
+
+@contextlib.contextmanager
+def _explaining_full_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        images, side = config.IMAGES_PER_GPU, config.TRAIN_CROP_DIM or config.IMAGE_MAX_DIM
+        fewer = f"Take fewer at a time with --set IMAGES_PER_GPU={images // 2}. " if images > 1 else ""
+        message = (
+            f"The device ran out of memory for {images} image(s) of up to {side} pixels. {fewer}Less memory is also "
+            "needed with a smaller --size, --set PRECISION=mixed_float16 or --layers heads. nvidia-smi shows whether "
+            f"another program holds a GPU's memory.\nTensorFlow said: {error.message}"
+        )
+        raise tf.errors.ResourceExhaustedError(None, None, message) from error
 
 
 def _describe(loader: Loader, image_ids: Sequence[int]) -> str:

@@ -1,13 +1,8 @@
-"""SGD, Adam, AdamW and Muon on all trained weights at once, with clipping, weight decay, averaging and schedules.
-
-Muon (Jordan et al., 2024) steps along a kernel's momentum with all its singular values brought near to 1. A few
-directions dominate the gradient of one image. Adam follows only those, whereas Muon learns the others as quickly.
-"""
+"""SGD, Adam, AdamW and Muon on all trained weights at once, with clipping, weight decay, averaging and schedules."""
 
 import math
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,52 +12,13 @@ import tensorflow as tf
 from mrcnn.config import Config
 from mrcnn.network.variables import read_variable
 from mrcnn.training.flat import FlatLayout
+from mrcnn.training.muon import matrix_shape, orthogonalised, suits_muon
 from mrcnn.training.state import OptimizerState
+from mrcnn.training.whitening import Matrices, Whitening
 from mrcnn.weights.stored import HEAD_LAYERS
-
-# Five rounds of s -> a s + b s^3 + c s^5 take every singular value in [0.002, 1] into [0.7, 1.2].
-_A, _B, _C = 3.4445, -4.775, 2.0315
-_ITERATIONS = 5
-# Muon leaves narrower kernels to Adam. They belong to output layers, whose columns need steps of different sizes.
-_FEWEST_CHANNELS = 24
 
 # A function from an optimizer's number of steps to its rate, such as a Keras LearningRateSchedule.
 Schedule = Callable[[tf.Tensor], tf.Tensor]
-
-
-def _suits_muon(shape: Sequence[int]) -> bool:
-    """Tell whether a weight of `shape` is the kernel of a hidden convolution."""
-    return len(shape) == 4 and min(shape[2:]) >= _FEWEST_CHANNELS
-
-
-def orthogonalised(kernels: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    """Bring the singular values of each kernel, as a matrix [inputs, outputs], near to 1. A zero kernel stays zero."""
-    by_side: dict[int, dict[str, tf.Tensor]] = defaultdict(dict)
-    for key, kernel in kernels.items():
-        matrix = tf.reshape(kernel, [-1, kernel.shape[-1]])
-        by_side[min(matrix.shape)][key] = matrix
-    results = {}
-    for matrices in by_side.values():
-        tall = [matrix.shape[0] > matrix.shape[1] for matrix in matrices.values()]
-        grams = [tf.matmul(x, x, is_tall, not is_tall) for x, is_tall in zip(matrices.values(), tall, strict=True)]
-        factors = tf.unstack(_inverse_roots(tf.stack(grams)))
-        for (key, matrix), factor, is_tall in zip(matrices.items(), factors, tall, strict=True):
-            results[key] = tf.reshape(matrix @ factor if is_tall else factor @ matrix, kernels[key].shape)
-    return results
-
-
-def _inverse_roots(grams: tf.Tensor) -> tf.Tensor:
-    """Approximate G^(-1/2) for the Gram matrices [N, side, side], which are much smaller than the kernels."""
-    # In a GPU's TensorFloat-32, rounding would make eigenvalues negative, and those grow without limit.
-    grams, identity = tf.cast(grams, tf.float64), tf.eye(grams.shape[1], dtype=tf.float64)
-    squared_norms = tf.reduce_sum(grams * identity, [1, 2], keepdims=True) + 1e-24
-    grams, factors = grams / squared_norms, None
-    for remaining in reversed(range(_ITERATIONS)):
-        polynomial = _A * identity + _B * grams + _C * (grams @ grams)
-        factors = polynomial if factors is None else factors @ polynomial
-        if remaining:
-            grams = polynomial @ grams @ polynomial
-    return tf.cast(factors * tf.math.rsqrt(squared_norms), tf.float32)
 
 
 def schedule_factor(config: Config, step: tf.Tensor, first_step: int, end_step: int) -> tf.Tensor:
@@ -114,6 +70,10 @@ def _is_of_the_heads(key: str) -> bool:
     return bool(re.fullmatch(HEAD_LAYERS, key.rpartition("/")[0]))
 
 
+def _is_hidden(key: str, shape: Sequence[int]) -> bool:
+    return _is_of_the_heads(key) and suits_muon(shape)
+
+
 def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
     return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in arrays.values())
 
@@ -124,14 +84,23 @@ class Optimizer:
     Matrices are [rows, WIDTH], as `layout` has them. Every replica makes the same update to its own copies.
     """
 
-    def __init__(self, weights: Mapping[str, tf.Variable], options: OptimizerOptions) -> None:
-        self.weights, self.options = weights, options
+    def __init__(
+        self,
+        weights: Mapping[str, tf.Variable],
+        options: OptimizerOptions,
+        whitening: Matrices | None = None,
+        on_gpu: bool = False,
+    ) -> None:
+        """`whitening` is the result of `measure_whitening`, which only Muon uses."""
+        self.weights, self.options, self._on_gpu, whitening = weights, options, on_gpu, whitening or {}
         self.layout = layout = FlatLayout({key: variable.shape.as_list() for key, variable in weights.items()})
         self.variables: list[tf.Variable] = []
         zeros = np.zeros(layout.shape, np.float32)
         self._updates = self._variable(0, tf.int64)
         self._moments = [self._variable(zeros) for _ in range(1 if options.rule == "sgd" else 2)]
+        self._steps = [self._variable(zeros) for _ in self._moments[1:]]  # Adam writes its steps here.
         self._average = self._variable(zeros) if options.ema_decay else None
+        self._shown_checksum: int | None = None
 
         def penalty(key: str) -> float:
             return 0 if key.endswith(("/gamma", "/beta")) else 2 * options.penalty / layout.sizes[key]
@@ -143,8 +112,9 @@ class Optimizer:
             return 1 if _is_of_the_heads(key) else options.backbone_factor
 
         self._penalties, self._decays, self._rate_factors = map(self._column, (penalty, decay, rate_factor))
-        numbers = {key: number for number, key in enumerate(layout.keys)}
-        self._owners = self._variable(layout.column(numbers.__getitem__, np.int64)[:, 0], tf.int64)
+        self._whiten = Whitening(whitening, layout.shapes, self._variable)
+        self._turned = FlatLayout({k: x for k, x in layout.shapes.items() if k in whitening or _is_hidden(k, x)})
+        self._owners, self._turned_owners = (self._variable(x.owners(), tf.int64) for x in (layout, self._turned))
 
     def _variable(self, value: np.ndarray | float, dtype: tf.DType = tf.float32) -> tf.Variable:
         self.variables.append(own_variable(value, dtype))
@@ -185,8 +155,9 @@ class Optimizer:
         if options.rule == "sgd":
             weights += self._sgd(gradient, rates, momentum, applied)
         else:
-            steps, means = self._adam(gradient, rates, momentum, gate, count)
-            weights -= self._muon(steps, means, gradient, momentum) if options.rule == "muon" else steps
+            steps = self._adam(gradient, momentum, applied, count)
+            turns = options.rule == "muon" and self._turned.keys
+            weights -= rates * (self._muon(steps, gradient, momentum) if turns else steps)
         for key, value in self.layout.split(weights).items():
             self.weights[key].assign(value, read_value=False)
         if self._average is not None:
@@ -213,30 +184,45 @@ class Optimizer:
         gate = tf.cast(applied, tf.float32)
         return gate * momentum * velocity - push if self.options.nesterov else gate * velocity
 
-    def _adam(
-        self, gradient: tf.Tensor, rates: tf.Tensor, momentum: tf.Tensor, gate: tf.Tensor, count: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Return Adam's steps, and the gradient's moving mean."""
-        beta_2, (means, squares) = self.options.beta_2, map(tf.convert_to_tensor, self._moments)
-        means += gate * (1 - momentum) * (gradient - means)
-        squares += gate * (1 - beta_2) * (tf.square(gradient) - squares)
-        for variable, value in zip(self._moments, (means, squares), strict=True):
-            variable.assign(value, read_value=False)
-        unbiased = rates * (tf.sqrt(1 - beta_2**count) / (1 - momentum**count))
-        # With an epsilon of 0, the padding would give 0 / 0.
-        return tf.math.divide_no_nan(unbiased * means, tf.sqrt(squares) + self.options.epsilon), means
+    def _adam(self, gradient: tf.Tensor, momentum: tf.Tensor, applied: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        """Update the moments, and return Adam's steps for a rate of 1, which one fused op adds to zeros."""
+        beta_2, (steps, means, squares) = self.options.beta_2, (*self._steps, *self._moments)
+        steps.assign(tf.zeros_like(gradient), read_value=False)
+        tf.raw_ops.ResourceApplyAdam(
+            var=steps.handle,
+            m=means.handle,
+            v=squares.handle,
+            beta1_power=momentum**count,
+            beta2_power=beta_2**count,
+            lr=-1.0,
+            beta1=tf.where(applied, momentum, 1.0),
+            beta2=tf.where(applied, beta_2, 1.0),
+            # With an epsilon of 0, a weight without a gradient would give 0 / 0.
+            epsilon=max(self.options.epsilon, 1e-30),
+            grad=gradient,
+        )
+        return tf.convert_to_tensor(steps)
 
-    def _muon(self, steps: tf.Tensor, means: tf.Tensor, gradient: tf.Tensor, momentum: tf.Tensor) -> tf.Tensor:
-        """Return Adam's `steps`, with those of the heads' hidden kernels turned into Muon's direction.
+    def _muon(self, steps: tf.Tensor, gradient: tf.Tensor, momentum: tf.Tensor) -> tf.Tensor:
+        """Return Adam's `steps`, with the heads' hidden kernels turned into Muon's direction, and any kernels whitened.
 
-        Each step keeps its length, so that a head which has had no gradient for a while comes to rest.
+        Each step keeps its length, measured between the two halves of the whitening. So a head that has had no gradient
+        for a while comes to rest.
         """
-        steps, nesterov = self.layout.split(steps), self.layout.split(momentum * means + (1 - momentum) * gradient)
-        kernels = {key: x for key, x in nesterov.items() if _is_of_the_heads(key) and _suits_muon(x.shape)}
-        for key, direction in orthogonalised(kernels).items():
-            matrix = math.prod(direction.shape[:-1]), direction.shape[-1]
-            steps[key] = direction * tf.sqrt(tf.nn.l2_loss(steps[key]) * (2 / min(matrix)))
-        return self.layout.join(steps)
+        turned, owners, steps = self._turned, tf.convert_to_tensor(self._turned_owners), self.layout.split(steps)
+
+        def squared_lengths(matrix: tf.Tensor) -> tf.Tensor:
+            return tf.math.unsorted_segment_sum(_row_squares(matrix), owners, len(turned.keys))
+
+        nesterov = self._whiten(self.layout.split(momentum * self._moments[0] + (1 - momentum) * gradient))
+        hidden = {key: nesterov[key] for key in turned.keys if _is_hidden(key, turned.shapes[key])}
+        directions = turned.join(nesterov | orthogonalised(hidden, self._on_gpu))
+        # The squared length of Muon's direction counts as its matrix's shorter side.
+        squares = np.array([[min(matrix_shape(x)) * (key in hidden)] for key, x in turned.shapes.items()], np.float32)
+        if not squares.all():
+            squares = tf.where(squares > 0, squares, squared_lengths(directions))
+        factors = tf.sqrt(tf.math.divide_no_nan(squared_lengths(turned.join(steps)), squares))
+        return self.layout.join(steps | self._whiten(turned.split(directions * tf.gather(factors, owners))))
 
     def _read_weights(self) -> dict[str, np.ndarray]:
         return {key: read_variable(variable) for key, variable in self.weights.items()}
@@ -260,7 +246,8 @@ class Optimizer:
         """With EMA_DECAY, put the averaged weights into the model, and keep the raw weights in `state`."""
         if self._average is not None:
             average = self.layout.to_arrays(read_variable(self._average))
-            state.raw_weights, state.average_checksum = self._read_weights(), _checksum(average)
+            state.raw_weights = self._read_weights()
+            state.average_checksum = self._shown_checksum = _checksum(average)
             self._assign_weights(average)
 
     def hide_average(self, state: OptimizerState) -> None:
@@ -268,8 +255,9 @@ class Optimizer:
         if self._average is None and state.raw_weights is None:
             return
         shown = self._read_weights()
-        if self._average is not None:
+        checksum = _checksum(shown)
+        if self._average is not None and checksum != self._shown_checksum:
             self._average.assign(self.layout.from_arrays(shown))
-        if state.raw_weights is not None and state.average_checksum == _checksum(shown):
+        if state.raw_weights is not None and state.average_checksum == checksum:
             self._assign_weights(state.raw_weights)
         state.raw_weights = state.average_checksum = None

@@ -16,7 +16,7 @@ from mrcnn.weights.sources import open_weights
 
 RECORD_FILE = "run.json"
 # Format 2 added `unlabelled`, `flips`, `patience`, `samples` and `recipe`, into which format 1's `schedule` moved.
-# Format 3 added `model`, and the recipe's defaults for long runs, several objects, outlines and tuning.
+# Format 3 added `model`, and the recipe's defaults for long runs, several objects, outlines, tuning and batches.
 FORMAT_VERSION = 3
 # These are not stored, as a run may continue on another machine. IMAGES_PER_GPU follows from the batch size.
 _OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
@@ -35,7 +35,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     Attributes:
         model, weights, size, seed, layers, epochs, patience, flips: the arguments of `mrcnn.train`.
         class_attribute, label_values, masks, run_order, stack, unlabelled: those that it passes to `datasets.load`.
-        batch_size: the number of images in a step on one machine.
+        batch_size: the number of images in a step on one machine. It is None until the recipe has chosen it.
         least_images_in_an_epoch: an epoch repeats a small dataset until it has shown this many images.
         settings: the Config settings that were asked for, as JSON values.
         python_objects: the arguments and settings that a file cannot hold, and that have to be passed again.
@@ -60,7 +60,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     run_order: str | None = None
     stack: str | None = None
     unlabelled: str | None = None
-    batch_size: int
+    batch_size: int | None
     least_images_in_an_epoch: int = 0
     settings: dict[str, object] = {}
     python_objects: list[str] = []
@@ -117,7 +117,7 @@ def read_record(folder: Path) -> RunRecord | None:
             stored["format"], defaults = FORMAT_VERSION, stored["recipe"]["defaults"]
             defaults |= {"long_run_augmentation": defaults["subpixel_augmentation"], "long_run_copy_paste": 0}
             defaults |= {"box_stage_for_several": defaults["box_stage"], "outlines_boxes": False}
-            defaults |= {"tunes_detection": False}
+            defaults |= {"tunes_detection": False, "batch": None}
         if stored["format"] == FORMAT_VERSION:
             return msgspec.convert(stored, RunRecord)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:

@@ -101,16 +101,13 @@ def _sharing(
             return function(inputs)
 
     traced = _compiled(on_first_replica, spec, apart=len(replicas.devices) > 1)
-    captured = traced.captured_inputs
-    mirrored = (variable.values for variable in variables if hasattr(variable, "values"))
-    handles = {id(copies[0].handle): [copy.handle for copy in copies] for copies in mirrored}
-    if any(x.dtype == tf.resource and id(x) not in handles for x in captured):
+    if (captures := replicas.captures_of(traced, variables)) is None:
         raise _NotShareableError
 
     def on_every_replica(inputs: Sequence[Inputs]) -> list[tf.Tensor]:
         results = []
         for index, device in enumerate(replicas.devices):
-            traced.set_external_captures([handles[id(x)][index] if id(x) in handles else x for x in captured])
+            traced.set_external_captures(captures[index])
             with tf.device(device):
                 results.append(traced(inputs[index]))
         return results

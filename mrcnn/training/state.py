@@ -9,7 +9,7 @@ from mrcnn.loader.order import Cursor
 
 FIRST_LOSS_SCALE = 2.0**15
 STEPS_TO_DOUBLE_LOSS_SCALE = 2000
-_ARRAYS = ("moments", "raw_weights")
+_ARRAYS = ("moments", "raw_weights", "whitening")
 
 
 @dataclass
@@ -29,20 +29,29 @@ class OptimizerState:
     # With EMA_DECAY the model holds the averaged weights, which have this checksum. The steps move the raw weights.
     average_checksum: int | None = None
     raw_weights: dict[str, np.ndarray] | None = None
+    whitening: dict[str, np.ndarray] = field(default_factory=dict)  # with WHITENING, a square matrix for each kernel
 
     def continues(self, other: "OptimizerState") -> bool:
         return all(getattr(self, x) == getattr(other, x) for x in ("requested_rate", "weights", "rule", "schedule"))
 
     def to_stored(self) -> tuple[dict[str, Any], np.ndarray]:
-        """Return a JSON object and one vector: the moments and any raw weights, in the order of `weights`."""
+        """Return a JSON object and one vector: the moments and any raw weights, in the order of `weights`.
+
+        Any matrices for whitening come first in the vector, and the object lists their keys and sides.
+        """
         values = {name: value for name, value in vars(self).items() if name not in _ARRAYS}
         sets = self.moments if self.raw_weights is None else [*self.moments, self.raw_weights]
         parts = [arrays[key].ravel() for arrays in sets for key in self.weights]
+        if self.whitening:
+            values["whitening"] = [(key, len(matrix)) for key, matrix in self.whitening.items()]
+            parts[:0] = map(np.ravel, self.whitening.values())
         return values | {"weights": list(self.weights.items())}, np.concatenate([np.zeros(0, np.float32), *parts])
 
     @classmethod
     def from_stored(cls, values: dict[str, Any], vector: np.ndarray) -> "OptimizerState":
-        state = cls(**{**values, "weights": dict(values["weights"])})
+        state = cls(**{**values, "weights": dict(values["weights"]), "whitening": {}})
+        for key, side in values.get("whitening", ()):
+            state.whitening[key], vector = vector[: side * side].reshape(side, side), vector[side * side :]
         # Format 1 keeps Adam's count of updates at the end of the vector.
         if "updates" not in values and state.rule == "adam" and vector.size:
             state.updates, vector = int(vector[-1]), vector[:-1]

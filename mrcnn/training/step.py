@@ -22,6 +22,7 @@ from mrcnn.network.variables import first_copy, flat_variables, leaf_layers, rea
 from mrcnn.training.optimizers import Optimizer, OptimizerOptions, own_variable, schedule_factor
 from mrcnn.training.shared_trace import Inputs, ReplicaFunction, compile_for_replicas
 from mrcnn.training.state import FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_LOSS_SCALE, OptimizerState
+from mrcnn.training.whitening import Matrices
 
 Signature = Mapping[str, tf.TensorSpec]
 # A compiled step takes inputs by batch and by local replica, and returns the vector that `read_report` takes.
@@ -45,6 +46,7 @@ class TrainingStep:
     Args:
         message_size: how many numbers each machine sends along with its gradient.
         steps: the run's steps from the start of this optimizer to the end of training, for schedules.
+        whitening: the result of `measure_whitening`, if the optimizer whitens its steps.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class TrainingStep:
         options: OptimizerOptions,
         message_size: int = 0,
         steps: range = range(0),
+        whitening: Matrices | None = None,
     ) -> None:
         self.network, self.replicas, self.config, self.steps = network, replicas, config, steps
         self.log_names = ("loss", *network.loss_names)
@@ -66,7 +69,7 @@ class TrainingStep:
         self._scales_loss = network.config.PRECISION == "mixed_float16"
         self._batches = config.GRADIENT_ACCUMULATION_STEPS
         with replicas.scope():
-            self.optimizer = Optimizer(self.trained, options)
+            self.optimizer = Optimizer(self.trained, options, whitening, on_gpu=network.target == "gpu")
             self._step, self._clean_steps = own_variable(0, tf.int64), own_variable(0, tf.int64)
             self._loss_scale = own_variable(FIRST_LOSS_SCALE if self._scales_loss else 1.0)
             # This holds the rate, the momentum and the message on a machine's first replica, and zeros on the others.
@@ -134,8 +137,8 @@ class TrainingStep:
 
     # The rest runs on each replica, inside the graph.
 
-    def _loss_shares(self, batch: Inputs, training: bool) -> tf.Tensor:
-        """Return this replica's share of the batch's losses, in the order of `log_names`, without weight decay."""
+    def _loss_shares(self, batch: Inputs, training: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return this replica's share of the total loss, and of all losses in `log_names`, without weight decay."""
         sums, counts = map(tf.stack, zip(*self.network.losses(batch, training).values(), strict=True))
         if batch["images"].dtype.is_floating:
             # The network may hide a bad pixel: oneDNN's fused convolution and ReLU makes 0 of NaN.
@@ -145,15 +148,15 @@ class TrainingStep:
         parts = sums * (weights / tf.maximum(sum_over_replicas(counts), 1))
         layers = [self.network.pyramid.model, *(x for part in self.network.all_parts[1:] for x in part.held_layers())]
         regularisers = [tf.cast(x, tf.float32) / self.replicas.count for layer in layers for x in layer.losses]
-        return tf.concat([[tf.add_n([tf.reduce_sum(parts), *regularisers])], parts], 0)
+        total = tf.add_n([tf.reduce_sum(parts), *regularisers])
+        return total, tf.concat([tf.reshape(total, [1]), parts], 0)
 
     def _gradients(self, batch: Inputs) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
         """Return this replica's gradients, times the loss scale, and its shares of the losses."""
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(self.trained.values()))
-            shares = self._loss_shares(batch, training=True)
-            scaled = shares[0] * self._loss_scale
-        found = tape.gradient(scaled, list(self.trained.values()))
+            total, shares = self._loss_shares(batch, training=True)
+        found = tape.gradient(total, list(self.trained.values()), tf.convert_to_tensor(self._loss_scale))
         return {
             key: tf.zeros(variable.shape) if gradient is None else gradient
             for (key, variable), gradient in zip(self.trained.items(), found, strict=True)
@@ -185,15 +188,15 @@ class TrainingStep:
     def _update(self, buckets: list[list[tf.Tensor]], shares: tf.Tensor, statistics: Sequence[tf.Tensor]) -> tf.Tensor:
         """Sum the gradient's `buckets` over the replicas, and take the step. A skipped step restores `statistics`."""
         layout, step = self.optimizer.layout, tf.convert_to_tensor(self._step)
-        scale, control = tf.convert_to_tensor(self._loss_scale), tf.convert_to_tensor(self._control)
+        scale, (rate, momentum, message) = tf.convert_to_tensor(self._loss_scale), tf.split(self._control, [1, 1, -1])
         # The losses and the control values travel in the last bucket, which saves them an all-reduce of their own.
-        extras = [shares, control[:1] * self._rate_factor(step), control[1:]]
+        extras = [shares, rate * self._rate_factor(step), momentum, message]
         if self.replicas.count > 1:
             *sums, last = (sum_over_replicas(tf.concat(x, 0)) for x in (*buckets[:-1], [*buckets[-1], *extras]))
             sizes = [extra.shape[0] for extra in extras]
             last, *extras = tf.split(last, [last.shape[0] - sum(sizes), *sizes])
             buckets = [[*sums, last]]
-        gradient, (losses, rate, control) = tf.reshape(tf.concat(buckets[0], 0), layout.shape), extras
+        gradient, (losses, rate, momentum, message) = tf.reshape(tf.concat(buckets[0], 0), layout.shape), extras
         if self._scales_loss:
             gradient *= 1 / scale
         # The weights are copied only after the backward pass, so that the copy does not add to the memory's peak.
@@ -201,13 +204,13 @@ class TrainingStep:
             weights = layout.join(self.trained)
         losses = self._with_penalty(losses, weights)
         finite = tf.reduce_all(tf.math.is_finite(losses))
-        applied = self.optimizer.apply(weights, gradient, rate[0], control[0], finite)
+        applied = self.optimizer.apply(weights, gradient, tf.squeeze(rate), tf.squeeze(momentum), finite)
         for variable, before in zip(self._statistics, statistics, strict=True):
             variable.assign(tf.where(applied, variable, before))
         if self._scales_loss:
             self._adjust_loss_scale(scale, applied, overflowed=finite & ~applied)
         self._step.assign(step + 1)
-        return tf.concat([losses, [tf.cast(applied, tf.float32), scale], rate, control[1:]], 0)
+        return tf.concat([losses, [tf.cast(applied, tf.float32), scale], rate, message], 0)
 
     def _with_penalty(self, losses: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
         return losses + tf.pad([self.optimizer.penalty(weights)], [(0, len(self.log_names) - 1)])
@@ -226,7 +229,7 @@ class TrainingStep:
         self._clean_steps.assign(clean * tf.cast(~doubled, tf.int64))
 
     def _validate(self, batch: Inputs) -> tf.Tensor:
-        shares = self._loss_shares(batch, training=False)
+        _, shares = self._loss_shares(batch, training=False)
         summed = sum_over_replicas(tf.concat([shares, self._control[2:]], 0))
         losses, message = tf.split(summed, [shares.shape[0], -1])
         return tf.concat([self._with_penalty(losses, self.optimizer.layout.join(self.trained)), [0, 1, 0], message], 0)

@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from mrcnn.training.trainer import Trainer
 
 Callbacks = Sequence["keras.callbacks.Callback"]
+# On GPUs, an epoch of a small dataset is over sooner than the checkpoint and the scoring that follow it.
+_PAUSE_SHARE_ON_GPUS = 0.05
 
 
 @dataclass(frozen=True)
@@ -208,15 +210,20 @@ def _fine_tune(call: _Call) -> Run:
 
         is_chief = cluster is None or cluster.is_chief
         with folder.claiming_results() if is_chief else contextlib.nullcontext():
-            start_tensorflow(call.devices["DEVICE"])
+            if not cluster and (gpus := gpus_for(call.devices["DEVICE"])) > call.replica_count:
+                print(f"Using {call.replica_count} of {gpus} GPUs. --replicas all takes every one.", flush=True)
             data = recipe.RunData(splits["train"], splits["val"], scored=splits["val"])
             settings, machines = {**call.settings, **call.devices}, cluster.machines if cluster else 1
             trainer = make_trainer(folder, checkpoint, record, data, settings, machines)
             notes = _record_provenance(trainer.model, record, data)
             if is_chief:
-                return _train_and_score(trainer, record, data, call, notes)
-            _train(trainer, record, data, call.augmentation, call.callbacks)
-            return Run(Path(folder.path), Path(folder.last_good_checkpoint or folder.path))
+                run = _train_and_score(trainer, record, data, call, notes)
+            else:
+                _train(trainer, record, data, call.augmentation, call.callbacks)
+                run = Run(Path(folder.path), Path(folder.last_good_checkpoint or folder.path))
+    # A scheduler may kill a job's other tasks soon after one has ended, and the first machine has still to score.
+    trainer.model.replicas.wait_for_all_machines()
+    return run
 
 
 def make_trainer(
@@ -229,13 +236,14 @@ def make_trainer(
 ) -> "Trainer":
     """Apply the recipe, and build the run's network with the weights of `checkpoint` or else the starting ones.
 
-    `settings` have GPU_COUNT and DEVICE, and win over the record's. The record gets the recipe.
+    `settings` have GPU_COUNT and DEVICE, and win over the record's. The record gets the recipe and the batch.
     """
     from mrcnn.training.starting_weights import load_starting_weights, open_starting_weights
     from mrcnn.training.trainer import Trainer, network_for_training
 
-    images_per_gpu = math.ceil(record.batch_size / max(settings["GPU_COUNT"], 1))
-    asked = {**record.config_settings(), "IMAGES_PER_GPU": images_per_gpu, **settings}
+    count, asked = max(settings["GPU_COUNT"], 1), {**record.config_settings(), **settings}
+    if record.batch_size:
+        asked.setdefault("IMAGES_PER_GPU", math.ceil(record.batch_size / count))
     request = recipe.Request(
         asked,
         size=record.size,
@@ -245,10 +253,12 @@ def make_trainer(
         least_images=record.least_images_in_an_epoch,
         has_augmentation="augmentation" in record.python_objects,
         machines=machines,
+        on_gpus=bool(settings["GPU_COUNT"] and gpus_for(settings["DEVICE"])),
     )
     defaults = record.recipe.defaults
     weights = open_weights(checkpoint) if checkpoint else open_starting_weights(record.weights, asked, defaults)
     config, record.recipe = recipe.choose(data, weights, request, record.recipe, resumes=checkpoint is not None)
+    record.batch_size = record.batch_size or config.IMAGES_PER_GPU * count
 
     model = network_for_training(config)
     if checkpoint:
@@ -285,6 +295,9 @@ def _train_and_score(
     # The record waits until training begins, or an argument that the Trainer refuses would be stored as the run's.
     recorder = keras.callbacks.LambdaCallback(on_train_begin=store_arguments)
     validation = Validation(trainer.model, data.scored, folder, record.patience)
+    needs_every_epoch = call.callbacks or record.patience or "KEEP_CHECKPOINTS" in record.settings
+    if trainer.model.network.target == "gpu" and not needs_every_epoch:
+        trainer.pause_share = _PAUSE_SHARE_ON_GPUS
     _train(trainer, record, data, call.augmentation, [recorder, validation, *call.callbacks])
     folder.write_record(record)  # A run that only had to be scored has not written it yet.
     run = validation.finish(record.settings, trials_for(record), data.train, notes)
@@ -332,7 +345,7 @@ def _new_record(call: _Call) -> RunRecord:
         size=None,
         layers=recipe.LAYERS,
         epochs=recipe.EPOCHS,
-        batch_size=math.ceil(recipe.BATCH_SIZE / call.replicas) * call.replica_count,
+        batch_size=None,
         least_images_in_an_epoch=0 if "epochs" in call.arguments else recipe.LEAST_IMAGES_IN_AN_EPOCH,
         recipe=recipe.Recipe(defaults=recipe.DEFAULTS),
     )
@@ -361,7 +374,7 @@ def _join_cluster(call: _Call) -> "Replicas | None":
     """Join the cluster that the environment describes, and return its replicas, or None on a single machine."""
     if not os.environ.get("TF_CONFIG") and os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
         return None
-    start_tensorflow(call.devices["DEVICE"])
+    start_tensorflow()
     from mrcnn.network.distribute.cluster import find_cluster, training_replicas
 
     config = Config()

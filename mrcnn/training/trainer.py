@@ -42,13 +42,14 @@ def network_for_training(config: Config) -> NetworkModel:
     return build_network(config, training_replicas(config))
 
 
-def set_trainable(model: keras.Model, layer_regex: str) -> str:
+def set_trainable(model: keras.Model, layer_regex: str, freeze_bn: bool) -> str:
     """Train the layers whose whole name matches `layer_regex`, freeze the others, and return a line that says so."""
     # A frozen model hides its layers' weights, even if the layers are trainable.
     model.trainable = True
     layers = [layer for layer in leaf_layers(model) if layer.weights]
     for layer in layers:
-        layer.trainable = bool(re.fullmatch(layer_regex, layer.name))
+        is_frozen_norm = freeze_bn and getattr(layer, "forced_training", None) is False
+        layer.trainable = bool(re.fullmatch(layer_regex, layer.name)) and not is_frozen_norm
     names = [layer.name for layer in layers if layer.trainable]
     return f"Training {len(names)} of {len(layers)} layers: {abbreviate(names)}"
 
@@ -58,7 +59,12 @@ class Trainer:
 
     Args:
         keras_model: the model that callbacks get as `self.model`, if that is a ParallelModel around `model`.
+
+    Attributes:
+        pause_share: as in TrainingLoop.
     """
+
+    pause_share = 1.0
 
     def __init__(
         self, model: NetworkModel, config: Config, folder: RunFolder, keras_model: keras.Model | None = None
@@ -76,7 +82,7 @@ class Trainer:
         callbacks: Callbacks = (),
     ) -> None:
         """Train `layers` at the config's LEARNING_RATE, until `epochs` are complete since the start of the run."""
-        print(set_trainable(self.model, self.layer_regex(layers)), flush=True)
+        print(set_trainable(self.model, self.layer_regex(layers), self.config.FREEZE_BN), flush=True)
         self.check_trainable(layers)
         self.compile(self.config.LEARNING_RATE, self.config.LEARNING_MOMENTUM)
         self.fit(training, validation, epochs, callbacks, augmentation=augmentation)
@@ -129,7 +135,9 @@ class Trainer:
         self.loop(state).fit(examples, validation_examples, epochs, callbacks)
 
     def loop(self, state: TrainingState) -> TrainingLoop:
-        return TrainingLoop(self.model, self.keras_model, self.config, state, self.folder)
+        loop = TrainingLoop(self.model, self.keras_model, self.config, state, self.folder)
+        loop.pause_share = self.pause_share
+        return loop
 
     def _check_config(self) -> None:
         """Validate the config, and give the network the settings that have changed since it was built."""

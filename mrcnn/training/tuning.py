@@ -117,9 +117,7 @@ def _with(model: Model, settings: Mapping[str, object]) -> Model:
     """Return `model` with other `settings`, none of which may be part of the network, as that is shared."""
     config = copy.copy(model.config)
     vars(config).update(settings)
-    changed = Model.around(model.engine, config)
-    changed.known_names, changed.counting = model.known_names, model.counting
-    return changed
+    return model.with_config(config)
 
 
 def _ap(model: Model, dataset: Dataset, kind: str) -> float | None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
@@ -18,11 +19,13 @@ from mrcnn.drawing import sheets
 from mrcnn.evaluation.plots import training_curves
 from mrcnn.evaluation.result import SURELY_LIKELIEST, Evaluation
 from mrcnn.evaluation.scoring import score, show_latest
+from mrcnn.inference.loading import gpus_to_use
 from mrcnn.inference.model import Model
 from mrcnn.inference.scoring_model import scoring_model
+from mrcnn.inference.tensorflow_engine import weights_of
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.network.model import NetworkModel
-from mrcnn.network.variables import flat_variables, read_variable
+from mrcnn.network.variables import flat_variables
 from mrcnn.training.folder import EpochLogs, RunFolder
 from mrcnn.training.recipe import TUNED_NAMES
 from mrcnn.training.results import BEST_FILE, CURVES_FILE, Run
@@ -41,8 +44,8 @@ _LOWEST_SCORE_DRAWN = 0.5
 class Validation(keras.callbacks.Callback):
     """Scores the run in `folder`, which trains `network`, on `dataset`. Only the first machine has this callback.
 
-    After each epoch it logs the AP on up to 200 images, redraws the curves, and keeps the weights with the highest AP
-    as best.h5, across resuming too. It stops training once the AP has not risen for `patience` epochs.
+    After each epoch that was saved, it logs the AP on up to 200 images, redraws the curves, and keeps the weights with
+    the highest AP as best.h5, across resuming too. It stops training once the AP has not risen for `patience` epochs.
     """
 
     def __init__(self, network: NetworkModel, dataset: Dataset, folder: RunFolder, patience: int | None = None) -> None:
@@ -54,16 +57,29 @@ class Validation(keras.callbacks.Callback):
         by_masks = config.USE_MASKS and true_mask_share(self.tracked) >= 0.5
         self.criterion = "keypoint" if config.NUM_KEYPOINTS else "mask" if by_masks else "box"
         self.history: list[EpochLogs] = []
+        self._warming: ThreadPoolExecutor | None = None
 
     # After each epoch
 
     def on_train_begin(self, logs: object = None) -> None:
         self.catch_up()
         self._stop_without_progress()
+        if self.network.network.target == "gpu":
+            # The first detection takes seconds, so it is made while the first step is being prepared. Any error in it
+            # comes again when an epoch is scored.
+            model, config = self._present_model(UNREFINED), self.network.settings
+            blank = np.zeros((config.IMAGE_MAX_DIM, config.IMAGE_MAX_DIM, config.IMAGE_CHANNEL_COUNT), np.uint8)
+            self._warming = ThreadPoolExecutor(1, "mrcnn-warm-up")
+            self._warming.submit(model.find, [blank])
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
+        if self.folder.has_unsaved_steps:
+            self.history.append({"epoch": epoch + 1, **_finite(logs)})
+            return
+        if self._warming:
+            self._warming.shutdown()
         # The network still holds the weights that it has just saved, as the user's callbacks come later.
-        scores = self._score_epoch(scoring_model(self.network, UNREFINED), epoch + 1, logs)
+        scores = self._score_epoch(self._present_model(UNREFINED), epoch + 1, logs)
         logs.update({name: value for name, value in scores.items() if value is not None})
         self._stop_without_progress()
 
@@ -108,19 +124,17 @@ class Validation(keras.callbacks.Callback):
     def _score_epoch(self, model: Model, epoch: int, losses: Mapping[str, float]) -> EpochLogs:
         folder, pictures = self.folder, list[Image.Image]()
 
-        def detect_and_draw(image: np.ndarray) -> Detections:
-            found = model(image)
+        def draw(found: Detections) -> None:
             if len(pictures) < _IMAGES_IN_TENSORBOARD:
                 pictures.append(sheets.tile(np.asarray(found[found.scores >= _LOWEST_SCORE_DRAWN].plot())))
-            return found
 
-        result = score(detect_and_draw, self.tracked, class_names=model.class_names, config=model.config, analyse=False)
+        names, config = model.class_names, model.config
+        result = score(model, self.tracked, class_names=names, config=config, analyse=False, observe=draw)
         with contextlib.closing(TensorBoardLog(folder.file("pictures"))) as log:
             # Keras's callback, which logs the epoch's losses and AP, counts epochs from 0.
             log.add_pictures(epoch - 1, {f"detections/{number}": each for number, each in enumerate(pictures)})
         scores = {f"val_{kind}_{x}": getattr(result, kind)[x] for kind in result.kinds for x in ("AP", "AP50")}
-        finite = {name: float(value) if math.isfinite(value) else None for name, value in losses.items()}
-        self.history = sorted([*self.history, {"epoch": epoch, **finite, **scores}], key=_epoch_of)
+        self.history = sorted([*self.history, {"epoch": epoch, **_finite(losses), **scores}], key=_epoch_of)
         if is_best := self.best_epoch == epoch:
             folder.keep_as_best(epoch)
         with folder.results.writing(CURVES_FILE) as path:
@@ -199,17 +213,24 @@ class Validation(keras.callbacks.Callback):
                 name: getattr(config, name) for name in ("BACKBONE", "COMPUTE_BACKBONE_SHAPE", "DEVICE", *PART_NAMES)
             }
             return scoring_model(checkpoint, own | settings, tidy=tidy)
-        # The weights pass through the network in training, whose model for scoring is built and traced already.
-        variables = flat_variables(self.network)
-        present = {key: read_variable(variable) for key, variable in variables.items()}
-        try:
-            for group in stored.groups.values():
-                for key, array in group.items():
-                    variables[key].assign(array)
-            return scoring_model(self.network, settings, tidy=tidy)
-        finally:
-            for key, array in present.items():
+        # The model that scores the epochs is built and traced already.
+        model = self._present_model(settings, tidy)
+        variables = flat_variables(weights_of(model.engine))
+        for group in stored.groups.values():
+            for key, array in group.items():
                 variables[key].assign(array)
+        return model
+
+    def _present_model(self, settings: Mapping[str, object], tidy: bool = False) -> Model:
+        """Return a model that scores the network's present weights."""
+        replicas = self.network.replicas
+        gpus = replicas.count if self.network.network.target == "gpu" and replicas.machines == 1 else 1
+        count = min(gpus_to_use(self.dataset.num_images, gpus), self.network.settings.GPU_COUNT)
+        return scoring_model(self.network, {"GPU_COUNT": count, **settings}, tidy=tidy)
+
+
+def _finite(losses: Mapping[str, float]) -> EpochLogs:
+    return {name: float(value) if math.isfinite(value) else None for name, value in losses.items()}
 
 
 def _epoch_of(logs: EpochLogs) -> int:

@@ -4,7 +4,8 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -19,7 +20,8 @@ from mrcnn.weights.sniffing import describe, sniff
 from mrcnn.weights.stored import Provenance, StoredWeights, by_layer, recognise_backbone
 
 # Version 2 changed the training state and added settings. Version 3 added the settings of REFINING_NAMES, which an
-# older reader would pass over. A file that uses none of them is written as version 2. All versions are read.
+# older reader would pass over, and the training state of WHITENING. A file that uses none of those is written as
+# version 2. All versions are read.
 FORMAT_VERSION = 3
 
 _VERSION = "mrcnn_format_version"
@@ -53,6 +55,24 @@ def write_h5(
         _write_weights(file, weights)
         if training_state is not None:
             _write_training_state(file, *training_state)
+        file.attrs[_VERSION] = _version_for(weights.config, file)
+    _store(path, image)
+
+
+def copy_with_config(source: Path, target: Path, config: Mapping[str, object]) -> None:
+    """Copy one of this package's checkpoints atomically, with other settings. The two paths may be the same."""
+    image = io.BytesIO(source.read_bytes())
+    with h5py.File(image, "r+") as file:
+        file.attrs[_VERSION], file.attrs[_CONFIG] = _version_for(config, file), json.dumps(config, default=_plain)
+    _store(target, image)
+
+
+def _version_for(config: Mapping[str, object] | None, file: h5py.File) -> int:
+    names = (*REFINING_NAMES, "WHITENING") if _TRAINING_STATE in file else REFINING_NAMES
+    return FORMAT_VERSION if any(map((config or {}).get, names)) else 2
+
+
+def _store(path: str | os.PathLike[str], image: io.BytesIO) -> None:
     try:
         with atomic_path(path) as scratch:
             scratch.write_bytes(image.getbuffer())
@@ -110,7 +130,6 @@ def _write_weights(file: h5py.File, weights: StoredWeights) -> None:
     # Keras 2.2.4 calls .decode() on these attributes, and h5py 3 returns bytes only for strings of fixed length.
     file.attrs["backend"] = np.bytes_(b"tensorflow")
     file.attrs["keras_version"] = np.bytes_(b"2.2.4")
-    file.attrs[_VERSION] = FORMAT_VERSION if any(map((weights.config or {}).get, REFINING_NAMES)) else 2
     for name, value in [(_CONFIG, weights.config), (_CLASS_NAMES, weights.class_names), (_BACKBONE, weights.backbone)]:
         if value is not None:
             file.attrs[name] = json.dumps(value, default=_plain)

@@ -258,7 +258,7 @@ def test_an_export_agrees(name, tmp_path):
 def test_a_dropped_model_frees_its_graphs():
     model = mrcnn.load(TRAINED_BY_RECIPE, **UNSCALED)
     model(discs(4, 4)[0])
-    graphs = [weakref.ref(traced.graph) for traced in model.engine._traced.values()]
+    graphs = [weakref.ref(traced.graph) for (traced,) in model.engine._traced.values()]
     del model
     gc.collect()
     assert [graph() for graph in graphs] == [None, None]

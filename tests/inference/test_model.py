@@ -20,7 +20,7 @@ from mrcnn.inference.engine import Prediction
 from tests.support import tiny_config
 
 class LeftHalf:
-    config, provenance, memory_errors = tiny_config(), None, (MemoryError,)
+    config, provenance, memory_errors, concurrency = tiny_config(), None, (MemoryError,), 1
 
     def run(self, images, rules):
         detections = np.float32([[0, 0, 1, 31 / 63, 2, 0.75]])

@@ -11,8 +11,8 @@ from mrcnn.network.fast import fusion
 from mrcnn.network.ops.boxes import generalised_iou
 from mrcnn.network.ops.detections import revised
 from mrcnn.network.ops.roi_align import crop_pixels
-from mrcnn.network.ops.sampling import jittered_boxes
-from mrcnn.network.structures import Truth
+from mrcnn.network.ops.sampling import Sample, jittered_boxes
+from mrcnn.network.structures import Proposals, Truth
 from mrcnn.structures.image_meta import compose_image_meta
 from mrcnn.utils import compute_overlaps, extract_bboxes
 from tests.support import RECIPE, TRAINED_BY_RECIPE, Data, tiny_config
@@ -103,13 +103,16 @@ def test_a_mask_and_its_box_take_in_the_object_where_the_first_box_cut_it(monkey
 @pytest.mark.parametrize(("label", "counted", "positive"), [(1, 2, 1), (-1, 1, 0), (0, 2, 0)])
 def test_the_second_pass_matches_its_boxes_anew_and_passes_over_crowds_and_padding(label, counted, positive):
     network, image = MaskRCNN("training", tiny_config(**RECIPE), None).network, np.zeros((1, 64, 64, 3), np.float32)
+    stage = network.box_stage
     metas = np.float32([compose_image_meta(0, (64, 64, 3), (64, 64, 3), (0, 0, 64, 64), 1, np.ones(4))])
-    features = network.pyramid(image, tf.constant(metas), network.pyramid.anchors((64, 64)), training=False)
+    features = network.pyramid(image, *map(tf.constant, (metas, network.pyramid.anchors((64, 64)))), training=False)
     # The first box has an IoU of 0.45 with the label, and the second has none.
     boxes = tf.constant([[[0, 0, 0.4, 0.18], [0.6, 0.6, 0.9, 0.9], [0, 0, 0, 0]]])
-    truth = Truth(tf.constant([[label]]), tf.constant([[[0, 0, 0.4, 0.4]]]), {})
-    losses = network.box_stage._second_pass_losses(features, boxes, tf.constant([[True, True, False]]), truth)
-    assert (losses["mrcnn_class_loss"].terms, losses["mrcnn_bbox_loss"].terms) == (counted, positive)
+    truth = Truth(tf.constant([[label]]), tf.constant([[[0, 0, 0.4, 0.4]]]), {"seeds": tf.constant([[1, 2]])})
+    # The first pass takes both boxes for background.
+    stage.sample = lambda *_: Sample(boxes, *[tf.zeros([1, 3], tf.int64)] * 3)
+    losses = stage.losses(features, Proposals(boxes, tf.zeros([1, 3], tf.int64)), truth)[1]
+    assert (losses["mrcnn_class_loss"].terms, losses["mrcnn_bbox_loss"].terms) == (2 + counted, positive)
     # An untrained regressor hardly moves a box, and this one lies inside its object, so its GIoU is its IoU.
     assert float(losses["mrcnn_bbox_loss"].total) == pytest.approx(positive * 2 * (1 - 0.45), abs=0.02)
 

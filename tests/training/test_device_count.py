@@ -47,8 +47,9 @@ def test_the_replica_count_changes_nothing(replicas, images):
     assert_same_training(trained(replicas, images), trained(1, 6))
 
 
-def test_nor_does_it_with_the_parts_and_the_optimizer_of_mrcnn_train():
-    settings = RECIPE | {"TOP_DOWN_PYRAMID_SIZE": 24, "MASK_HEAD_WIDTH": 24, "rate": 0.0015}
+@pytest.mark.parametrize("whitening", [slow(False), True])
+def test_nor_does_it_with_the_parts_and_the_optimizer_of_mrcnn_train(whitening):
+    settings = RECIPE | {"WHITENING": whitening, "TOP_DOWN_PYRAMID_SIZE": 24, "MASK_HEAD_WIDTH": 24, "rate": 0.0015}
     assert_same_training(trained(2, 2, **settings), trained(1, 4, **settings))
 
 

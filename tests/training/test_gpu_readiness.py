@@ -8,10 +8,12 @@ import tensorflow as tf
 
 from benchmarks.gpu_graph import analyse, gpu_kernel
 from mrcnn.datasets import ShapeCorners
+from mrcnn.inference.counting import LIMITS, Rules
 from mrcnn.inference.tensorflow_engine import TensorFlowEngine
 from mrcnn.loader.batches import collate
 from mrcnn.loader.example import ExampleSource
 from mrcnn.model import MaskRCNN
+from mrcnn.network.distribute.replicas import Replicas
 from mrcnn.network.ops.tensors import roi_count_for
 from mrcnn.network.variables import flat_variables
 from mrcnn.training.feed import step_once
@@ -28,12 +30,14 @@ NOT_DETERMINISTIC = {
     *("Dilation2DBackpropInput", "Dilation2DBackpropFilter"),
 }
 SETUPS = [("float32", "torch_resnet18", False), ("mixed_float16",), ("mixed_bfloat16", "tiny", False)]
-SETUPS.append(("mixed_float16", "tiny", False, True))
+# The last two have the recipe's parts, and the last has one image in its batch.
+SETUPS += [("mixed_float16", "tiny", False, True), ("float32", "tiny", False, True, 1)]
 
 
 @functools.cache
-def model_for(precision, backbone="tiny", train_bn=None, recipe=False):
-    config = tiny_config(PRECISION=precision, BACKBONE=backbone, TRAIN_BN=train_bn, USE_GT_ROIS=True, IMAGES_PER_GPU=2)
+def model_for(precision, backbone="tiny", train_bn=None, recipe=False, images=2):
+    config = tiny_config(PRECISION=precision, BACKBONE=backbone, TRAIN_BN=train_bn, USE_GT_ROIS=True)
+    config.IMAGES_PER_GPU = images
     vars(config).update(NUM_KEYPOINTS=5, KEYPOINT_HEAD_WIDTH=8, KEYPOINT_HEAD_DEPTH=1, KEYPOINT_VISIBILITY=True)
     config.CONVENTIONS = "matterport" if backbone == "tiny" else "torchvision"
     vars(config).update(RECIPE | {"MASK_SHAPE": [28, 28]} if recipe else {})
@@ -49,7 +53,8 @@ def gradients(*setup, target="gpu"):
     model = model_for(*setup)
     network, variables = model.network, list(flat_variables(model, trainable=True).values())
     network.target, source = target, ExampleSource(ShapeCorners(range(2), 64), network.config, 0)
-    batch = {**collate([source.example(0), source.example(1)]), "anchors": network.pyramid.anchors((64, 64))}
+    examples = [source.example(index) for index in range(network.config.IMAGES_PER_GPU)]
+    batch = {**collate(examples), "anchors": network.pyramid.anchors((64, 64))}
 
     def step(batch):
         with tf.device("/device:GPU:0"):
@@ -60,10 +65,10 @@ def gradients(*setup, target="gpu"):
     return tf.function(step, autograph=False).get_concrete_function(open_specs(batch))
 
 
-def detection(*setup):
-    model = model_for(*setup)
-    model.network.target = "gpu"
-    return TensorFlowEngine(model).traced()
+def detection(*setup, rules=None):
+    engine = TensorFlowEngine(model_for(*setup))
+    engine.network.target, engine.replicas = "gpu", Replicas(None, ["/device:GPU:0"])
+    return engine.traced(rules)[0]
 
 
 def summed(value, index):
@@ -119,7 +124,7 @@ def test_the_audit_knows_which_sums_can_start_early(joined, share):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_every_op_has_a_gpu_kernel(setup):
     nodes = all_nodes(gradients(*setup)) + all_nodes(detection(*setup))
-    assert {"Conv2DBackpropFilter", "CropAndResize", "UnsortedSegmentSum"} <= {node.op for node in nodes}
+    assert {"Conv2DBackpropFilter", "NonMaxSuppressionV3", "UnsortedSegmentSum"} <= {node.op for node in nodes}
     assert not {node.op for node in nodes if not gpu_kernel(node)}
 
 
@@ -130,6 +135,13 @@ def test_training_waits_for_the_host_only_to_suppress_proposals(setup):
     assert cost.round_trip_chain == ("NonMaxSuppressionV4",)
     assert set(cost.waits) == {"NonMaxSuppressionV4"}
     assert not cost.copies_to_host
+
+
+@pytest.mark.slow
+def test_detection_waits_for_the_host_only_to_suppress_and_to_count():
+    cost = analyse(detection(*SETUPS[-1], rules=Rules(frozenset(LIMITS), 0.5, True)))
+    assert cost.round_trips == 3
+    assert not cost.on_the_cpu
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mrcnn.training.optimizers import Optimizer, OptimizerOptions, orthogonalised
+from mrcnn.training.muon import orthogonalised
+from mrcnn.training.optimizers import Optimizer, OptimizerOptions
 
 SHAPES = {
     "fpn_a/kernel": (3, 3, 24, 32),
@@ -22,14 +23,28 @@ def uneven(shape, rng):
     return np.float32(left * np.geomspace(1, 0.01, len(values)) @ right).reshape(shape)
 
 
+@pytest.mark.parametrize("pads", [False, True])
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e6])
-def test_the_singular_vectors_stay_and_the_values_come_near_to_one(scale):
+def test_the_singular_vectors_stay_and_the_values_come_near_to_one(scale, pads):
     kernels = {key: uneven(SHAPES[key], np.random.default_rng(0)) * np.float32(scale) for key in TURNED}
-    for key, result in orthogonalised(tf.nest.map_structure(tf.constant, kernels)).items():
+    for key, result in orthogonalised(tf.nest.map_structure(tf.constant, kernels), pads).items():
         left, _, right = np.linalg.svd(kernels[key].reshape(-1, SHAPES[key][-1]), False)
         values = left.T @ result.numpy().reshape(len(left), -1) @ right.T
         assert 0.65 < np.diag(values).min() < np.diag(values).max() < 1.25
         np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=5e-3)
+
+
+def test_a_gpus_rounding_to_ten_bits_leaves_a_kernel_of_low_rank_bounded(monkeypatch):
+    def rounded(values):
+        return ((values.numpy().view(np.uint32) + 2**12) >> 13 << 13).view(np.float32)
+
+    matmul, rng = tf.matmul, np.random.default_rng(0)
+    monkeypatch.setattr(tf, "matmul", lambda a, b, *flags, **named: matmul(rounded(a), rounded(b), *flags, **named))
+    kernels = {rank: rng.normal(size=(3, 3, 128, rank)) @ rng.normal(size=(rank, 128)) for rank in (1, 3, 20)}
+    for rank, result in orthogonalised({key: tf.constant(x, tf.float32) for key, x in kernels.items()}, True).items():
+        values = np.linalg.svd(result.numpy().reshape(-1, 128), compute_uv=False)
+        assert 0.65 < values[rank - 1] <= values[0] < 1.25
+        assert values[rank] < 0.1
 
 
 def steps(rule, gradients):

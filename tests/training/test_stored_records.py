@@ -33,6 +33,7 @@ def test_a_run_of_format_2_keeps_its_patience_its_samples_and_its_whole_recipe()
     assert str(stored).endswith("Augmentation: Zoom(0.7, 1.4), Flip(0.5, 0.5)")
 
 
-def test_only_runs_from_format_3_outline_their_boxes_and_tune_their_detection():
+def test_only_runs_from_format_3_outline_their_boxes_tune_their_detection_and_adapt_to_their_batch():
+    assert [bool(record.recipe.defaults.batch) for record in RECORDS[:3]] == [False, False, True]
     for name in ("outlines_boxes", "tunes_detection"):
         assert [getattr(record.recipe.defaults, name) for record in RECORDS[:3]] == [False, False, True]

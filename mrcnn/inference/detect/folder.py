@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -73,14 +75,17 @@ def _save_plane(pixels: np.ndarray, out: OutputFolder, name: str) -> None:
 
 @contextlib.contextmanager
 def picture_writer(
-    out: OutputFolder, source: Source, report: Callable[[str], None], *, pictures: bool, frames: bool
+    out: OutputFolder, source: Source, report: Callable[[str], None], threads: int, *, pictures: bool, frames: bool
 ) -> Iterator[Writer]:
     """Draw the detections if `pictures` is set, and save the images that have no file of their own if `frames` is.
 
     A video's pictures become one video, which appears when the block ends. A picture that cannot be written is only
-    reported, so that the tables are not lost with it.
+    reported, so that the tables are not lost with it. Separate pictures are drawn on up to `threads` threads.
     """
-    with contextlib.ExitStack() as video:
+    # Without PyAV, a GIF is drawn as separate pictures.
+    clip = source.video if source.video and pictures and has_pyav() else None
+    threads, under_way = 1 if clip else threads, deque[tuple[str | None, Future[None]]]()
+    with contextlib.ExitStack() as video, ThreadPoolExecutor(threads, "mrcnn-picture") as pool:
         append: Append | None = None
 
         def write_pictures(found: Detections) -> None:
@@ -94,21 +99,28 @@ def picture_writer(
             if not pictures:
                 return
             drawn = draw_detections(found)
-            if source.video is None or not has_pyav():  # Without PyAV, a GIF is drawn as separate pictures.
+            if clip is None:
                 return _save(drawn, out, _drawn_name(str(found.image_name)))
             if append is None:
                 pictures = False  # If the video fails to open, it is not tried again.
-                path = video.enter_context(out.writing(f"{DRAWN_FOLDER}/{source.video.path.stem}{_DRAWN_MARK}mp4"))
-                append, pictures = video.enter_context(video_writer(path, source.video.rate, drawn.shape)), True
+                path = video.enter_context(out.writing(f"{DRAWN_FOLDER}/{clip.path.stem}{_DRAWN_MARK}mp4"))
+                append, pictures = video.enter_context(video_writer(path, clip.rate, drawn.shape)), True
             append(drawn, found.frame_time)
 
+        def wait_for_all_but(count: int) -> None:
+            while len(under_way) > count:
+                name, written = under_way.popleft()
+                try:
+                    written.result()
+                except (OSError, MemoryError) as error:
+                    report(f"the picture of {name}: {error}")
+
         def write(found: Detections) -> None:
-            try:
-                write_pictures(found)
-            except (OSError, MemoryError) as error:
-                report(f"the picture of {found.image_name}: {error}")
+            under_way.append((found.image_name, pool.submit(write_pictures, found)))
+            wait_for_all_but(threads - 1)
 
         yield write
+        wait_for_all_but(0)
         try:
             video.close()
         except OSError as error:

@@ -1,10 +1,12 @@
 """`mrcnn.detect`: from an image, a folder, a video or a dataset to a folder of tables and pictures."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +19,6 @@ from tqdm import tqdm
 
 from mrcnn import datasets
 from mrcnn.arguments import FilePath, check_setting_names
-from mrcnn.config import Config
 from mrcnn.datasets.file_search import COCO_FILE, COUNTS_FILE, INCOMPLETE_FILE, is_export_of_results
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.writers import WRITTEN_FORMATS
@@ -28,14 +29,14 @@ from mrcnn.inference.detect import folder
 from mrcnn.inference.detect.recording import Report, recording
 from mrcnn.inference.detect.request import Detected, DetectOptions
 from mrcnn.inference.limit import InstanceLimitWarning, describe_limits
-from mrcnn.inference.loading import load
+from mrcnn.inference.loading import gpus_for, gpus_to_use, load
 from mrcnn.inference.model import HasModel, Model, as_model
 from mrcnn.inference.sources import Frame
 from mrcnn.inference.tracking.tracker import Tracker
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.io.signals import deferred_stop, stop_for
+from mrcnn.io.threads import map_in_order
 from mrcnn.loader.placement import tile_side
-from mrcnn.startup import start_tensorflow
 from mrcnn.structures.tiles import tile_boxes
 from mrcnn.weights.sources import is_local
 
@@ -103,31 +104,32 @@ def detect(
         warnings.warn(f"Skipped: {fault}", stacklevel=1)
 
     if isinstance(model, str | os.PathLike):
-        run = run_detection(request, lambda: load_on_all_devices(model, class_names, settings), warn, model)
+        run = run_detection(request, lambda source: load_for(source, model, class_names, settings), warn, model)
     else:
         loaded = as_model(model)
         if settings or class_names:
             raise ValueError("The model is loaded already. Pass min_score, class names and settings to mrcnn.load.")
-        run = run_detection(request, lambda: loaded, warn)
+        run = run_detection(request, lambda _: loaded, warn)
     if run.stop_signal:
         raise stop_for(run.stop_signal)
     return run
 
 
-def load_on_all_devices(checkpoint: FilePath, class_names: Sequence[str] | None, settings: Mapping[str, Any]) -> Model:
-    """Load the model on every GPU, or on the CPU if there is none, unless the settings say otherwise."""
-    device = settings.get("DEVICE", Config().DEVICE)
+def load_for(
+    source: sources.Source, checkpoint: FilePath, class_names: Sequence[str] | None, settings: Mapping[str, Any]
+) -> Model:
+    """Load the model on as many GPUs as `source` can keep busy, unless the settings say otherwise."""
     if settings.get("IMAGE_RESIZE_MODE") == "crop":
         raise ValueError("IMAGE_RESIZE_MODE=crop looks at a random part of each image. Use pad64, or --tile.")
-    start_tensorflow(device)
-    from mrcnn.network.distribute.devices import count_gpus
-
-    defaults = {"DEVICE": device, "GPU_COUNT": 1 if device == "cpu" else max(count_gpus(), 1)}
-    return load(checkpoint, class_names=class_names, **{**defaults, **settings})
+    gpus = gpus_to_use(source.count, gpus_for(settings.get("DEVICE")))
+    return load(checkpoint, class_names=class_names, **{"GPU_COUNT": gpus, **settings})
 
 
 def run_detection(
-    request: DetectOptions, open_model: Callable[[], Model], tell: Report, checkpoint: FilePath | None = None
+    request: DetectOptions,
+    open_model: Callable[[sources.Source], Model],
+    tell: Report,
+    checkpoint: FilePath | None = None,
 ) -> Detected:
     """Do the work of `detect`. Bad input is refused before `open_model` is called. `tell` gets each fault at once."""
     with _pixel_limit(request.max_megapixels), contextlib.ExitStack() as stack:
@@ -141,7 +143,7 @@ def run_detection(
         folder.check_room(out, inputs, also, pictures=request.pictures, frames=request.keeps_frames)
         if request.format:
             check_destination(out.path / request.format, [out.path / COCO_FILE])
-        model = open_model()
+        model = open_model(source)
         if request.overlap is not None and not request.tile:
             if not (side := tile_side(model.config)):
                 raise ValueError("--overlap is that of tiles. Give their side too, as in --tile 1024.")
@@ -207,12 +209,17 @@ def _search_all(
         deferred_stop("Writing the results so far. Ctrl-C again stops at once, without them.") as stop,
         recording(out, run, source, request, model, tracker, report) as recorder,
         tqdm(total=source.count, unit=" images", mininterval=0.2 if sys.stderr.isatty() else 30) as progress,
+        contextlib.ExitStack() as searches,
     ):
         done = -len(source.faults)
-        for batch in _read_batches(source.frames(), model.config, skip):
-            for found in _search(model, batch, request, skip):
-                recorder.add(found)
-                done += 1
+        batches, search = _read_batches(source.frames(), model, skip), functools.partial(_search, model, request)
+        for results in searches.enter_context(contextlib.closing(map_in_order(search, batches, model.concurrency))):
+            for frame, found in results:
+                if isinstance(found, str):
+                    skip(frame, found)
+                else:
+                    recorder.add(found)
+                    done += 1
             progress.update(min(done + len(run.faults), source.count or sys.maxsize) - progress.n)
             if stop.number:
                 run.interruption = f"It was stopped by {signal.Signals(stop.number).name}."
@@ -222,19 +229,28 @@ def _search_all(
     run.stop_signal = stop.number
 
 
-def _read_batches(frames: Iterator[Frame], config: Config, skip: Skip) -> Iterator[Batch]:
+def _read_batches(frames: Iterator[Frame], model: Model, skip: Skip) -> Iterator[Batch]:
     """Yield the frames with their pixels. The next batch is read while the caller works on this one."""
+    config, shared_file = model.config, threading.Lock()
 
-    def readable() -> Iterator[tuple[Frame, np.ndarray]]:
-        for frame in frames:
-            try:
+    def read(frame: Frame) -> tuple[Frame, np.ndarray | str]:
+        try:
+            with contextlib.nullcontext() if frame.path else shared_file:
                 if frame.plane:
                     frame.plane.check_guess(config.IMAGE_CHANNEL_COUNT)
-                yield frame, frame.load()
-            except (OSError, ValueError) as error:
-                skip(frame, str(error))
+                return frame, frame.load()
+        except (OSError, ValueError) as error:
+            return frame, str(error)
 
-    loaded, size = readable(), max(config.BATCH_SIZE, 1)
+    def readable() -> Iterator[tuple[Frame, np.ndarray]]:
+        for frame, pixels in map_in_order(read, frames, model.concurrency):
+            if isinstance(pixels, str):
+                skip(frame, pixels)
+            else:
+                yield frame, pixels
+
+    # With several threads, each one's batch is for one device.
+    loaded, size = readable(), max(config.IMAGES_PER_GPU if model.concurrency > 1 else config.BATCH_SIZE, 1)
     with ThreadPoolExecutor(1) as reader:
         ahead = reader.submit(list, itertools.islice(loaded, size))
         while batch := ahead.result():
@@ -242,23 +258,22 @@ def _read_batches(frames: Iterator[Frame], config: Config, skip: Skip) -> Iterat
             yield batch
 
 
-def _search(model: Model, batch: Batch, request: DetectOptions, skip: Skip) -> list[Detections]:
-    """Return the Detections of each frame that the model can take, and skip the other frames."""
+def _search(model: Model, request: DetectOptions, batch: Batch) -> list[tuple[Frame, Detections | str]]:
+    """Return each frame with its Detections, or with the cause if the model cannot take it."""
     of_one_image: tuple[type[Exception], ...] = (ValueError, *model.engine.memory_errors)
     try:
         results = model.find([pixels for _, pixels in batch], tile=request.tile, overlap=request.overlap)
     except of_one_image as error:
         if len(batch) > 1:
-            return [found for one in batch for found in _search(model, [one], request, skip)]
+            return [result for one in batch for result in _search(model, request, [one])]
         cause = error if isinstance(error, ValueError) else "There is not enough memory for it. Try --tile."
         frame = batch[0][0]
-        skip(frame, f"{frame.path or frame.name}: {cause}")
-        return []
+        return [(frame, f"{frame.path or frame.name}: {cause}")]
     for (frame, _), found in zip(batch, results, strict=True):
         found.image_name, found.page, found.frame_time = frame.name, frame.number, frame.time
         if frame.plane:
             found.path, found.stack = str(frame.plane.path), frame.plane.stack
-    return results
+    return [(frame, found) for (frame, _), found in zip(batch, results, strict=True)]
 
 
 def _export(out: OutputFolder, run: Detected, format: str, stack: str | None, tell: Report) -> None:

@@ -87,11 +87,12 @@ def recording(
     names, tables = model.class_names, request.optional_tables(source)
     pixel_size = None if request.pixel_size is None else as_pixel_size(request.pixel_size)
     measure = request.measure or bool(pixel_size)
+    wanted = {"pictures": request.pictures, "frames": request.keeps_frames}
     with (
         csv_writer(out, numbered=source.numbered, measure=measure, pixel_size=pixel_size) as write_csv,
         counts_writer(out, names, source.numbered, recorder.skipped) as write_counts,
         coco_writer(out, names, layout_of(model.config), info) as write_coco,
-        picture_writer(out, source, report, pictures=request.pictures, frames=request.keeps_frames) as write_pictures,
+        picture_writer(out, source, report, model.concurrency, **wanted) as write_pictures,
     ):
         # The CSV comes first because it measures. If that fails, no table has a part of the image.
         recorder.writers = [write_csv, write_coco, write_counts, write_pictures]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -94,15 +94,28 @@ class Replicas:
         self.strategy.run(tf.autograph.experimental.do_not_convert(on_replica), (index,))
         return results
 
-    def place(self, per_replica: Sequence[Any]) -> list[Any]:
-        """Copy each replica's nest of arrays straight to its device."""
-        return [place_on(device, arrays) for device, arrays in zip(self.devices, per_replica, strict=True)]
+    def captures_of(
+        self, traced: tf.types.experimental.ConcreteFunction, variables: Iterable[tf.Variable]
+    ) -> list[list[tf.Tensor]] | None:
+        """Return, for each local replica, the captures with which `traced` works on that replica's `variables`.
+
+        `traced` must read the first replica's copies. The result is None if it uses other variables too.
+        """
+        mirrored = (variable.values for variable in variables if hasattr(variable, "values"))
+        handles = {id(copies[0].handle): [copy.handle for copy in copies] for copies in mirrored}
+        captured = traced.captured_inputs
+        if any(x.dtype == tf.resource and id(x) not in handles for x in captured):
+            return None
+        return [[handles[id(x)][n] if id(x) in handles else x for x in captured] for n in range(len(self.devices))]
 
     def sum_over_machines(self, values: npt.ArrayLike) -> np.ndarray:
         """Add up a vector of numbers from every machine. All machines must call this together."""
         return np.asarray(values, np.float64)
 
-    def from_chief(self, values: Sequence[float]) -> np.ndarray:
+    def wait_for_all_machines(self) -> None:
+        """Return when every machine has called this or one has died, however long that takes."""
+
+    def from_chief(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """Return the first machine's `values` on every machine. All machines must call this together."""
         return self.sum_over_machines(values if self.is_chief else np.zeros(len(values)))
 
@@ -136,6 +149,10 @@ class ClusterReplicas(Replicas):
     def sum_over_machines(self, values: npt.ArrayLike) -> np.ndarray:
         with self._watchdog.watching():
             return self.result(self._summing.submit(self._sum_over_hosts, np.asarray(values, np.float64)))
+
+    def wait_for_all_machines(self) -> None:
+        with contextlib.suppress(tf.errors.OpError):
+            self._summing.submit(self._sum_over_hosts, np.zeros(1)).result()
 
     def _sum_over_hosts(self, values: np.ndarray) -> np.ndarray:
         with tf.device(self._host):

@@ -13,8 +13,8 @@ from mrcnn.network.layers.batch_norm import BatchNorm
 class Foldable(NamedTuple):
     """A convolution, the batch norm that is its only reader, and the name of the stage that they are in.
 
-    Layers of one `stage` are folded together, so their gradients arrive together. Stages do not wait for each other,
-    and the sum of a late stage's gradients over replicas can start while the backward pass still runs.
+    The kernels of one `stage` are scaled together, so their gradients arrive together. Stages do not wait for each
+    other, and the sum of a late stage's gradients over replicas can start while the backward pass still runs.
     """
 
     convolution: keras.layers.Layer
@@ -26,17 +26,19 @@ def fold_batch_norms(pairs: Iterable[Foldable], target: str) -> dict[int, Folded
     """Return the folded weights of each pair, keyed by the `id` of both its layers."""
     groups: dict[object, list[Foldable]] = {}
     for pair in pairs:
-        layer, norm, stage = pair
+        layer, norm, _ = pair
         # A frozen layer is kept apart from trained ones, or the backward pass would run through it for nothing.
-        kind = stage, layer.trainable, norm.trainable, layer.bias is None, layer.compute_dtype, norm.epsilon
+        kind = None if layer.bias is None else layer.trainable, norm.trainable, layer.compute_dtype, norm.epsilon
         # An export folds each layer separately, so that converters can turn the results into constants.
         groups.setdefault(id(layer) if target == "portable" else kind, []).append(pair)
     folded = {}
     for group in groups.values():
         by_shape: dict[object, list[Foldable]] = {}
         for pair in group:
+            layer, _, stage = pair
             # Stacking copies the kernels, which costs a CPU more than the ops that it saves.
-            by_shape.setdefault(tuple(pair.convolution.kernel.shape) if target == "gpu" else id(pair), []).append(pair)
+            stack = (stage, layer.trainable, *layer.kernel.shape) if target == "gpu" else id(pair)
+            by_shape.setdefault(stack, []).append(pair)
         for (layer, norm, _), weights in _fold(list(by_shape.values())):
             folded[id(layer)] = folded[id(norm)] = weights
     return folded

@@ -4,6 +4,7 @@
 read, and only that is differentiated.
 """
 
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ import tensorflow as tf
 from mrcnn.network.fast import fusion
 from mrcnn.network.fast.bands import project_in_bands
 from mrcnn.network.layers.convolution import convolve, suits_winograd
-from mrcnn.network.ops.bilinear import FlatMaps, look_up, map_layout
+from mrcnn.network.ops.bilinear import FlatMaps, Layout, look_up, map_layout
 from mrcnn.network.ops.tensors import Size, shape_of
 
 
@@ -54,25 +55,29 @@ def rpn_everywhere(rpn: keras.Model, levels: Sequence[tf.Tensor]) -> tuple[tf.Te
 
 
 def rpn_at_anchors(rpn: keras.Model, levels: FlatMaps, anchor_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the RPN's logits [batch, K, 2] and deltas [batch, K, 4] at the int64 `anchor_ids` [batch, K] only.
+    """Return the RPN's logits [batch, K, 2] and deltas [batch, K, 4] at `anchor_ids` [batch, K] only.
 
     The losses read a few hundred anchors of some 260,000. Differentiating this in place of the dense head gives
     the same gradients for a small fraction of the work.
     """
     shared, scorer, refiner = _convolutions(rpn)
     per_cell, leading = scorer.filters // 2, _leading_convolutions(rpn)
-    patches, inside = _patches(levels, anchor_ids // per_cell, shared.strides[0], margin=len(leading))
-    patches = tf.cast(patches, shared.compute_dtype)
+    (batch, count), layout = shape_of(anchor_ids), map_layout(levels.maps)
+    # The loader's ids are int32, and so lie on the host, where working out the indices costs a GPU no launches.
+    with tf.device("CPU:0") if anchor_ids.dtype == tf.int32 else contextlib.nullcontext():
+        pixels, inside = _patches(layout, anchor_ids // per_cell, shared.strides[0], margin=len(leading))
+        inside = tf.cast(inside, shared.compute_dtype)
+        first_rows = tf.range(0, batch * count * per_cell, per_cell, anchor_ids.dtype)
+        own = tf.reshape(first_rows, [batch, count]) + anchor_ids % per_cell
+    patches = tf.cast(tf.gather(levels.pixels, pixels), inside.dtype) * tf.expand_dims(inside, 3)
     if leading:
-        patches = _convolve_patches(leading, patches, tf.cast(inside, patches.dtype))
+        patches = _convolve_patches(leading, patches, inside)
 
     def apply(layer: keras.layers.Conv2D, rows: tf.Tensor) -> tf.Tensor:
         kernel, bias = _weights(layer)
         return tf.nn.bias_add(tf.matmul(rows, tf.reshape(kernel, [-1, layer.filters])), bias)
 
     hidden = tf.nn.relu(apply(shared, tf.reshape(patches, [-1, 9 * patches.shape[-1]])))
-    batch, count = shape_of(anchor_ids)
-    own = tf.reshape(tf.range(0, batch * count * per_cell, per_cell, tf.int64), [batch, count]) + anchor_ids % per_cell
 
     def own_rows(layer: keras.layers.Conv2D, columns: int) -> tf.Tensor:
         return tf.gather(tf.reshape(tf.cast(apply(layer, hidden), tf.float32), [-1, columns]), own)
@@ -92,21 +97,21 @@ def _convolve_patches(layers: Sequence[keras.layers.Conv2D], patches: tf.Tensor,
     return patches
 
 
-def _patches(levels: FlatMaps, cells: tf.Tensor, stride: int, margin: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Gather the 3x3 inputs of a "same" convolution at `cells`, with `margin` more pixels on each side.
+def _patches(layout: Layout, cells: tf.Tensor, stride: int, margin: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Locate the 3x3 inputs of a "same" convolution at `cells`, with `margin` more pixels on each side.
 
-    `cells` are numbered through all levels. Returns the pixels [batch, K, side * side, depth], and whether each lies
-    inside its map, bool [batch, K, side * side].
+    `cells` are numbered through all levels. Returns rows of `FlatMaps.pixels` [batch, K, side * side], and whether each
+    lies inside its map.
     """
     table, cells_before = [], 0
-    for pixels_before, height, width in map_layout(levels.maps):
+    for pixels_before, height, width in layout:
         rows, columns = (height + stride - 1) // stride, (width + stride - 1) // stride
         # "Same" pads one pixel before the map where the last window is centred on the last pixel, and else none.
         above, left = (1 - ((size - 1) % stride + stride - 1) // stride for size in (height, width))
         table.append([cells_before, columns, pixels_before, height, width, above, left])
         cells_before = cells_before + rows * columns
-    starts, cells = tf.cast([row[0] for row in table], tf.int64), tf.expand_dims(cells, 2)
-    level = tf.reduce_sum(tf.cast(cells >= starts, tf.int64), 2, keepdims=True) - 1
+    starts, cells = tf.cast([row[0] for row in table], cells.dtype), tf.expand_dims(cells, 2)
+    level = tf.reduce_sum(tf.cast(cells >= starts, cells.dtype), 2, keepdims=True) - 1
     first_cell, columns, first_pixel, height, width, above, left = look_up(table, level)
 
     cells -= first_cell
@@ -114,6 +119,5 @@ def _patches(levels: FlatMaps, cells: tf.Tensor, stride: int, margin: int) -> tu
     down, across = (steps - margin for steps in np.divmod(np.arange(side**2), side))
     y, x = cells // columns * stride - above + down, cells % columns * stride - left + across
     inside = (tf.minimum(y, x) >= 0) & (y < height) & (x < width)
-    images = tf.reshape(tf.range(shape_of(cells)[0], dtype=tf.int64), [-1, 1, 1])
-    patches = tf.gather(levels.pixels, tf.where(inside, first_pixel + (images * height + y) * width + x, first_pixel))
-    return patches * tf.expand_dims(tf.cast(inside, patches.dtype), 3), inside
+    images = tf.reshape(tf.range(shape_of(cells)[0], dtype=cells.dtype), [-1, 1, 1])
+    return tf.where(inside, first_pixel + (images * height + y) * width + x, first_pixel), inside

@@ -50,7 +50,7 @@ class FineMaskHead(RoiHead):
         """Return the mask logits [N, *MASK_SHAPE] inside `frames`, which are the enlarged boxes."""
         side = self.config.MASK_POOL_SIZE
         # A large object's own level is too coarse for its outline.
-        crops = features.crop(frames, side) + features.crop(frames, side, finest=True)
+        crops = features.crop_both(frames, side)
         hidden = self.middle[0](crops + _position_encoding(side, crops.shape[-1]))
         coarse = self.coarse[1](self.coarse[0](tf.nn.avg_pool2d(hidden, 2, 2, "SAME")))
         hidden += self.from_coarse(coarse)[:, :side, :side]
@@ -70,7 +70,7 @@ class FineMaskHead(RoiHead):
         """Return cross-entropy plus Dice loss over the cells [N, height, width] of the ROIs that are `real` [N]."""
         probabilities = tf.sigmoid(logits)
         dice = (2 * _total(probabilities * targets) + 1) / (_total(tf.square(probabilities) + targets) + 1)
-        entropy = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), [1, 2])
+        entropy = tf.reduce_mean(tf.nn.softplus(logits) - logits * targets, [1, 2])
         return Loss.over(entropy + 1 - dice, real)
 
     def predict(self, features: Features, rois: Rois) -> dict[str, tf.Tensor]:

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from mrcnn.config import Config
-from mrcnn.network.fast import fusion
 from mrcnn.network.fast.folding import Foldable
 from mrcnn.network.layers.roi import Block, RoiConv, RoiDeconv
-from mrcnn.network.ops.bilinear import crop_masks
-from mrcnn.network.ops.boxes import off_the_border
 from mrcnn.network.ops.coordinates import Coordinates
 from mrcnn.network.ops.losses import Loss
 from mrcnn.network.ops.tensors import shape_of
@@ -94,10 +91,4 @@ def mask_targets(
     if config.USE_MINI_MASK:
         near, far = tf.split(tf.gather(gt_boxes, rows), 2, 1)
         rois = tf.math.divide_no_nan(rois - tf.tile(near, [1, 2]), tf.tile(far - near, [1, 2]))
-    gt_masks, rois = coordinates.cropping_frames(gt_masks, rois, shape_of(gt_masks)[1:], config.MASK_SHAPE)
-    rois = tf.stop_gradient(off_the_border(rois))
-    if fusion.target() == "gpu":
-        return tf.round(crop_masks(gt_masks, rois, rows, config.MASK_SHAPE))
-    masks = tf.expand_dims(tf.cast(gt_masks, tf.float32), 3)
-    crops = tf.image.crop_and_resize(masks, rois, tf.cast(rows, tf.int32), config.MASK_SHAPE)
-    return tf.stop_gradient(tf.round(tf.squeeze(crops, 3)))
+    return tf.round(coordinates.crop_masks(gt_masks, rows, tf.stop_gradient(rois), config.MASK_SHAPE))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
@@ -11,7 +12,7 @@ from mrcnn.network.layers.roi import RoiConv, RoiDense
 from mrcnn.network.ops.boxes import BoxCoder, clip_boxes_graph, enlarged, generalised_iou, is_filled, overlaps_graph
 from mrcnn.network.ops.detections import DetectionLayer
 from mrcnn.network.ops.losses import Loss, is_labelled
-from mrcnn.network.ops.sampling import POSITIVE_IOU, is_on_a_crowd, jittered_boxes, positive_slots
+from mrcnn.network.ops.sampling import POSITIVE_IOU, best_objects, is_on_a_crowd, jittered_boxes, positive_slots
 from mrcnn.network.ops.tensors import parse_image_meta_graph, shape_of
 from mrcnn.network.parts import Part, register_part, roi_count
 from mrcnn.network.rpn import numbered
@@ -68,59 +69,56 @@ class TwoPassBoxStage(BoxStage):
         extra_ids = numbered(extra, shape_of(features.anchors)[0] + proposals.boxes.shape[1])
         proposals = Proposals(tf.concat([proposals.boxes, extra], 1), tf.concat([proposals.ids, extra_ids], 1))
         sample = self.sample(features, proposals, truth)
-        logits, deltas = self.outputs(features, sample.rois)
-
-        rois, class_ids, _, instance_ids = (field[:, :slots] for field in sample)
-        refined, filled = self.coder.decode(sample.rois, deltas), is_filled(sample.rois)
-        iou, giou = generalised_iou(refined[:, :slots], tf.gather(truth.boxes, instance_ids, batch_dims=1))
-        losses = {
-            "mrcnn_class_loss": self._scoring_loss(features, sample.class_ids, logits, iou, filled),
-            "mrcnn_bbox_loss": Loss.over(_BOX_LOSS_SCALE * (1 - giou), class_ids > 0),
-        }
-        refined = tf.stop_gradient(clip_boxes_graph(refined, _WHOLE))
+        filled, refined = is_filled(sample.rois), tf.stop_gradient(self._refined(features, sample.rois))
+        fields = sample.rois, sample.class_ids, sample.instance_ids, filled
         if self.config.TRAIN_ON_REFINED_ROIS:
-            second = self._second_pass_losses(features, refined, filled, truth)
-            losses = {name: Loss(*map(tf.add, loss, second[name])) for name, loss in losses.items()}
-        # The other heads learn from boxes as good as those that they will be given.
-        rois = tf.where(tf.expand_dims(iou > POSITIVE_IOU, 2), refined[:, :slots], rois)
-        rois, class_ids, instance_ids = (field[:, : self.head_rois] for field in (rois, class_ids, instance_ids))
-        return Rois.from_slots(tf.stop_gradient(rois), class_ids, instance_ids, features.fixed_shapes), losses
+            # Detection scores refined boxes, which differ from proposals: the first pass fits even a false box to a
+            # shape.
+            again = refined, *_matched_anew(refined, filled, truth)
+            fields = tuple(tf.concat(pair, 1) for pair in zip(fields, again, strict=True))
+        boxes, class_ids, instance_ids, counted = fields
 
-    def _second_pass_losses(
-        self, features: Features, boxes: tf.Tensor, filled: tf.Tensor, truth: Truth
-    ) -> dict[str, Loss]:
-        """Return the losses of the refined `boxes` [batch, N, 4] that are `filled`, each matched to an object anew.
-
-        Detection scores such boxes, and they differ from proposals: the first pass fits even a false box to a shape.
-        """
-        overlaps, is_object = overlaps_graph(boxes, truth.boxes), tf.expand_dims(truth.class_ids > 0, 1)
-        with_objects = tf.where(is_object, overlaps, 0.0)
-        positive, instance_ids = filled & (tf.reduce_max(with_objects, 2) >= _SECOND_IOU), tf.argmax(with_objects, 2)
-        class_ids = tf.gather(tf.cast(truth.class_ids, tf.int64), instance_ids, batch_dims=1)
-        counted = positive | (filled & ~is_on_a_crowd(overlaps, truth.class_ids))
         logits, deltas = self.outputs(features, boxes)
         objects = tf.gather(truth.boxes, instance_ids, batch_dims=1)
         iou, giou = generalised_iou(self.coder.decode(boxes, deltas), objects)
-        class_ids *= tf.cast(positive, tf.int64)
-        return {
+        losses = {
             "mrcnn_class_loss": self._scoring_loss(features, class_ids, logits, iou, counted),
-            "mrcnn_bbox_loss": Loss.over(_BOX_LOSS_SCALE * (1 - giou), positive),
+            "mrcnn_bbox_loss": Loss.over(_BOX_LOSS_SCALE * (1 - giou), class_ids > 0),
         }
+        # The other heads learn from boxes as good as those that they will be given.
+        first = (x[:, : min(slots, self.head_rois)] for x in (boxes, refined, iou, class_ids, instance_ids))
+        boxes, refined, iou, class_ids, instance_ids = first
+        boxes = tf.stop_gradient(tf.where(tf.expand_dims(iou > POSITIVE_IOU, 2), refined, boxes))
+        return Rois.from_slots(boxes, class_ids, instance_ids, features.fixed_shapes), losses
+
+    def _refined(self, features: Features, boxes: tf.Tensor) -> tf.Tensor:
+        """Return `boxes` [batch, N, 4] after the first pass. Padding has no size, and so stays where it is."""
+        return clip_boxes_graph(self.coder.decode(boxes, self.outputs(features, boxes)[1]), _WHOLE)
 
     def _scoring_loss(
-        self, features: Features, class_ids: tf.Tensor, logits: tf.Tensor, iou: tf.Tensor, filled: tf.Tensor
+        self, features: Features, class_ids: tf.Tensor, logits: tf.Tensor, iou: tf.Tensor, counted: tf.Tensor
     ) -> Loss:
-        """Return cross-entropy with soft labels that follow `iou`, which covers at least the positives' slots."""
-        (lowest, highest), log_probs = _SCORED_IOUS, tf.nn.log_softmax(logits)
-        labels = tf.clip_by_value((tf.stop_gradient(iou) - lowest) / (highest - lowest), 0, 1)
-        labels = tf.pad(labels, [(0, 0), (0, logits.shape[1] - iou.shape[1])])
-        terms = labels * tf.gather(log_probs, class_ids, batch_dims=2) + (1 - labels) * log_probs[..., 0]
+        """Return cross-entropy with soft labels that follow `iou` [batch, N]."""
+        (lowest, highest), classes = _SCORED_IOUS, self.config.NUM_CLASSES
+        shares = tf.clip_by_value((tf.stop_gradient(iou) - lowest) / (highest - lowest), 0, 1)
+        background = np.eye(1, classes, dtype=np.float32)
+        labels = background + (tf.one_hot(class_ids, classes) - background) * tf.expand_dims(shares, 2)
+        entropy = -tf.reduce_sum(labels * tf.nn.log_softmax(logits), 2)
         active = parse_image_meta_graph(features.metas)["active_class_ids"]
-        return Loss.over(-terms, filled & is_labelled(logits, active))
+        return Loss.over(entropy, counted & is_labelled(logits, active))
 
     def predict(self, features: Features, proposals: tf.Tensor) -> tf.Tensor:
-        # Padding has no size, and so stays where it is.
-        boxes = clip_boxes_graph(self.coder.decode(proposals, self.outputs(features, proposals)[1]), _WHOLE)
+        boxes = self._refined(features, proposals)
         logits, deltas = self.outputs(features, boxes)
         by_class = tf.tile(tf.expand_dims(deltas, 2), [1, 1, self.config.NUM_CLASSES, 1])
         return self.select([boxes, tf.nn.softmax(logits), by_class, features.metas])
+
+
+def _matched_anew(boxes: tf.Tensor, filled: tf.Tensor, truth: Truth) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Return the class id and the object of each of `boxes` [batch, N, 4], and whether it counts in the class loss."""
+    overlaps = overlaps_graph(boxes, truth.boxes)
+    best_ious, instance_ids = best_objects(overlaps, truth.class_ids)
+    positive = best_ious >= _SECOND_IOU
+    class_ids = tf.gather(tf.cast(truth.class_ids, tf.int64), instance_ids, batch_dims=1)
+    counted = filled & (positive | ~is_on_a_crowd(overlaps, truth.class_ids))
+    return tf.where(positive, class_ids, np.int64(0)), instance_ids, counted

@@ -10,7 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from mrcnn.network.fast import fusion
 from mrcnn.network.ops.tensors import Size, shape_of
+
+# For each map: its first row in FlatMaps.pixels, its height and its width.
+Layout = list[tuple[Size, Size, Size]]
 
 
 class FlatMaps(NamedTuple):
@@ -28,8 +32,7 @@ def flatten_maps(maps: Sequence[tf.Tensor], dtype: tf.DType) -> FlatMaps:
     return FlatMaps(maps, tf.reshape(pixels, [-1, depth]))
 
 
-def map_layout(maps: Sequence[tf.Tensor]) -> list[tuple[Size, Size, Size]]:
-    """Return each map's first row in FlatMaps.pixels, its height and its width."""
+def map_layout(maps: Sequence[tf.Tensor]) -> Layout:
     layout, first = [], 0
     for level in maps:
         batch, height, width, _ = shape_of(level)
@@ -49,50 +52,107 @@ def look_up(table: Sequence[Sequence[Size]], rows: tf.Tensor) -> list[tf.Tensor]
 class Taps(NamedTuple):
     """The four pixels around each sample of N crops, and where the sample lies between them.
 
-    `beyond` and `inside` list the rows of a crop first, and then its columns.
+    `beyond` and `inside` are [N, (y, x), S], where S is the larger of the crop's rows and columns.
     """
 
     pixels: tf.Tensor  # [N, rows, columns, upper or lower, left or right]
-    beyond: tf.Tensor  # [N, rows + columns], from 0 at the upper or left pixel to 1 at the next
-    inside: tf.Tensor  # [N, rows + columns], 0 where the sample misses the map and reads zero, else 1
+    beyond: tf.Tensor  # from 0 at the upper or left pixel to 1 at the next
+    inside: tf.Tensor  # False where the sample misses the map and reads zero
 
     def weights(self) -> tf.Tensor:
         """Return the bilinear weights [samples, 4], in the order of `pixels`."""
-        rows, columns = self.pixels.shape[1:3]
-        both = tf.stack([1 - self.beyond, self.beyond], -1) * tf.expand_dims(self.inside, -1)
-        down, across = tf.split(both, [rows, columns], 1)
+        rows, columns = grid = self.pixels.shape[1:3]
+        both = tf.where(tf.expand_dims(self.inside, -1), tf.stack([1 - self.beyond, self.beyond], -1), 0.0)
+        down, across = _by_axis(both, grid)
         return tf.reshape(tf.reshape(down, [-1, rows, 1, 2, 1]) * tf.reshape(across, [-1, 1, columns, 1, 2]), [-1, 4])
 
 
-def find_taps(
-    boxes: tf.Tensor, first: tf.Tensor, sizes: tf.Tensor, grid: Sequence[int], repeat_last_cells: bool = False
-) -> Taps:
-    """Locate a `grid` (rows, columns) of samples that runs from corner to corner of each of `boxes` [N, 4].
+def _by_axis(values: tf.Tensor, grid: Sequence[int]) -> list[tf.Tensor]:
+    """Split [N, (y, x), S, ...] into [N, rows, ...] and [N, columns, ...]."""
+    halves = zip(tf.unstack(values, 2, 1), grid, strict=True)
+    return [half if count == max(grid) else half[:, :count] for half, count in halves]
 
-    Box i is in the map that starts at pixel `first[i]` and is `sizes[i]` (height, width); one size may serve all.
-    With `repeat_last_cells`, a map counts as one row and one column larger.
+
+def corners_of(boxes: tf.Tensor) -> list[tf.Tensor]:
+    """Split `boxes` [N, 4] into their near and their far corners, each [N, (y, x), 1]."""
+    return tf.split(tf.reshape(boxes, [-1, 4, 1]), 2, 1)
+
+
+def corner_to_corner(boxes: tf.Tensor, last: tf.Tensor, grid: Sequence[int]) -> tf.Tensor:
+    """Return the points [N, (y, x), S], in pixels, at which crop_and_resize samples normalised `boxes` [N, 4].
+
+    `last` [N or 1, (y, x), 1] is each map's last row and column.
     """
-    rows, columns = grid
-    axes = np.repeat(np.arange(2, dtype=np.int32), grid)
+    start, end = corners_of(boxes)
     # A single sample lies in the middle.
-    steps = np.concatenate([np.arange(count) if count > 1 else [0.5] for count in grid]).astype(np.float32)
-    start, end = (tf.gather(boxes, axes + offset, axis=1) for offset in (0, 2))
-    last_pixel = tf.cast(tf.gather(sizes, axes, axis=1), tf.float32) - 1
-    last = last_pixel + 1 if repeat_last_cells else last_pixel
+    steps = np.array([np.arange(max(grid)) + 0.5 * (count == 1) for count in grid], np.float32)
     # The division is in float64. In float32, Grappler would multiply by the reciprocal, which rounds differently from
     # crop_and_resize.
-    stride = tf.cast((end - start) * last, tf.float64) / np.maximum(np.repeat(grid, grid) - 1.0, 1)
-    points = start * last + steps * tf.cast(stride, tf.float32)
-    inside = (points >= 0) & (points <= last)
+    stride = tf.cast((end - start) * last, tf.float64) / np.maximum(np.reshape(grid, [2, 1]) - 1.0, 1)
+    return start * last + steps * tf.cast(stride, tf.float32)
+
+
+def centres_of_cells(near: tf.Tensor, size: tf.Tensor, grid: Sequence[int]) -> tf.Tensor:
+    """Return the centres [N, (y, x), S] of a `grid` of cells that tile boxes of `size`, whose corners are `near`."""
+    return near + size * np.array([(np.arange(max(grid)) + 0.5) / count for count in grid], np.float32)
+
+
+class Placement(NamedTuple):
+    """Where each of N crops finds its map in a table of pixels. An axis of 1 in place of N serves all crops."""
+
+    first: tf.Tensor  # [N], the map's first row in the table
+    width: tf.Tensor  # [N], of the same type
+    last: tf.Tensor  # float32 [N, (y, x), 1], the map's last row and column
+
+    @classmethod
+    def in_stack(cls, indices: tf.Tensor, height: Size, width: Size) -> "Placement":
+        """Place crops on the maps `indices` [N] of a stack in which all have one size."""
+        area, row = (tf.cast(x, indices.dtype) for x in (height * width, width))
+        return cls(indices * area, row, tf.cast([[[height - 1], [width - 1]]], tf.float32))
+
+
+def find_taps(points: tf.Tensor, maps: Placement, grid: Sequence[int], reach: tf.Tensor | None = None) -> Taps:
+    """Find the pixels around `points` [N, (y, x), S], of which the first `grid` (rows, columns) count.
+
+    A point past its map's last pixel reads zero, unless it is within `reach`, up to which that pixel is repeated.
+    """
+    rows, columns = grid
+    inside = (points >= 0) & (points <= (maps.last if reach is None else reach))
     points = tf.where(inside, points, 0.0)
     lower = tf.floor(points)
-    around = tf.stack([lower, tf.math.ceil(points)], -1)
-    if repeat_last_cells:
-        around = tf.minimum(around, tf.expand_dims(last_pixel, -1))
-    down, across = (tf.cast(part, first.dtype) for part in tf.split(around, [rows, columns], 1))
-    row_starts = tf.reshape(first, [-1, 1, 1]) + down * tf.reshape(tf.gather(sizes, 1, axis=1), [-1, 1, 1])
+    around = tf.minimum(tf.expand_dims(lower, -1) + np.arange(2, dtype=np.float32), tf.expand_dims(maps.last, -1))
+    down, across = (tf.cast(part, maps.first.dtype) for part in _by_axis(around, grid))
+    row_starts = tf.reshape(maps.first, [-1, 1, 1]) + down * tf.reshape(maps.width, [-1, 1, 1])
     pixels = tf.reshape(row_starts, [-1, rows, 1, 2, 1]) + tf.reshape(across, [-1, 1, columns, 1, 2])
-    return Taps(pixels, points - lower, tf.cast(inside, tf.float32))
+    return Taps(pixels, points - lower, inside)
+
+
+def gather_crops(pixels: tf.Tensor, taps: Taps) -> tf.Tensor:
+    """Return float32 crops [N, rows, columns, depth] from a table of `pixels` [pixels, depth]."""
+    corners, weights = tf.reshape(taps.pixels, [-1, 4]), taps.weights()
+    if fusion.target() == "portable":
+        terms = [tf.cast(tf.gather(pixels, corners[:, n]), tf.float32) * weights[:, n, None] for n in range(4)]
+        samples = sum(terms[1:], terms[0])
+    else:
+        samples = tf.matmul(tf.expand_dims(weights, 1), tf.cast(tf.gather(pixels, corners), tf.float32))
+    return tf.reshape(samples, [-1, *taps.pixels.shape[1:3], pixels.shape[-1]])
+
+
+def with_blank_border(batch: tf.Tensor) -> tf.Tensor:
+    """Add a pixel of zeros around images [batch, H, W, C], so that samples fade out across the images' edges."""
+    return tf.pad(batch, [(0, 0), (1, 1), (1, 1), (0, 0)])
+
+
+def crop_cells(batch: tf.Tensor, boxes: tf.Tensor, images: tf.Tensor, grid: Sequence[int]) -> tf.Tensor:
+    """Return crops [N, *grid, C] of the `images` [N] in `batch` [batch, H, W, C].
+
+    `boxes` [N, 4] are in continuous coordinates. A `grid` of cells tiles each, and is sampled at the cells' centres.
+    """
+    (_, height, width, channels), (near, far) = shape_of(batch), corners_of(boxes)
+    # Points count from the centre of the border's corner pixel, which is half a pixel before the image's edge.
+    points = centres_of_cells(near, far - near, grid) * tf.cast([[height], [width]], tf.float32) + 0.5
+    taps = find_taps(points, Placement.in_stack(images, height + 2, width + 2), grid)
+    return gather_crops(tf.reshape(with_blank_border(batch), [-1, channels]), taps)
 
 
 def crop_masks(masks: tf.Tensor, boxes: tf.Tensor, mask_ids: tf.Tensor, grid: Sequence[int]) -> tf.Tensor:
@@ -101,10 +161,10 @@ def crop_masks(masks: tf.Tensor, boxes: tf.Tensor, mask_ids: tf.Tensor, grid: Se
     The operations are in the same order as in crop_and_resize, since the caller rounds and many samples are exactly
     0.5.
     """
-    _, height, width = shape_of(masks)
-    size, area = (tf.cast(x, mask_ids.dtype) for x in ([[height, width]], height * width))
-    taps = find_taps(boxes, mask_ids * area, size, grid)
-    (down, across), (rows_inside, columns_inside) = (tf.split(x, list(grid), 1) for x in (taps.beyond, taps.inside))
+    maps = Placement.in_stack(mask_ids, *shape_of(masks)[1:])
+    taps = find_taps(corner_to_corner(boxes, maps.last, grid), maps, grid)
+    down, across = _by_axis(taps.beyond, grid)
+    rows_inside, columns_inside = _by_axis(tf.cast(taps.inside, tf.float32), grid)
     left, right = tf.unstack(tf.cast(tf.gather(tf.reshape(masks, [-1]), taps.pixels), tf.float32), axis=-1)
     upper, lower = tf.unstack(left + (right - left) * tf.reshape(across, [-1, 1, grid[1], 1]), axis=-1)
     blended = upper + (lower - upper) * tf.expand_dims(down, 2)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
@@ -21,7 +22,8 @@ def _centre_and_size(boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def area(boxes: tf.Tensor) -> tf.Tensor:
-    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    near, far = _halves(boxes)
+    return tf.reduce_prod(far - near, -1)
 
 
 def apply_box_deltas_graph(
@@ -80,20 +82,22 @@ def overlaps_graph(boxes1: tf.Tensor, boxes2: tf.Tensor) -> tf.Tensor:
 
 def generalised_iou(boxes: tf.Tensor, others: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Return the IoU [...] and the GIoU [...] (Rezatofighi et al., 2019) of `boxes[i]` with `others[i]`."""
-    (near, far), (other_near, other_far) = _halves(boxes), _halves(others)
-    shared = tf.nn.relu(tf.minimum(far, other_far) - tf.maximum(near, other_near))
-    hull = tf.maximum(far, other_far) - tf.minimum(near, other_near)
-    heights, widths = tf.unstack(tf.stack([far - near, other_far - other_near, shared, hull]), 2, -1)
-    own, other, shared, hull = tf.unstack(heights * widths)
+    # With the near corners negated, an intersection is a minimum, a hull is a maximum, and a side is a sum.
+    boxes, others = (x * np.array([-1, -1, 1, 1], np.float32) for x in (boxes, others))
+    shared = tf.minimum(boxes, others)
+    corners = tf.stack([boxes, others, shared, boxes + others - shared])
+    sides = tf.nn.relu(tf.reduce_sum(tf.reshape(corners, [4, -1, 2, 2]), 2))
+    own, other, shared, hull = tf.unstack(tf.reshape(tf.multiply(*tf.unstack(sides, 2, 2)), tf.shape(corners)[:-1]), 4)
     union = own + other - shared + 1e-12
-    return shared / union, shared / union - 1 + union / (hull + 1e-12)
+    iou = shared / union
+    return iou, iou - 1 + union / (hull + 1e-12)
 
 
 def enlarged(boxes: tf.Tensor, factor: float) -> tf.Tensor:
     """Return `boxes` with sides that are `factor` times as long, about the same centres."""
-    near, far = _halves(boxes)
-    margin = (far - near) * ((factor - 1) / 2)
-    return tf.concat([near - margin, far + margin], -1)
+    # Each new corner is a weighted sum of the two old ones.
+    weights = (1 + factor * np.array([[[1], [-1]], [[-1], [1]]], np.float32)) / 2
+    return tf.reshape(tf.reduce_sum(tf.reshape(boxes, [-1, 1, 2, 2]) * weights, 2), tf.shape(boxes))
 
 
 def _scale_and_shift(shape: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from mrcnn.conventions import Conventions
-from mrcnn.network.ops.boxes import cell_centres, norm_boxes_graph
+from mrcnn.network.fast import fusion
+from mrcnn.network.ops.bilinear import crop_cells, crop_masks
+from mrcnn.network.ops.boxes import norm_boxes_graph, off_the_border
+from mrcnn.network.ops.tensors import parse_image_meta_graph
 
 _PAST_THE_END = (0, 0, 1, 1)
 
@@ -28,11 +31,13 @@ class Coordinates:
         rounded = tf.round(tf.cast(boxes, tf.float64) * tf.cast(tf.tile(size - 1, [2]), tf.float64) + _PAST_THE_END)
         return tf.cast(rounded, tf.int32), tf.cast(rounded, tf.float32)
 
-    def cropping_frames(
-        self, masks: tf.Tensor, boxes: tf.Tensor, size: Sequence[int | tf.Tensor], cells: Sequence[int]
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Adjust `masks` [G, *size] and normalised `boxes` so that crop_and_resize samples each box's `cells`."""
-        return masks, boxes
+    def crop_masks(self, masks: tf.Tensor, ids: tf.Tensor, boxes: tf.Tensor, cells: Sequence[int]) -> tf.Tensor:
+        """Return float32 [N, *cells]: mask `ids[i]` of `masks` [G, height, width] at the cells of `boxes[i]`."""
+        boxes = off_the_border(boxes)
+        if fusion.target() == "gpu":
+            return crop_masks(masks, boxes, ids, cells)
+        masks = tf.expand_dims(tf.cast(masks, tf.float32), 3)
+        return tf.squeeze(tf.image.crop_and_resize(masks, boxes, tf.cast(ids, tf.int32), cells), 3)
 
     def pasting_frames(self, masks: tf.Tensor, boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Adjust predicted `masks` [N, h, w] and pixel `boxes` so that stretching a mask over its box pastes it."""
@@ -53,13 +58,8 @@ class ContinuousCoordinates(Coordinates):
         near = tf.minimum(rounded[:, :2], size - 1)
         return tf.concat([near, tf.maximum(rounded[:, 2:], near + 1)], 1), exact
 
-    def cropping_frames(
-        self, masks: tf.Tensor, boxes: tf.Tensor, size: Sequence[int | tf.Tensor], cells: Sequence[int]
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        # crop_and_resize measures from the centres of the corner pixels. With a blank border of one pixel, the masks'
-        # edges lie half a pixel inside those.
-        sides = tf.cast([*size, *size], tf.float32)
-        return tf.pad(masks, [(0, 0), (1, 1), (1, 1)]), (cell_centres(boxes, cells) * sides + 0.5) / (sides + 1)
+    def crop_masks(self, masks: tf.Tensor, ids: tf.Tensor, boxes: tf.Tensor, cells: Sequence[int]) -> tf.Tensor:
+        return tf.squeeze(crop_cells(tf.expand_dims(masks, 3), boxes, ids, cells), 3)
 
     def pasting_frames(self, masks: tf.Tensor, boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # The mask gets a blank border of one cell. Its box grows in proportion, and is cut to whole pixels.
@@ -71,3 +71,9 @@ class ContinuousCoordinates(Coordinates):
 
 def coordinates_for(conventions: Conventions) -> Coordinates:
     return ContinuousCoordinates() if conventions.continuous_boxes else Coordinates()
+
+
+def normalised_windows(metas: tf.Tensor, coordinates: Coordinates) -> tf.Tensor:
+    """Return [batch, 4]: the part of each image that is not padding."""
+    meta = parse_image_meta_graph(metas)
+    return coordinates.normalise(meta["window"], meta["image_shape"][0, :2])

@@ -12,14 +12,14 @@ import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
+from mrcnn.network.fast import fusion
 from mrcnn.network.ops.bilinear import blending
 from mrcnn.network.ops.boxes import BoxCoder, area, clip_boxes_graph, overlaps_graph
-from mrcnn.network.ops.coordinates import coordinates_for
+from mrcnn.network.ops.coordinates import coordinates_for, normalised_windows
 from mrcnn.network.ops.tensors import (
     Float32Layer,
     Size,
     in_chunks,
-    normalised_windows,
     pack_slots,
     pad_rows,
     per_image,
@@ -43,28 +43,33 @@ def refine_detections_graph(
     They come best first, padded with zeros. The arguments are rois [N, 4], probs [N, classes], deltas [N, classes, 4],
     and the normalised `window` of the image that is not padding.
     """
-    class_ids = tf.range(tf.shape(probs)[1])
+    classes = tf.cast(shape_of(probs)[1], tf.int64)
+    class_ids = tf.range(classes)
     eligible = (class_ids > 0) & (probs >= (config.DETECTION_MIN_CONFIDENCE or 0))
     if config.DETECTION_CLASSES == "best":
-        eligible &= class_ids == tf.argmax(probs, 1, tf.int32)[:, None]
-    pairs = tf.where(eligible)  # [candidates, (ROI, class)]
-    boxes = BoxCoder.of(config, config.BBOX_STD_DEV).decode(tf.gather(rois, pairs[:, 0]), tf.gather_nd(deltas, pairs))
+        eligible &= class_ids == tf.argmax(probs, 1)[:, None]
+    scores = tf.reshape(tf.where(eligible, probs, -1.0), [-1])
+    # A GPU decodes every pair of an ROI and a class, since it would wait for the host to learn how many are eligible.
+    pairs = tf.range(tf.size(scores), dtype=tf.int64) if fusion.target() == "gpu" else tf.where(scores >= 0)[:, 0]
+    deltas, scores = tf.gather(tf.reshape(deltas, [-1, 4]), pairs), tf.gather(scores, pairs)
+    boxes = BoxCoder.of(config, config.BBOX_STD_DEV).decode(tf.gather(rois, pairs // classes), deltas)
     boxes = clip_boxes_graph(boxes, window)
-    rows = tf.concat([boxes, tf.cast(pairs[:, 1:], tf.float32), tf.gather_nd(probs, pairs)[:, None]], 1)
+    rows = tf.concat([boxes, tf.stack([tf.cast(pairs % classes, tf.float32), scores], 1)], 1)
     # A box found in the padding has no area left by now, and must not use up a slot.
-    return suppress(tf.boolean_mask(rows, area(boxes) > 0), config, config.DETECTION_MAX_INSTANCES)
+    return suppress(rows, area(boxes) > 0, config, config.DETECTION_MAX_INSTANCES)
 
 
-def suppress(rows: tf.Tensor, config: Config, limit: Size) -> tf.Tensor:
+def suppress(rows: tf.Tensor, wanted: tf.Tensor, config: Config, limit: Size) -> tf.Tensor:
     """Apply non-maximum suppression within each class to `rows` [N, (y1, x1, y2, x2, class id, score, ...)].
 
-    The result is cut, or padded with zeros, to `limit` rows.
+    Rows that are not `wanted` [N], or have a score of -1, are left out. The result is cut, or padded with zeros, to
+    `limit` rows.
     """
     # Each class gets its own tile of a square grid, so that one suppression serves all of them.
     side = math.isqrt(config.NUM_CLASSES) + 1
     tile_row = tf.floor((rows[:, 4] + 0.5) / side)
-    tiles = tf.stack([tile_row, rows[:, 4] - tile_row * side] * 2, 1)
-    kept = tf.image.non_max_suppression(rows[:, :4] + tiles, rows[:, 5], limit, config.DETECTION_NMS_THRESHOLD)
+    tiles, scores = tf.stack([tile_row, rows[:, 4] - tile_row * side] * 2, 1), tf.where(wanted, rows[:, 5], -1.0)
+    kept = tf.image.non_max_suppression(rows[:, :4] + tiles, scores, limit, config.DETECTION_NMS_THRESHOLD, -0.5)
     return pad_rows(tf.gather(rows, kept), limit)
 
 
@@ -85,11 +90,11 @@ def revised(outputs: Mapping[str, tf.Tensor], config: Config) -> dict[str, tf.Te
     def choose(rows: tf.Tensor) -> tf.Tensor:
         has_area = (rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])
         sure = (rows[:, 4] > 0) & (rows[:, 5] >= (config.DETECTION_MIN_CONFIDENCE or 0))
-        return suppress(tf.boolean_mask(rows, has_area & sure), config, count)
+        return suppress(rows, has_area & sure, config, count)
 
     rows = per_image(choose, [tf.concat([others.pop("revised_boxes", boxes), class_ids, scores, slots], 2)], tf.float32)
-    first_slots = tf.range(tf.shape(rows)[0])[:, None] * count
-    order = first_slots + tf.cast(rows[..., 6], tf.int32)
+    first_slots = tf.cast(tf.range(tf.shape(rows)[0])[:, None] * count, tf.int64)
+    order = first_slots + tf.cast(rows[..., 6], tf.int64)
     moved = {name: tf.gather(tf.reshape(x, [-1, *shape_of(x)[2:]]), order) for name, x in others.items()}
     return {"detections": rows[..., :6], **moved}
 
@@ -129,7 +134,7 @@ def repeats(detections: tf.Tensor, masks: tf.Tensor | None = None) -> tf.Tensor:
         if masks is None:
             return tf.reduce_any(rivals & (ious >= SAME_BOX_IOU), 1)
         pairs, real = pack_slots(tf.reshape(rivals & (ious >= _NEAR_IOU), [-1]))
-        rows, others = pairs // count, pairs % count
+        rows, others = tf.cast(pairs, tf.int32) // count, tf.cast(pairs, tf.int32) % count
         own = tf.cast(tf.gather(chunk[:, 6], rows), tf.int32)
         same = real & (_mask_ious(detections[:, :4], masks, own, others) >= SAME_MASK_IOU)
         return tf.reduce_any(tf.equal(tf.range(_ROWS_IN_A_CHUNK)[:, None], rows) & same, 1)

@@ -34,8 +34,10 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 def smooth_l1_loss(y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     """Return the smooth L1 loss of each element: quadratic up to a difference of 1, and linear beyond."""
-    error = tf.abs(y_true - y_pred)
-    return tf.where(error < 1, 0.5 * tf.square(error), error - 0.5)
+    error = y_pred - y_true
+    # The loss is the largest value of slope * (error - slope / 2) over slopes from -1 to 1, so `slope` is its gradient.
+    slope = tf.stop_gradient(tf.clip_by_value(error, -1, 1))
+    return slope * (error - 0.5 * slope)
 
 
 def rpn_class_loss(labels: tf.Tensor, logits: tf.Tensor) -> Loss:

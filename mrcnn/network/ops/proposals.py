@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.network.ops.boxes import BoxCoder, area, clip_boxes_graph
-from mrcnn.network.ops.coordinates import coordinates_for
+from mrcnn.network.ops.coordinates import coordinates_for, normalised_windows
 from mrcnn.network.ops.tensors import (
     Float32Layer,
     Size,
-    normalised_windows,
     pad_rows,
     parse_image_meta_graph,
     per_image,
@@ -38,7 +38,7 @@ def _without_nan(scores: tf.Tensor) -> tf.Tensor:
 
 
 def _best(scores: tf.Tensor, count: Size) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.math.top_k(scores, tf.minimum(count, tf.shape(scores)[0]))
+    return tf.math.top_k(scores, tf.minimum(count, tf.shape(scores)[-1]))
 
 
 class Selector:
@@ -75,8 +75,8 @@ class Selector:
         for part in self._groups(scores, level_sizes):
             # Each image is sorted separately, since a GPU gives each row of a batched sort only one of its
             # multiprocessors.
-            ids = [tf.cast(_best(row, self.pre_nms_limit)[1], tf.int64) for row in tf.unstack(part)]
-            best_ids.append(tf.stack(ids) + tf.cast(first, tf.int64))
+            ids = [tf.cast(_best(row, self.pre_nms_limit)[1], tf.int64) for row in tf.split(part, part.shape[0])]
+            best_ids.append(tf.concat(ids, 0) + tf.cast(first, tf.int64))
             first = first + shape_of(part)[1]
         anchor_ids = tf.concat(best_ids, 1)
         boxes = self.refine(tf.gather(anchors, anchor_ids), tf.gather(deltas, anchor_ids, batch_dims=1))[1]
@@ -84,7 +84,7 @@ class Selector:
         kept, real = self._survivors(boxes, scores, [shape_of(ids)[1] for ids in best_ids])
         boxes, anchor_ids = (tf.gather(x, kept, batch_dims=1) for x in (boxes, anchor_ids))
         boxes = tf.where(tf.math.is_finite(boxes) & tf.expand_dims(real, 2), boxes, 0.0)
-        return boxes, anchor_ids * tf.cast(real, tf.int64)
+        return boxes, tf.where(real, anchor_ids, np.int64(0))
 
     def _groups(self, values: tf.Tensor, sizes: Sequence[Size]) -> list[tf.Tensor]:
         """Split `values` [batch, N, ...] into the groups within which anchors compete."""
@@ -95,7 +95,7 @@ class Selector:
 
     def _suppress(self, boxes: tf.Tensor, scores: tf.Tensor, lowest_score: float) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the indices [batch, count] of the boxes that are kept, and a mask that is False on padding."""
-        places, counts = [], []
+        places, flags = [], []
         for own_boxes, own_scores in zip(tf.unstack(boxes), tf.unstack(scores), strict=True):
             kept, count = tf.raw_ops.NonMaxSuppressionV4(
                 boxes=own_boxes,
@@ -105,9 +105,11 @@ class Selector:
                 score_threshold=lowest_score,
                 pad_to_max_output_size=True,
             )
-            places.append(tf.cast(kept, tf.int64))
-            counts.append(tf.cast(count, tf.int64))
-        return tf.stack(places), tf.range(self.count, dtype=tf.int64) < tf.expand_dims(tf.stack(counts), 1)
+            # Broadcasting adds the batch axis. Grappler would move a stack of one image ahead of the cast, and an int32
+            # op runs on the host.
+            flags.append(tf.range(self.count, dtype=tf.int64)[None] < tf.cast(count, tf.int64))
+            places.append(tf.where(flags[-1], tf.cast(kept, tf.int64), np.int64(0)))
+        return tf.concat(places, 0), tf.concat(flags, 0)
 
 
 class PerLevelSelector(Selector):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import Config
@@ -37,14 +38,21 @@ def jittered_boxes(gt_class_ids: tf.Tensor, gt_boxes: tf.Tensor, seeds: tf.Tenso
     Crowds give zeros.
     """
     # Each seed is reversed, since the sampling priorities are drawn from the seed itself.
-    draws = tf.stack([tf.random.stateless_uniform([count, 6], seed[::-1]) for seed in tf.unstack(seeds)])
-    choices, strengths, shifts = tf.split(draws, [1, 1, 4], 2)
+    with tf.device("CPU:0"):  # The seeds lie on the host, where this costs a GPU no launches.
+        draws = tf.stack([tf.random.stateless_uniform([count, 6], seed[::-1]) for seed in tf.unstack(seeds)])
+        choices, strengths, shifts = tf.split(draws, [1, 1, 4], 2)
+        shifts = (0.1 + 0.3 * strengths) * (2 * shifts - 1)
     objects = tf.reduce_sum(tf.cast(tf.not_equal(gt_class_ids, 0), tf.float32), 1, keepdims=True)
     chosen = tf.cast(tf.squeeze(choices, 2) * objects, tf.int64)
     boxes = tf.gather(object_boxes(gt_class_ids, gt_boxes), chosen, batch_dims=1)
     near, far = tf.split(boxes, 2, 2)
-    reach = tf.concat([far - near] * 2, 2) * (0.1 + 0.3 * strengths)
-    return clip_boxes_graph(boxes + reach * (2 * shifts - 1), (0, 0, 1, 1))
+    return clip_boxes_graph(boxes + tf.concat([far - near] * 2, 2) * shifts, (0, 0, 1, 1))
+
+
+def best_objects(overlaps: tf.Tensor, gt_class_ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Return each box's highest IoU with an object [batch, N], and that object's index. `overlaps` is [batch, N, G]."""
+    with_objects = tf.where(tf.expand_dims(gt_class_ids > 0, 1), overlaps, 0.0)
+    return tf.reduce_max(with_objects, 2), tf.argmax(with_objects, 2)
 
 
 def is_on_a_crowd(overlaps: tf.Tensor, gt_class_ids: tf.Tensor) -> tf.Tensor:
@@ -61,8 +69,8 @@ def sample_rois(
     which are neither object nor background.
     """
     overlaps, is_object = overlaps_graph(proposals, gt_boxes), gt_class_ids > 0
-    with_objects = tf.where(tf.expand_dims(is_object, 1), overlaps, 0.0)
-    is_positive = tf.reduce_max(with_objects, 2) >= POSITIVE_IOU
+    best_ious, best_ids = best_objects(overlaps, gt_class_ids)
+    is_positive = best_ious >= POSITIVE_IOU
     is_negative = ~(is_positive | is_on_a_crowd(overlaps, gt_class_ids)) & is_filled(proposals)
     # One sort lists the positives, then the negatives. A uniform draw has 23 bits, so adding 1 rounds none away.
     keys = tf.where(is_positive, priorities + 1, tf.where(is_negative, priorities, -1.0))
@@ -77,13 +85,13 @@ def sample_rois(
     )
     slot = tf.range(slots)
     positive, real = slot < found, slot < tf.minimum(filled, found + negatives)
-    ranks = tf.where(positive, slot, tf.where(real, slot + (positives - found), 0.0))
+    ranks = tf.where(real, tf.where(positive, slot, slot + (positives - found)), 0.0)
 
-    chosen, counted = tf.gather(order, tf.cast(ranks, tf.int64), batch_dims=1), tf.cast(positive, tf.int64)
-    instance_ids = tf.gather(tf.argmax(with_objects, 2), chosen, batch_dims=1) * counted
+    chosen, none = tf.gather(order, tf.cast(ranks, tf.int64), batch_dims=1), np.int64(0)
+    instance_ids = tf.where(positive, tf.gather(best_ids, chosen, batch_dims=1), none)
     return Sample(
         tf.where(tf.expand_dims(real, 2), tf.gather(proposals, chosen, batch_dims=1), 0.0),
-        tf.gather(tf.cast(gt_class_ids, tf.int64), instance_ids, batch_dims=1) * counted,
-        chosen * tf.cast(real, tf.int64),
+        tf.where(positive, tf.gather(tf.cast(gt_class_ids, tf.int64), instance_ids, batch_dims=1), none),
+        tf.where(real, chosen, none),
         instance_ids,
     )

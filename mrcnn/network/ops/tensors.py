@@ -7,7 +7,6 @@ from typing import Any, TypeAlias, TypeVar
 import keras
 import tensorflow as tf
 
-from mrcnn.network.ops.coordinates import Coordinates
 from mrcnn.structures.image_meta import META_COLUMNS
 
 FEWEST_ROIS = 4
@@ -75,41 +74,39 @@ def pad_rows(rows: tf.Tensor, count: Size) -> tf.Tensor:
 def roi_count_for(needed: tf.Tensor) -> tf.Tensor:
     """Return the first of 4, 6, 8, 12, 16, 24, ... that holds `needed` ROIs.
 
-    cuDNN tunes itself for each new shape and rejects an empty batch, so the mask head sees only these sizes.
+    oneDNN prepares a convolution anew for each shape, and an empty batch fails, so the heads see only these sizes.
     """
     sizes = tf.constant([FEWEST_ROIS * 2**power * half // 2 for power in range(20) for half in (2, 3)])
     return sizes[tf.reduce_sum(tf.cast(sizes < needed, tf.int32))]
 
 
 def pack_slots(filled: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Return the indices at which bool `filled` [N] is True, and a mask of the real ones among them.
+    """Return the int64 indices at which bool `filled` [N] is True, and a mask of the real ones among them.
 
     The indices are padded with zeros to a size from `roi_count_for`.
     """
-    places = tf.cast(tf.where(filled)[:, 0], tf.int32)
+    places = tf.reshape(tf.where(filled), [-1])
     needed = tf.shape(places)[0]
     count = roi_count_for(needed)
-    return tf.ensure_shape(tf.pad(places, [(0, count - needed)]), [None]), tf.range(count) < needed
+    # A GPU cannot pad int64.
+    padded = tf.concat([places, tf.zeros([count - needed], tf.int64)], 0)
+    return tf.ensure_shape(padded, [None]), tf.range(count) < needed
 
 
-def unpack_slots(rows: tf.Tensor, filled: tf.Tensor) -> tf.Tensor:
+def unpack_slots(rows: tf.Tensor, filled: tf.Tensor, fixed_shapes: bool) -> tf.Tensor:
     """Put packed `rows` back into the slots that are `filled`, bool [batch, slots].
 
-    Returns [batch, slots, ...]. An empty slot holds a copy of some other row.
+    Returns [batch, slots, ...]. An empty slot holds a copy of some other row. With `fixed_shapes`, each slot has a row.
     """
-    places = tf.maximum(tf.cumsum(tf.cast(tf.reshape(filled, [-1]), tf.int32)) - 1, 0)
+    if fixed_shapes:
+        return tf.reshape(rows, [-1, filled.shape[1], *shape_of(rows)[1:]])
+    places = tf.maximum(tf.cumsum(tf.cast(tf.reshape(filled, [-1]), tf.int64)) - 1, 0)
     return tf.gather(rows, tf.reshape(places, [-1, filled.shape[1]]))
 
 
 def parse_image_meta_graph(meta: tf.Tensor) -> dict[str, tf.Tensor]:
     """Name the columns of [batch, meta size]; see `compose_image_meta`. The window is in pixels."""
     return {name: meta[:, place] for name, place in META_COLUMNS.items()}
-
-
-def normalised_windows(metas: tf.Tensor, coordinates: Coordinates) -> tf.Tensor:
-    """Return [batch, 4]: the part of each image that is not padding."""
-    meta = parse_image_meta_graph(metas)
-    return coordinates.normalise(meta["window"], meta["image_shape"][0, :2])
 
 
 def log2_graph(x: tf.Tensor) -> tf.Tensor:

@@ -3,7 +3,6 @@
 from mrcnn.training.recipe.choosing import Request, allow_for_own_labels, augmentation, choose
 from mrcnn.training.recipe.data import RunData
 from mrcnn.training.recipe.defaults import (
-    BATCH_SIZE,
     DEFAULTS,
     EPOCHS,
     FINE_TUNING,
@@ -26,7 +25,6 @@ from mrcnn.training.recipe.pixels import for_pixels
 from mrcnn.training.recipe.scale import for_objects, is_scale_given, measure, sized_config
 
 __all__ = [
-    "BATCH_SIZE",
     "DEFAULTS",
     "EPOCHS",
     "FINE_TUNING",

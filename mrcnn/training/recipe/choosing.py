@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -16,7 +16,7 @@ from mrcnn.keypoint_layout import layout_of
 from mrcnn.loader.augmentation import BUILT_IN, ColourJitter, Flip, ScaleJitter
 from mrcnn.setting import Scope
 from mrcnn.training.checking import Report
-from mrcnn.training.recipe import scale
+from mrcnn.training.recipe import batch, scale
 from mrcnn.training.recipe.data import RunData
 from mrcnn.training.recipe.defaults import (
     DEFAULTS,
@@ -50,10 +50,11 @@ class Request:
     """What the user asked for, and on which devices.
 
     Attributes:
-        settings: those that win over the recipe's. They include GPU_COUNT, IMAGES_PER_GPU and DEVICE.
+        settings: those that win over the recipe's. They include GPU_COUNT and DEVICE.
         size, seed, epochs, flips: the arguments of `mrcnn.train`.
         least_images: an epoch repeats a small dataset until it has shown this many images.
         has_augmentation: whether the user passed an augmentation in place of the recipe's.
+        on_gpus: whether the replicas are GPUs.
     """
 
     settings: Mapping[str, object]
@@ -64,6 +65,7 @@ class Request:
     least_images: int = 0
     has_augmentation: bool = False
     machines: int = 1
+    on_gpus: bool = False
 
 
 def choose(
@@ -77,14 +79,14 @@ def choose(
     asked, defaults = dict(request.settings), stored.defaults
     if asked.get("LR_SCHEDULE") == "cosine":
         asked.setdefault("LR_DECAY_STEPS", [])
-    recipe, basis = copy.copy(stored), _basis(data, weights, request)
+    recipe, basis_for = copy.copy(stored), _basis(data, weights, request)
     if resumes:
         if defaults.tunes_detection and stored.settings and weights.config:
             weights = replace(weights, config=weights.config | {name: stored.settings[name] for name in TUNED_NAMES})
         config = config_of(weights, asked)
         data.check(config)
         data.renumber(weights.class_names or data.train.class_names)
-    elif stored.settings is not None and stored.basis == basis:
+    elif stored.settings is not None and stored.basis == basis_for(asked.get("IMAGES_PER_GPU", 1)):
         # The run stopped before its first checkpoint, and starts again as it did.
         config = config_from_json(stored.settings, asked, "the run's recipe")
         data.check(config)
@@ -92,12 +94,13 @@ def choose(
     else:
         config, choices = _choose_settings(data, weights, request, asked, defaults)
         settings = {name: value for name, value in config_to_json(config).items() if name not in _OF_THE_MACHINE}
-        recipe = Recipe(defaults=defaults, settings=settings, choices=choices, basis=basis)
+        recipe = Recipe(defaults=defaults, settings=settings, choices=choices, basis=basis_for(config.IMAGES_PER_GPU))
         names = [name for name in ("LR_WARMUP_STEPS", "LR_DECAY_STEPS") if name not in asked]
         choices.append(Choice("The warm-up and the decay take fixed shares of the run's steps.", names))
 
     if recipe.schedule is None:
-        recipe.schedule = defaults.schedule.settings_for(math.ceil(config.STEPS_PER_EPOCH) * request.epochs)
+        rule = batch.schedule_for(config, request.machines, defaults)
+        recipe.schedule = rule.settings_for(math.ceil(config.STEPS_PER_EPOCH) * request.epochs)
     vars(config).update({name: asked.get(name, value) for name, value in recipe.schedule.items()})
 
     if recipe.augmentation is None and not request.has_augmentation:
@@ -120,7 +123,7 @@ def _choose_settings(
         Choice("These settings were asked for.", sorted(asked.keys() - {*_OF_THE_MACHINE, "IMAGES_PER_GPU"})),
         Choice("The replicas share a step's images.", ["IMAGES_PER_GPU"]),
     ]
-    vars(config).update(asked)
+    vars(config).update({"IMAGES_PER_GPU": 1} | dict(asked))
 
     def take(reason: str, settings: Mapping[str, object]) -> None:
         """Give the config those `settings` that the user has not asked for. A later choice replaces an earlier."""
@@ -170,21 +173,37 @@ def _choose_settings(
         take("Only these classes have labelled keypoints.", for_keypoint_classes(data.train, config))
     validate(config)
 
+    rule = defaults.batch
+    if rule and request.on_gpus and batch.can_whiten(config):
+        each = batch.images_for_a_gpu(config, request.machines, rule)
+        take("This many images give a GPU enough to do, and fit in its memory.", {"IMAGES_PER_GPU": each})
+    step_size = batch.images_in_a_step(config, request.machines)
+    if request.on_gpus or step_size > 1:
+        each = config.IMAGES_PER_GPU
+        print(f"A step takes {step_size} image(s), {each} on each device. --set IMAGES_PER_GPU=N changes that.")
+    if rule and step_size >= rule.least_whitened and batch.can_whiten(config):
+        take("With whitened steps, a large batch learns about as much from each image.", {"WHITENING": True})
+    if rule and config.WHITENING:
+        take("The momentum and the average span fewer steps.", batch.for_whitened_steps(config, step_size, rule))
+
     images = scale.images_in_an_epoch(data.train.num_images, sizes, config, request.least_images)
-    batch_size = config.BATCH_SIZE * request.machines
-    step_size = batch_size * config.GRADIENT_ACCUMULATION_STEPS
-    validation_steps = min(math.ceil(data.val.num_images / batch_size), _MOST_VALIDATION_STEPS)
+    if rule and request.least_images:
+        images += batch.extra_steps(step_size, rule) * step_size
+    validation_steps = math.ceil(data.val.num_images / (config.BATCH_SIZE * request.machines))
     take(
         f"An epoch shows {images} images, {step_size} in each step.",
-        {"STEPS_PER_EPOCH": math.ceil(images / step_size), "VALIDATION_STEPS": validation_steps},
+        {
+            "STEPS_PER_EPOCH": math.ceil(images / step_size),
+            "VALIDATION_STEPS": min(validation_steps, _MOST_VALIDATION_STEPS),
+        },
     )
     can_paste = config.USE_MASKS and not (request.has_augmentation or config.NUM_KEYPOINTS)
     if can_paste and _needs_more_variety(config, data, request):
         take("The run shows each image many times.", {"COPY_PASTE": defaults.long_run_copy_paste})
     rate = defaults.learning_rates[config.OPTIMIZER] / (1 if new_heads else 4)
     take(
-        "The optimizer's rate is divided by 4 for trained heads, and multiplied by sqrt(B / 2) for a batch of B > 2.",
-        {"LEARNING_RATE": rate * math.sqrt(max(step_size / 2, 1))},
+        "The optimizer's rate is divided by 4 for trained heads, and rises with the root of the batch.",
+        {"LEARNING_RATE": rate * batch.rate_factor(config, step_size, rule)},
     )
     return config, [choice for choice in choices if choice.names]
 
@@ -195,8 +214,8 @@ def _needs_more_variety(config: Config, data: RunData, request: Request) -> bool
     Data of several classes never gets it, since those may differ by their size, their brightness or their place.
     The same holds for the labels of a head of the user's own.
     """
-    shown = request.epochs * config.STEPS_PER_EPOCH * config.GRADIENT_ACCUMULATION_STEPS * config.BATCH_SIZE
-    is_long = shown * request.machines >= LONG_RUN_REPEATS * data.train.num_images
+    shown = request.epochs * config.STEPS_PER_EPOCH * batch.images_in_a_step(config, request.machines)
+    is_long = shown >= LONG_RUN_REPEATS * data.train.num_images
     return is_long and is_subpixel(config) and config.NUM_CLASSES == 2 and not config.EXTRA_HEADS
 
 
@@ -218,19 +237,30 @@ def _keep_known_ids(data: RunData, weights: StoredWeights) -> None:
         data.renumber(known_first(data.train.class_names, weights.class_names or []))
 
 
-def _basis(data: RunData, weights: StoredWeights, request: Request) -> str:
-    """Return a digest of what the settings are chosen from. The same batch on other devices gives the same digest."""
+def _basis(data: RunData, weights: StoredWeights, request: Request) -> Callable[[object], str]:
+    """Return a function from IMAGES_PER_GPU to a digest of what the settings are chosen from, as that is now.
+
+    The same batch on other devices gives the same digest.
+    """
     config = Config()
     vars(config).update(request.settings)
     asked = {x: request.settings[x] for x in sorted(request.settings.keys() - {*_OF_THE_MACHINE, "IMAGES_PER_GPU"})}
-    facts = (
-        vars(request) | {"settings": asked, "machines": None},
-        config.BATCH_SIZE * request.machines,
-        [weights.backbone, weights.config, weights.class_names, has_heads(weights)],
-        [list(data.train.class_names), data.train.num_images, data.val.num_images],
-    )
-    text = json.dumps(facts, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else type(x).__name__)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    arguments = vars(request) | {"settings": asked, "machines": None}
+    del arguments["on_gpus"]
+    of_weights = [weights.backbone, weights.config, weights.class_names, has_heads(weights)]
+    of_data = [list(data.train.class_names), data.train.num_images, data.val.num_images]
+
+    def digest(images_per_gpu: object) -> str:
+        vars(config).update(IMAGES_PER_GPU=images_per_gpu)
+        facts = arguments, config.BATCH_SIZE * request.machines, of_weights, of_data
+        text = json.dumps(facts, skipkeys=True, default=_described)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    return digest
+
+
+def _described(value: object) -> object:
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
 def _with_flips(steps: Sequence[AugmentationStep], flips: str) -> list[AugmentationStep]:

@@ -22,7 +22,6 @@ EPOCHS = 12
 LEAST_IMAGES_IN_AN_EPOCH = 150
 # A run that shows each image this many times would learn them by heart without a stronger augmentation.
 LONG_RUN_REPEATS = 20
-BATCH_SIZE = 1
 LAYERS = "3+"
 # Each value of --flips has these probabilities of a horizontal and of a vertical flip.
 FLIPS = {"none": (0, 0), "horizontal": (0.5, 0.0), "vertical": (0, 0.5), "both": (0.5, 0.5)}
@@ -65,6 +64,26 @@ class ScheduleRule(msgspec.Struct, frozen=True):
         return {"LR_WARMUP_STEPS": min(warmup, self.max_warmup_steps), "LR_DECAY_STEPS": [decay]}
 
 
+class BatchRule(msgspec.Struct, frozen=True, kw_only=True):
+    """How a run adapts to a step of B images.
+
+    Attributes:
+        on_gpus: the B that GPUs get, as far as `pixels_on_a_gpu` allows. More GPUs than that take one image each.
+        extra_steps: unless the epochs are given, each gets this many steps times (1 - 1 / B) on top of its images'. The
+            start of training needs a number of steps, however many images each has.
+        least_whitened: the B from which Muon's steps are whitened. The other values apply only then.
+        fastest: the B beyond which the rate rises no further, and the momentum falls no further.
+        least_warmup_steps: the limit of the warm-up's steps is divided by B, but stays this at least.
+    """
+
+    on_gpus: int
+    pixels_on_a_gpu: int
+    extra_steps: int
+    least_whitened: int
+    fastest: int
+    least_warmup_steps: int
+
+
 class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     """The values that the recipe starts from. "Subpixel" networks are those with the recipe's own new heads.
 
@@ -84,6 +103,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
         checks_mirroring: whether flips are turned off for classes that a mirror would mix up.
         outlines_boxes: whether objects with only a box get SAM's outlines as their masks, and not rectangles.
         tunes_detection: whether the finished run chooses the values of TUNED_NAMES by measurement.
+        batch: without this rule, each device takes one image, and only the rate follows the batch.
     """
 
     weights: str
@@ -105,6 +125,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     outlines_boxes: bool
     tunes_detection: bool
     schedule: ScheduleRule
+    batch: BatchRule | None
 
 
 DEFAULTS = Defaults(
@@ -115,6 +136,7 @@ DEFAULTS = Defaults(
         "OPTIMIZER": "muon",
         "POST_NMS_ROIS_TRAINING": 500,
         "TRAIN_ON_REFINED_ROIS": True,
+        "FREEZE_BN": True,
         "DETECTION_MIN_CONFIDENCE": 0.5,
         # The average of the weights does what a falling rate would, so the rate can stay high for longer.
         "EMA_DECAY": 0.999,
@@ -146,6 +168,9 @@ DEFAULTS = Defaults(
     outlines_boxes=True,
     tunes_detection=True,
     schedule=ScheduleRule(warmup_share=0.1, max_warmup_steps=500, decay_share=0.8),
+    batch=BatchRule(
+        on_gpus=8, pixels_on_a_gpu=2 * 1024**2, extra_steps=25, least_whitened=4, fastest=8, least_warmup_steps=100
+    ),
 )
 
 

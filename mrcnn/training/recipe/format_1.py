@@ -58,4 +58,5 @@ FORMAT_1_DEFAULTS = Defaults(
     outlines_boxes=False,
     tunes_detection=False,
     schedule=ScheduleRule(warmup_share=0.1, max_warmup_steps=500, decay_share=0.8),
+    batch=None,
 )
