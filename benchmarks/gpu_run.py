@@ -43,7 +43,7 @@ class Gpu(NamedTuple):
 
 # Each figure is 7 µs a launch, plus the arithmetic at 35 or at 9.6 TFLOP/s, plus the optimizer's passes over memory.
 CARDS = {"A100": Gpu(0.015, 0.005, 0.0065), "V100": Gpu(0.027, 0.008, 0.011)}
-# The first call of a function optimises its graph, and tunes its convolutions.
+# The first call of a function optimises its graph. cuDNN's tuning for each new shape is not counted.
 FIRST_CALL = Gpu(10.0, 2.0, 2.0)
 
 

@@ -21,6 +21,7 @@ from mrcnn.network.crowds import CAPPED, CROWDED, Outputs, Room, predict_crowded
 from mrcnn.network.distribute.replicas import local_replicas, place_on
 from mrcnn.network.model import NetworkModel, build_network
 from mrcnn.network.rcnn import RCNN
+from mrcnn.network.replica_sums import SummingContext
 from mrcnn.weights.stored import Provenance
 
 Traced = Callable[..., Outputs]
@@ -40,6 +41,13 @@ def predict(network: RCNN, rules: Rules | None, *inputs: tf.Tensor, crowded: boo
     return search(network, Room(rules.free, rules.min_score), *inputs)
 
 
+class _Alone(SummingContext):
+    """A replica that reads its own copy of every variable, and sums nothing with the others."""
+
+    def sum(self, value: tf.Tensor) -> tf.Tensor:
+        return value
+
+
 class TensorFlowEngine:
     """Runs the network of `weights` on its replicas. One trace serves images of all sizes, and all devices.
 
@@ -55,6 +63,7 @@ class TensorFlowEngine:
         self._lock = threading.Lock()
         self._traced: dict[tuple[Rules | None, bool], list[Traced]] = {}
         self._calls_under_way = [0] * len(self.replicas.devices)
+        self._turns = [threading.Lock() for _ in self.replicas.devices]
         # A known batch size spares a GPU the loops over the images, in each turn of which it waits for the host.
         self._batch = 1 if self.config.IMAGES_PER_GPU == 1 else None
 
@@ -100,17 +109,20 @@ class TensorFlowEngine:
         config, devices, batch = self.config, self.replicas.devices, 1 if crowded else self._batch
         shapes = [batch, None, None, config.IMAGE_CHANNEL_COUNT], [batch, config.IMAGE_META_SIZE], [None, 4], [batch, 8]
 
-        def trace_on(device: str | None, function: Traced) -> tf.types.experimental.ConcreteFunction:
+        def trace_on(device: str, function: Traced) -> tf.types.experimental.ConcreteFunction:
             def placed(*inputs: tf.Tensor) -> Outputs:
-                with tf.device(device or ""):
+                with tf.device(device):
                     return function(*inputs)
 
             return tf.function(placed, autograph=False).get_concrete_function(*map(tf.TensorSpec, shapes))
 
-        function = functools.partial(predict, self.network, rules, crowded=crowded)
-        shared = trace_on(None, function) if len(devices) > 1 else None
+        def as_replica(index: int, *inputs: tf.Tensor) -> Outputs:
+            with _Alone(self.replicas.strategy, index) if len(devices) > 1 else contextlib.nullcontext():
+                return predict(self.network, rules, *inputs, crowded=crowded)
+
+        shared = trace_on("", functools.partial(as_replica, 0)) if len(devices) > 1 else None
         if not shared or not (captures := self.replicas.captures_of(shared, all_variables(self.weights))):
-            return [trace_on(device, function) for device in devices]
+            return [trace_on(device, functools.partial(as_replica, index)) for index, device in enumerate(devices)]
         functions = []
         for device, own in zip(devices, captures, strict=True):
             shared.set_external_captures(own)
@@ -140,8 +152,11 @@ class TensorFlowEngine:
         with self._least_busy_device() as index:
             device = self.replicas.devices[index]
             pixels, metas, placed_frames = place_on(device, inputs)
-            outputs = functions[index](pixels, metas, self._anchors(batch[0].image.shape[:2], device), placed_frames)
-            arrays = {name: values.numpy() for name, values in outputs.items()}
+            anchors = self._anchors(batch[0].image.shape[:2], device)
+            # A GPU takes one batch at a time, so that whether a batch fits in its memory does not depend on the others.
+            with self._turns[index] if self.network.target == "gpu" else contextlib.nullcontext():
+                outputs = functions[index](pixels, metas, anchors, placed_frames)
+                arrays = {name: values.numpy() for name, values in outputs.items()}
         return [{name: values[row] for name, values in arrays.items()} for row in range(len(batch))]
 
     @contextlib.contextmanager

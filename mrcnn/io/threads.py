@@ -1,12 +1,25 @@
 """Working on several images at once, with the results in their order."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def _submitted(
+    pool: ThreadPoolExecutor, function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Future[Result]]:
+    """An error in reading `items` becomes the last future, so that the results before it are not lost."""
+    try:
+        for item in items:
+            yield pool.submit(function, item)
+    except Exception as error:
+        failed = Future[Result]()
+        failed.set_exception(error)
+        yield failed
 
 
 def map_in_order(
@@ -21,8 +34,8 @@ def map_in_order(
         return
     running = deque[Future[Result]]()
     with ThreadPoolExecutor(threads, "mrcnn-detect") as pool:
-        for item in items:
-            running.append(pool.submit(function, item))
+        for future in _submitted(pool, function, items):
+            running.append(future)
             if len(running) == threads:
                 yield running.popleft().result()
         while running:

@@ -121,8 +121,9 @@ class TrainingLoop:
         pool = WorkerPool([training, *filter(None, [validation])], worker_count(config, config.BATCH_SIZE), config)
         stack.callback(pool.close)
         share = MachineShare(replicas.machine, replicas.machines, replicas.sum_over_machines)
-        # A GPU tunes its convolutions for each new shape, so there even small batches share a few.
-        size, canvases = config.BATCH_SIZE, True if self.model.network.target == "gpu" else None
+        # A GPU tunes its convolutions for each new shape, so there even small batches share a few. A run that began
+        # so keeps its order on a CPU.
+        size, canvases = config.BATCH_SIZE, self.model.network.target == "gpu" or isinstance(state.cursor, list) or None
         self._loader = Loader(training, pool, size, state.cursor, share, canvases=canvases)
         self._validation = Loader(validation, pool, size, 0, share, canvases=canvases) if validation else None
         if self._validation:
@@ -219,7 +220,9 @@ class TrainingLoop:
         if state.epoch_step < self._steps_per_epoch or self._validation:
             self._raise_if_signalled()
         logs, started = self._mean_losses(), time.monotonic()
-        is_due = started >= self._next_pause or epoch + 1 == epochs or bool(self._stop_flags.any())
+        # An epoch whose steps are all saved was cut off in its pause.
+        must_pause = epoch + 1 == epochs or self._stop_flags.any() or not self.folder.has_unsaved_steps
+        is_due = bool(must_pause or started >= self._next_pause)
         if not self.replicas.from_chief([is_due])[0]:
             self._count_epoch(logs)
             self._callbacks.on_epoch_end(epoch, logs)

@@ -200,8 +200,8 @@ def write_config(file: Path, record: RunRecord, unrecorded: Mapping[str, Any]) -
     passed = (name for name, value in unrecorded.items() if value is not None)
     if from_python := sorted({*record.python_objects, *passed} - set(entries)):
         entries["from_python"] = from_python
-    if (each := math.ceil((record.batch_size or 1) / replicas)) > 1:
-        entries["IMAGES_PER_GPU"] = each
+    if record.batch_size:  # On other devices, the recipe would choose another batch.
+        entries["IMAGES_PER_GPU"] = math.ceil(record.batch_size / replicas)
     # The detour through JSON turns NumPy's numbers into Python's.
     plain = json.loads(json.dumps(entries | record.settings, default=lambda number: number.item()))
     file.write_text(_HEADING + _as_yaml(plain), encoding="utf-8")

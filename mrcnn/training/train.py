@@ -210,8 +210,8 @@ def _fine_tune(call: _Call) -> Run:
 
         is_chief = cluster is None or cluster.is_chief
         with folder.claiming_results() if is_chief else contextlib.nullcontext():
-            if not cluster and (gpus := gpus_for(call.devices["DEVICE"])) > call.replica_count:
-                print(f"Using {call.replica_count} of {gpus} GPUs. --replicas all takes every one.", flush=True)
+            if not cluster:
+                _mention_idle_gpus(call)
             data = recipe.RunData(splits["train"], splits["val"], scored=splits["val"])
             settings, machines = {**call.settings, **call.devices}, cluster.machines if cluster else 1
             trainer = make_trainer(folder, checkpoint, record, data, settings, machines)
@@ -379,7 +379,18 @@ def _join_cluster(call: _Call) -> "Replicas | None":
 
     config = Config()
     vars(config).update(call.settings, **call.devices)
-    return training_replicas(config) if find_cluster() else None
+    if not find_cluster():
+        return None
+    # Tasks that share a machine see each other's GPUs.
+    if os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ.get("SLURM_STEP_NUM_NODES"):
+        _mention_idle_gpus(call)
+    return training_replicas(config)
+
+
+def _mention_idle_gpus(call: _Call) -> None:
+    """Call this before a model has claimed its GPUs, which hides the others."""
+    if (gpus := gpus_for(call.devices["DEVICE"])) > call.replica_count:
+        print(f"Using {call.replica_count} of {gpus} GPUs. --replicas all takes every one.", flush=True)
 
 
 def _divide(call: _Call, record: RunRecord, has_begun: bool) -> dict[str, Dataset]:

@@ -37,6 +37,7 @@ from mrcnn.weights.stored_config import config_to_json
 
 THRESHOLD, CLASSES = "DETECTION_MIN_CONFIDENCE", "DETECTION_CLASSES"
 _TRACKED_IMAGES = 200
+_TINY_SIDE = 128
 _IMAGES_IN_TENSORBOARD = 4
 _LOWEST_SCORE_DRAWN = 0.5
 
@@ -65,10 +66,10 @@ class Validation(keras.callbacks.Callback):
         self.catch_up()
         self._stop_without_progress()
         if self.network.network.target == "gpu":
-            # The first detection takes seconds, so it is made while the first step is being prepared. Any error in it
-            # comes again when an epoch is scored.
-            model, config = self._present_model(UNREFINED), self.network.settings
-            blank = np.zeros((config.IMAGE_MAX_DIM, config.IMAGE_MAX_DIM, config.IMAGE_CHANNEL_COUNT), np.uint8)
+            # Tracing and optimising detection take seconds, so they run while the first step is being prepared. The
+            # image is tiny, to leave the GPU to that step. Any error comes again when an epoch is scored.
+            model = self._present_model({**UNREFINED, "IMAGE_MIN_DIM": _TINY_SIDE, "IMAGE_MAX_DIM": _TINY_SIDE})
+            blank = np.zeros((_TINY_SIDE, _TINY_SIDE, model.config.IMAGE_CHANNEL_COUNT), np.uint8)
             self._warming = ThreadPoolExecutor(1, "mrcnn-warm-up")
             self._warming.submit(model.find, [blank])
 

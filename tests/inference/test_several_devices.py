@@ -29,6 +29,13 @@ def test_results_come_in_order_while_a_bounded_number_of_calls_overlap():
         assert (result, len(read)) == (expected, min(expected + 3, 9))
 
 
+def test_an_error_in_the_input_comes_after_every_result_before_it():
+    results = []
+    with pytest.raises(ZeroDivisionError):
+        results.extend(map_in_order(str, (1 // (5 - number) for number in range(9)), 4))
+    assert results == ["0", "0", "0", "0", "1"]
+
+
 @pytest.mark.parametrize(
     ("images", "cores", "gpus"), [(1, 64, 1), (399, 64, 1), (1000, 64, 5), (10**5, 64, 8), (None, 64, 8), (10**5, 4, 2)]
 )

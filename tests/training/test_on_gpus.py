@@ -81,6 +81,10 @@ def scored_epochs(run):
     return [row["epoch"] for row in rows if "val_mask_AP" in row], len(rows)
 
 
+def signalling_at_the_fourth_step(record):
+    return lambda loop, result: record(loop, result) or (result.position == 3 and os.kill(os.getpid(), signal.SIGTERM))
+
+
 @pytest.mark.slow
 def test_short_epochs_go_without_a_checkpoint_and_scores_and_end_in_the_same_weights(gpu_forms, tmp_path, monkeypatch):
     every = train(tmp_path / "every", callbacks=[keras.callbacks.Callback()])
@@ -97,7 +101,16 @@ def test_short_epochs_go_without_a_checkpoint_and_scores_and_end_in_the_same_wei
             train(tmp_path / "stopped")
     resumed = train(tmp_path / "stopped", resume=True)
     assert scored_epochs(resumed) == ([1, 4], 4)
-    for run in (hurried, resumed):
+
+    # A signal in an epoch's last step leaves that epoch's pause for the resumed run.
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainingLoop, "_record", signalling_at_the_fourth_step(TrainingLoop._record))
+        with pytest.raises(SystemExit):
+            train(tmp_path / "cut")
+    cut = train(tmp_path / "cut", resume=True)
+    first, wanted = (json.loads((run.folder / "history.json").read_text())["epochs"][0] for run in (cut, every))
+    assert first == pytest.approx(wanted)
+    for run in (hurried, resumed, cut):
         assert update_error(weights_in(TRAINED_BY_RECIPE), weights_in(run.last), weights_in(every.last)) < 1e-5
 
 
