@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def job() -> int:
         for name in getattr(arguments, "imports", ()):
-            import_user_code(name, getattr(arguments, "device", "cpu"))
+            import_user_code(name)
         return modules[arguments.command].run(arguments)
 
     return run_reporting_errors(job, f"mrcnn {arguments.command}")

@@ -155,7 +155,7 @@ def apply_training_options(config: Config, arguments: argparse.Namespace, batch_
     config.SEED = arguments.seed
 
 
-def import_user_code(name: str, device: str | None = None) -> None:
+def import_user_code(name: str) -> None:
     """Import a .py file, which may import its neighbours, or a module that is installed or in the working folder."""
     file = Path(name).expanduser().absolute()
     is_file = file.suffix == ".py" or os.sep in name or "/" in name
