@@ -144,6 +144,10 @@ def pretending_gpus(count: int) -> Iterator[list[object]]:
     def listing(original: Callable[..., object], kind: str | None = None) -> object:
         return gpus if kind == "GPU" else original(kind)
 
+    def placing(original: Callable[..., object], value: object, *args: object, **kwargs: object) -> object:
+        # A model on one device asks a new tensor where the default device is.
+        return SimpleNamespace(device="/device:GPU:0") if isinstance(value, float) else original(value, *args, **kwargs)
+
     def noting(original: Callable[..., object], function: ConcreteFunction, *args: object, **kwargs: object) -> object:
         if not tf.executing_eagerly():
             return original(function, *args, **kwargs)
@@ -155,6 +159,7 @@ def pretending_gpus(count: int) -> Iterator[list[object]]:
     with (
         wrapped(tf.config, "get_visible_devices", listing),
         wrapped(tf.config, "list_logical_devices", listing),
+        wrapped(tf, "identity", placing),
         mock.patch(f"{devices}.claim_gpus", lambda count: count),
         wrapped(ConcreteFunction, "_call_flat", noting),
     ):
@@ -191,6 +196,8 @@ def recipe_work(gpus: int) -> dict[str, float]:
     detection = next(x for x in called if "detections" in str(x.structured_outputs))
     step, detection = map(gpu_graph.analyse, (step, detection))
     print(step, detection, sep="\n", file=sys.stderr)
+    if not detection.launches:
+        raise RuntimeError("The detection was traced for the CPU, so its round trips say nothing.")
     if gpus == 2:
         return {"recipe_launches": step.launches.total()}
     return {

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.conventions import MATTERPORT, conventions_of
+from mrcnn.network.ops.tensors import shape_of
 
 
 def _halves(boxes: tf.Tensor) -> list[tf.Tensor]:
@@ -30,11 +31,11 @@ def apply_box_deltas_graph(
     boxes: tf.Tensor, deltas: tf.Tensor, *, max_log_growth: float = MATTERPORT.max_log_growth
 ) -> tf.Tensor:
     """Move and stretch `boxes` by `deltas`."""
-    centre, size = _centre_and_size(boxes)
-    shift, growth = _halves(deltas)
-    new_size = size * tf.exp(tf.minimum(growth, max_log_growth))
-    corner = centre + shift * size - 0.5 * new_size
-    return tf.concat([corner, corner + new_size], -1)
+    (near, far), (shift, growth) = (_halves(tf.expand_dims(x, -2)) for x in (boxes, deltas))
+    # Both corners [..., 2, (y, x)] are found at once, in units of the old size and from the old near corner.
+    reach = tf.exp(tf.minimum(growth, max_log_growth)) * np.array([[-0.5], [0.5]], np.float32)
+    corners = near + (far - near) * (shift + 0.5 + reach)
+    return tf.reshape(corners, [*shape_of(corners)[:-2], 4])
 
 
 def box_refinement_graph(box: tf.Tensor, gt_box: tf.Tensor) -> tf.Tensor:
