@@ -171,6 +171,12 @@ class Config:
         2000, "The number of proposals that are kept in training", least=1, limit=1_000_000, built_in=True)
     POST_NMS_ROIS_INFERENCE: int = _network(
         1000, "The number of proposals that are kept in detection", least=1, limit=1_000_000)
+    RPN_MIN_OBJECTNESS: float = _network(
+        0.0, "Detection drops the proposals whose objectness is lower, except for the best 16", least=0, most=1,
+        added=True)
+    SECOND_PASS_MIN_SCORE: float = _network(
+        0.0, 'In detection, "two_pass_box" drops the boxes that its first pass gives a lower chance of being an object',
+        least=0, most=1, added=True)
     POOL_SIZE: int = _network(7, "The side of an ROI's crop for the box head", least=1, limit=256, scope=LAYERS)
     FPN_CLASSIF_FC_LAYERS_SIZE: int = _network(
         1024, "The width of the box head's fully connected layers", least=1, limit=32_768, scope=LAYERS)
@@ -382,6 +388,8 @@ RESIZING_NAMES = (*SIZE_NAMES, "MEAN_PIXEL", "INTENSITY_SCALING")
 # These settings add steps to detection that are no part of the network. These values turn the steps off.
 UNREFINED: dict[str, object] = {"DETECTION_EXTRA_SCALES": [], "OUTLINES": None}
 REFINING_NAMES = tuple(UNREFINED)
+# These settings save time by dropping boxes early. A value of 0 keeps them all.
+PRUNING_NAMES = ("RPN_MIN_OBJECTNESS", "SECOND_PASS_MIN_SCORE")
 SETTING_NAMES = (*SETTINGS, *DERIVED_NAMES)
 PART_NAMES = tuple(name for name, setting in SETTINGS.items() if setting.kind in (PartChoice, Sequence[PartChoice]))
 # These settings decide the shapes of a model's layers.

@@ -24,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the image, for a model with INTENSITY_SCALING (default: uint8 if it was trained on 8-bit images, "
         "and otherwise one that holds 16 bits)",
     )
+    parser.add_argument(
+        "--int8",
+        type=Path,
+        metavar="DATA",
+        help="quantise the ONNX file on the images of this dataset, and print its AP and time before and after",
+    )
     add_min_score_option(parser)
     add_settings_option(parser)
 
@@ -32,6 +38,6 @@ def run(arguments: argparse.Namespace) -> int:
     settings = {"DEVICE": "cpu"} | min_score_setting(arguments) | parse_settings(arguments.settings, Config())
     model = load(arguments.checkpoint, class_names=arguments.class_names, **settings)
     masks = None if arguments.masks == "none" else arguments.masks
-    model.export(arguments.out, masks=masks, input_type=arguments.input_type)
+    model.export(arguments.out, masks=masks, input_type=arguments.input_type, int8=arguments.int8)
     print(f"Wrote {arguments.out}")
     return 0

@@ -8,6 +8,7 @@ import numpy as np
 from mrcnn.config import Config
 from mrcnn.inference.counting import Rules
 from mrcnn.inference.molding import Molded
+from mrcnn.structures.image_meta import CAPPED
 from mrcnn.weights.stored import Provenance
 
 
@@ -25,6 +26,13 @@ class Prediction(NamedTuple):
     masks: np.ndarray | None
     others: dict[str, np.ndarray]
     capped: bool
+
+
+def prediction_of(outputs: dict[str, np.ndarray]) -> Prediction:
+    """Sort the network's outputs for one image."""
+    # Without rules, an image is capped if it filled every slot, even with empty boxes.
+    capped = bool(outputs.pop(CAPPED, outputs["detections"][-1, 4] > 0))
+    return Prediction(outputs.pop("detections"), outputs.pop("masks", None), outputs, capped)
 
 
 class Engine(Protocol):

@@ -7,14 +7,14 @@ from typing import Any
 
 from mrcnn import datasets
 from mrcnn.arguments import FilePath, check_setting_names
-from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, UNREFINED
+from mrcnn.config import PRUNING_NAMES, REFINING_NAMES, RESIZING_NAMES, UNREFINED
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.file_search import split_named
 from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths
 from mrcnn.datasets.splits.origins import unchanged_predictions
 from mrcnn.evaluation.result import Evaluation
 from mrcnn.evaluation.scoring import SCORE_FILES, score, write_metrics
-from mrcnn.inference.loading import detection_defaults, gpus_for, gpus_to_use
+from mrcnn.inference.loading import detection_defaults, devices_for
 from mrcnn.inference.model import HasModel, Model
 from mrcnn.inference.provenance import trained_on, without_seen
 from mrcnn.inference.scoring_model import SCORING, scoring_model
@@ -24,7 +24,7 @@ from mrcnn.weights.stored_config import config_to_json, pixel_defaults
 
 # These settings change what the same weights detect.
 _MOVE_SCORES = (
-    *(*RESIZING_NAMES, *REFINING_NAMES, "PRECISION"),
+    *(*RESIZING_NAMES, *REFINING_NAMES, *PRUNING_NAMES, "PRECISION"),
     *("RPN_ANCHOR_SCALES", "RPN_ANCHOR_RATIOS", "RPN_BBOX_STD_DEV", "BBOX_STD_DEV", "RPN_NMS_THRESHOLD"),
     *("PRE_NMS_LIMIT", "POST_NMS_ROIS_INFERENCE", "DETECTION_NMS_THRESHOLD", "DETECTION_MAX_INSTANCES", *SCORING),
 )
@@ -70,8 +70,7 @@ def evaluate(
         splits = datasets.load_splits(data) if isinstance(data, PATHS) else data
         dataset = images_to_score(splits, split)
         if isinstance(model, str | os.PathLike):
-            gpus = gpus_to_use(dataset.num_images, gpus_for(settings.get("DEVICE")))
-            settings = {"GPU_COUNT": gpus, "class_names": class_names, **settings}
+            settings = {**devices_for(model, dataset.num_images, settings), "class_names": class_names, **settings}
         detector = scoring_model(model, settings)
         notes = _notes_on_settings(detector)
         whole = datasets.choose_split(splits, None) if isinstance(splits, Mapping) else None
@@ -118,8 +117,8 @@ def _notes_on_settings(model: Model) -> list[str]:
         with contextlib.suppress(OSError, ValueError):  # The file may have been replaced since.
             stored = open_weights(checkpoint).config or {}
     usual, own = stored | detection_defaults(stored) | SCORING, config_to_json(model.config)
-    if stored:  # A checkpoint from before these settings existed uses neither.
-        usual = UNREFINED | usual
+    if stored:  # A checkpoint from before these settings existed uses none of them.
+        usual = UNREFINED | dict.fromkeys(PRUNING_NAMES, 0) | usual
     if own["INTENSITY_SCALING"] == pixel_defaults(stored).get("INTENSITY_SCALING"):
         usual |= pixel_defaults(stored)
     changed = [f"{x} = {own[x]} in place of {usual[x]}" for x in _MOVE_SCORES if own[x] != usual.get(x, own[x])]

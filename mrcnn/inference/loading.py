@@ -1,9 +1,10 @@
-"""`mrcnn.load`: from a checkpoint to a Model. TensorFlow is imported by the first call."""
+"""`mrcnn.load`: from a checkpoint to a Model. TensorFlow is imported by the first call that needs it."""
 
 import gc
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import loky
@@ -12,6 +13,8 @@ from mrcnn.arguments import FilePath, check_setting_names
 from mrcnn.config import Config
 from mrcnn.inference.counting import LIMITS, Counting
 from mrcnn.inference.model import Model
+from mrcnn.inference.onnx_engine import model_of
+from mrcnn.inference.onnx_file import is_onnx, read_export
 from mrcnn.inference.provenance import settings_given_to_run
 from mrcnn.startup import start_tensorflow
 from mrcnn.weights.inferred_config import with_background
@@ -33,19 +36,24 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     Args:
         checkpoint: a .h5 file, such as `run.best`, or the name of a published detector. "coco" is one for COCO's 80
             classes, and is downloaded once. A file from matterport's code stores no settings, so they are inferred
-            from the shapes of its weights, and what was assumed is printed.
+            from the shapes of its weights, and what was assumed is printed. An exported .onnx file runs without
+            TensorFlow, and takes only the settings of resizing, of the score threshold and of the slow steps.
         class_names: the names of the classes, with or without the background first, for a file that has none.
         settings: any of Config's, in capitals, such as DETECTION_MIN_CONFIDENCE=0.5, GPU_COUNT=2 or DEVICE="cpu".
             A BACKBONE that is a function has to be passed again, and custom parts have to be registered first.
     """
     check_setting_names("load", settings)
+    if is_onnx(Path(path := os.path.expanduser(checkpoint))):
+        network, description = read_export(Path(path))
+        if class_names is not None:
+            description.class_names = with_background(class_names, int(str(description.config["NUM_CLASSES"])), path)
+        return model_of(network, description, path, settings)
     start_tensorflow()
     from mrcnn.inference.tensorflow_engine import TensorFlowEngine
 
     # Keras models are full of reference cycles. Python would let several dropped ones pile up before it freed them.
     if _networks:
         gc.collect()
-    path = os.path.expanduser(checkpoint)
     stored = open_weights(path)
     config = config_of(stored, {"IMAGES_PER_GPU": 1, **detection_defaults(stored.config or {}), **settings})
     if class_names is not None:
@@ -75,6 +83,11 @@ def gpus_to_use(images: int | None, available: int) -> int:
     """Return how many of the `available` GPUs to take for a number of `images`, which may be unknown."""
     by_images = available if images is None else images // _IMAGES_FOR_A_GPU
     return max(min(available, by_images, loky.cpu_count() // _CORES_FOR_A_GPU), 1)
+
+
+def devices_for(checkpoint: FilePath, images: int | None, settings: Mapping[str, object]) -> dict[str, object]:
+    """Return the GPU_COUNT with which a job on `images` loads `checkpoint`. An export takes no GPU."""
+    return {} if is_onnx(Path(checkpoint)) else {"GPU_COUNT": gpus_to_use(images, gpus_for(settings.get("DEVICE")))}
 
 
 def detection_defaults(trained: Mapping[str, object]) -> dict[str, object]:

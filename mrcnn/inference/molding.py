@@ -32,6 +32,11 @@ class Molded(NamedTuple):
     whole_size: Sequence[int] | None = None
 
     @property
+    def frame(self) -> list[int]:
+        """The image's row of `Features.frames`."""
+        return [*self.window, *self.original_shape[:2], *self.origin]
+
+    @property
     def borders(self) -> Borders:
         """The borders of the original image or tile. A seam between tiles does not count as one."""
         size, (y1, x1, y2, x2) = (int(self.original_shape[0]), int(self.original_shape[1])), self.window

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from mrcnn.config import BUILT_IN_NAMES, REFINING_NAMES, SIZE_NAMES, Config, validate
 from mrcnn.inference.loading import counting_for, detection_defaults, load
 from mrcnn.inference.model import Model, as_model
+from mrcnn.inference.onnx_engine import OnnxEngine
 from mrcnn.weights.stored_config import config_to_json, pixel_defaults, replaced_resizing
 
 # AP needs the unsure detections too. These are Detectron's and torchvision's rules.
@@ -33,6 +34,12 @@ def scoring_model(source: object, settings: Mapping[str, object], *, tidy: bool 
     if isinstance(source, str | os.PathLike):
         model = load(source, **{**SCORING, **settings})  # type: ignore[arg-type]
         model.counting = counting_for(model).for_scoring(settings, tidy)
+        return model
+    if isinstance(source, Model) and isinstance(engine := source.engine, OnnxEngine):
+        model = source.with_config(config := _scoring_config(source, settings))
+        validate(config)
+        model.engine = engine.with_settings(config, settings)
+        model.counting = counting_for(source).for_scoring(settings, tidy)
         return model
 
     from mrcnn.inference.tensorflow_engine import weights_of

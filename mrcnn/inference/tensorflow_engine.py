@@ -12,16 +12,17 @@ import tensorflow as tf
 
 from mrcnn.config import Config, validate
 from mrcnn.inference.counting import Rules
-from mrcnn.inference.engine import Engine, Prediction
+from mrcnn.inference.engine import Engine, Prediction, prediction_of
 from mrcnn.inference.molding import Molded
 from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.io.threads import map_in_order
 from mrcnn.network.compat import all_variables
-from mrcnn.network.crowds import CAPPED, CROWDED, Outputs, Room, predict_crowded, predict_within_limits
+from mrcnn.network.crowds import Outputs, Room, predict_crowded, predict_within_limits
 from mrcnn.network.distribute.replicas import local_replicas, place_on
 from mrcnn.network.model import NetworkModel, build_network
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.replica_sums import SummingContext
+from mrcnn.structures.image_meta import CROWDED
 from mrcnn.weights.stored import Provenance
 
 Traced = Callable[..., Outputs]
@@ -142,13 +143,12 @@ class TensorFlowEngine:
             return results | {index: self._call([images[index]], rules, crowded=True)[0] for index in crowded}
 
         results = dict(ChainMap(*map_in_order(search, batches, min(devices, len(batches)) or 1)))
-        return [_as_prediction(results[index]) for index in range(len(images))]
+        return [prediction_of(results[index]) for index in range(len(images))]
 
     def _call(self, batch: Sequence[Molded], rules: Rules | None, crowded: bool) -> list[Arrays]:
         """Run the network on images of one size, and return each one's outputs."""
         functions = self.traced(rules, crowded)
-        frames = [[*each.window, *each.original_shape[:2], *each.origin] for each in batch]
-        inputs = [np.array(x, np.float32) for x in ([x.image for x in batch], [x.meta for x in batch], frames)]
+        inputs = [np.array(rows, np.float32) for rows in zip(*((x.image, x.meta, x.frame) for x in batch), strict=True)]
         with self._least_busy_device() as index:
             device = self.replicas.devices[index]
             pixels, metas, placed_frames = place_on(device, inputs)
@@ -173,12 +173,6 @@ class TensorFlowEngine:
     def _placed_anchors(self, size: tuple[int, int], device: str) -> tf.Tensor:
         with tf.device(device):
             return tf.convert_to_tensor(self.network.pyramid.anchors(size))
-
-
-def _as_prediction(outputs: Arrays) -> Prediction:
-    # Without rules, an image is capped if it filled every slot, even with empty boxes.
-    capped = bool(outputs.pop(CAPPED, outputs["detections"][-1, 4] > 0))
-    return Prediction(outputs.pop("detections"), outputs.pop("masks", None), outputs, capped)
 
 
 def check_buildable(config: Config) -> None:

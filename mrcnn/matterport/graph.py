@@ -21,9 +21,9 @@ from mrcnn.network.ops.boxes import overlaps_graph
 from mrcnn.network.ops.proposals import ProposalLayer
 from mrcnn.network.ops.tensors import Float32Layer, parse_image_meta_graph, per_image
 from mrcnn.network.parts import Part
-from mrcnn.network.pyramid import normalised_anchors
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.variables import LayerGroup
+from mrcnn.structures.anchors import normalised_anchors
 
 Tensors = list[tf.Tensor]
 

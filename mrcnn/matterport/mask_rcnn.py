@@ -15,6 +15,7 @@ from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.inference import molding
 from mrcnn.inference.counting import Counting
+from mrcnn.inference.export.quantising import Data
 from mrcnn.inference.loading import detection_defaults
 from mrcnn.inference.model import Model
 from mrcnn.inference.oversize import OversizeWatch
@@ -33,10 +34,9 @@ from mrcnn.network.distribute.cluster import training_replicas
 from mrcnn.network.distribute.replicas import Replicas, local_replicas
 from mrcnn.network.model import FilePath
 from mrcnn.network.pretrained import imagenet_weights_for
-from mrcnn.network.pyramid import normalised_anchors
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.variables import top_layers
-from mrcnn.structures.anchors import image_anchors
+from mrcnn.structures.anchors import image_anchors, normalised_anchors
 from mrcnn.structures.patches import check_form, in_form
 from mrcnn.training import runs
 from mrcnn.training.folder import RunFolder
@@ -364,17 +364,18 @@ class MaskRCNN:
         molded = (molding.Molded(image, meta, (0, 0, *image.shape[:2]), image.shape) for image, meta in pairs)
         return MaskRCNNModel.of(self, verbose=verbose, full_masks=True).detect_molded(molded)
 
-    def export(self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None) -> None:
+    def export(
+        self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None, int8: Data | None = None
+    ) -> None:
         """Write a SavedModel folder, or ONNX if `path` ends in .onnx, that does what `detect` does to one image.
 
-        `masks` is "full" for bool [N, H, W], "small" for each box's probabilities [N, *MASK_SHAPE], or None.
-        `input_type` is "uint8", "uint16", "int16" or "float32", for a model with INTENSITY_SCALING.
+        The arguments are those of `Model.export`.
         """
         for name in ("mold_inputs", "unmold_detections"):
             if self.overrides(name):
                 warnings.warn(f"An export holds no Python, so it does not follow your own {name}.", stacklevel=2)
         self._warn_if_untrained(stacklevel=2)
-        Model.export(self.as_model(), path, masks=masks, input_type=input_type)
+        Model.export(self.as_model(), path, masks=masks, input_type=input_type, int8=int8)
 
     # What the Model behind this class uses
 

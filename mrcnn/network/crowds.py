@@ -12,17 +12,16 @@ import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.network.heads.box import BoxStage
-from mrcnn.network.ops.boxes import area, clip_boxes_graph, overlaps_graph
+from mrcnn.network.ops.boxes import area, clip_boxes_graph, is_filled, overlaps_graph
 from mrcnn.network.ops.coordinates import normalised_windows
 from mrcnn.network.ops.detections import DetectionLayer, revised, suppress
-from mrcnn.network.ops.tensors import Size, in_chunks, pack_slots, per_image
+from mrcnn.network.ops.tensors import Size, in_chunks, only_wanted, pack_slots, per_image
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.rpn import RPN
 from mrcnn.network.structures import Features
+from mrcnn.structures.image_meta import CAPPED, CROWDED
 
 ANCHORS, PROPOSALS, SLOTS = "PRE_NMS_LIMIT", "POST_NMS_ROIS_INFERENCE", "DETECTION_MAX_INSTANCES"
-# These are the keys of two more outputs. They are not Python identifiers, so a user's head cannot have them.
-CROWDED, CAPPED = "is crowded", "is capped"
 # The proposals "ran short" if they miss a likely object. That is an anchor with an objectness of _OBJECT_LIKE or more
 # whose refined box has an IoU below _COVERING_IOU with every proposal.
 _OBJECT_LIKE, _COVERING_IOU = 0.3, 0.5
@@ -47,7 +46,7 @@ class Room(NamedTuple):
     """
 
     free: frozenset[str]
-    min_score: float
+    min_score: float | tf.Tensor
 
 
 def predict_within_limits(
@@ -83,6 +82,7 @@ class _Search:
         # If a subclass overrides `RPN.predict`, its anchors' scores and its limits are unknown.
         self.scored = network.rpn.scored(features) if type(network.rpn).predict is RPN.predict else None
         self.windows = normalised_windows(features.metas, features.coordinates)
+        self.object_like = max(_OBJECT_LIKE, self.config.RPN_MIN_OBJECTNESS)
         self.untrained = tf.zeros_like(features.metas[:, 0], tf.bool)
         if self.scored:
             share = tf.reduce_mean(tf.cast(self.scored[0][..., 1] >= _OBJECT_LIKE, tf.float32), 1)
@@ -134,8 +134,8 @@ class _Search:
             4,
         )
         for is_last in (False, True):
-            proposals = self._proposals(tf.where(short[0], _GROWTH, 1), needed & is_last)
-            rows = classify(proposals[: tf.shape(proposals)[0] * tf.cast(needed, tf.int32)])
+            proposals = self._proposals(needed, tf.where(short[0], _GROWTH, 1), is_last)
+            rows = classify(proposals)
             slots = tf.shape(rows)[0] + limit if SLOTS in self.room.free else limit
             found = suppress(rows, rows[:, 4] > 0, self.config, slots)
             # Detections below `min_score` get no more slots than the original limit.
@@ -143,39 +143,43 @@ class _Search:
             gained = self.count(found) > self.count(best[0])
             best = _either(gained, found, best[0])[None]
             if self.scored:
-                short &= ~needed | self._ran_short(self.scored[0][0], self.scored[1][0], self.windows[0], proposals)
+                (probs, deltas), some = (x[0] for x in self.scored), tf.pad(proposals, [(0, 1), (0, 0)])
+                short &= ~needed | self._ran_short(probs * tf.cast(needed, probs.dtype), deltas, self.windows[0], some)
             needed = gained & short[0] & self.can_gain(best, short)[0]
         return best, short
 
-    def _proposals(self, factor: tf.Tensor, all_likely: tf.Tensor) -> tf.Tensor:
-        """Return the first image's proposals [N, 4], with each free limit multiplied by `factor`.
+    def _proposals(self, needed: tf.Tensor, factor: tf.Tensor, all_likely: bool) -> tf.Tensor:
+        """Return the first image's proposals [N, 4] if they are `needed`, with each free limit multiplied by `factor`.
 
         With `all_likely`, the free limits also admit every anchor that looks like an object.
         """
         rpn, features = self.network.rpn, self.features
         if self.scored is None:
-            return rpn.predict(features)[0]
+            return rpn.predict(features)[0, : self.config.POST_NMS_ROIS_INFERENCE * tf.cast(needed, tf.int32)]
         probs, deltas = (values[0] for values in self.scored)
-        likely = tf.cast((probs[:, 1] >= _OBJECT_LIKE) & all_likely, tf.int32)
+        likely = tf.cast((probs[:, 1] >= self.object_like) & all_likely, tf.int32)
 
         def limit(name: str, wanted: tf.Tensor) -> Size:
             value = getattr(self.config, name)
             return tf.maximum(min(value, 2**28) * factor, tf.reduce_sum(wanted)) if name in self.room.free else value
 
-        limits = limit(ANCHORS, likely), limit(PROPOSALS, likely)
+        limits = limit(ANCHORS, likely) * tf.cast(needed, tf.int32), limit(PROPOSALS, likely)
         found = rpn.for_inference.candidates(probs, deltas, features.anchors, features.metas[0], limits)
-        kept = found.kept[: limit(PROPOSALS, tf.gather(likely, tf.gather(found.anchor_ids, found.kept)))]
+        anchor_ids = tf.gather(found.anchor_ids, found.kept)
+        count = tf.reduce_sum(tf.cast(rpn.for_inference.are_likely(probs, anchor_ids), tf.int32))
+        kept = found.kept[: tf.minimum(limit(PROPOSALS, tf.gather(likely, anchor_ids)), count)]
         boxes = tf.gather(found.refined_anchors_clipped, kept)
         return tf.where(tf.math.is_finite(boxes), boxes, 0.0)
 
     def _ran_short(self, probs: tf.Tensor, deltas: tf.Tensor, window: tf.Tensor, proposals: tf.Tensor) -> tf.Tensor:
         """Return whether the RPN sees an object in one image that none of its `proposals` [N, 4] covers."""
-        likely, count = probs[:, 1] >= _OBJECT_LIKE, tf.maximum(tf.shape(proposals)[0], 1)
+        likely, count = probs[:, 1] >= self.object_like, tf.maximum(tf.shape(proposals)[0], 1)
         ones, room = tf.cast(likely, tf.int64), tf.cast(tf.maximum(_MOST_PAIRS // count, 1), tf.int64)
         ids, real = pack_slots(likely & tf.equal(tf.cumsum(ones) % (tf.reduce_sum(ones) // room + 1), 0))
         layer, anchors = self.network.rpn.for_inference, tf.gather(self.features.anchors, ids)
         boxes = layer.refine(anchors, tf.gather(deltas, ids), window)[1]
         inside = clip_boxes_graph(proposals, window)
+        inside = only_wanted(inside[None], is_filled(inside)[None], self.features.fixed_shapes)[0]
         covered = tf.reduce_max(overlaps_graph(boxes, inside), 1) >= min(_COVERING_IOU, layer.nms_threshold)
         return tf.reduce_any(real & (area(boxes) > 0) & ~covered)
 
@@ -201,7 +205,10 @@ def _heads_in_chunks(network: RCNN, features: Features, detections: tf.Tensor) -
         outputs = network.with_heads(dataclasses.replace(features), chunk[None])
         return {name: values[0] for name, values in outputs.items()}
 
-    filled = detections[: tf.maximum(tf.reduce_sum(tf.cast(detections[:, 4] > 0, tf.int32)), 1)]
-    outputs = {name: rows[None] for name, rows in in_chunks(on_chunk, _DETECTIONS_IN_A_CHUNK, 6)(filled).items()}
+    # Most images need only the first chunk. It stays outside the loop, where ONNX Runtime can speed it up and quantise it.
+    limit, count = network.config.DETECTION_MAX_INSTANCES, tf.reduce_sum(tf.cast(detections[:, 4] > 0, tf.int32))
+    first = on_chunk(tf.ensure_shape(detections[:limit], [limit, 6]))
+    rest = in_chunks(on_chunk, _DETECTIONS_IN_A_CHUNK, 6)(detections[limit:count])
+    outputs = {name: tf.concat([rows, rest[name]], 0)[None, : tf.maximum(count, 1)] for name, rows in first.items()}
     # A head may have revised boxes and scores, so the chunks are sorted and suppressed together.
     return revised(outputs | {"score_factors": tf.ones_like(outputs["detections"][..., 5])}, network.config)

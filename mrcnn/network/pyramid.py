@@ -1,12 +1,10 @@
 """The backbone and the neck: from images to the feature maps that all other parts read."""
 
-from collections.abc import Sequence
-
 import keras
 import numpy as np
 import tensorflow as tf
 
-from mrcnn.config import SIZE_MULTIPLE, Config
+from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.network.backbones import backbone_of, build_backbone
 from mrcnn.network.backbones.alignment import align_stages
@@ -17,21 +15,7 @@ from mrcnn.network.ops.coordinates import coordinates_for
 from mrcnn.network.ops.roi_align import pooler_for
 from mrcnn.network.structures import Features
 from mrcnn.network.variables import leaf_layers
-from mrcnn.structures.anchors import image_anchors
-from mrcnn.structures.boxes import norm_boxes
-
-
-def normalised_anchors(config: Config, image_shape: Sequence[int]) -> np.ndarray:
-    """Return the normalised anchors, float32 [A, 4], of a molded image of `image_shape` (height, width, ...)."""
-    height, width = image_shape[:2]
-    # The sides must divide by P5's stride. P6 only subsamples P5, so its size may be rounded up.
-    if height % (SIZE_MULTIPLE // 2) or width % (SIZE_MULTIPLE // 2):
-        raise ValueError(
-            f"The network needs sides that are multiples of {SIZE_MULTIPLE // 2}, but the image is {height} x {width} "
-            f"after IMAGE_RESIZE_MODE = {config.IMAGE_RESIZE_MODE!r}. Use 'pad64' or 'square'."
-        )
-    continuous = conventions_of(config).continuous_boxes
-    return np.ascontiguousarray(norm_boxes(image_anchors(config, image_shape), (height, width), continuous=continuous))
+from mrcnn.structures.anchors import normalised_anchors
 
 
 class Pyramid:

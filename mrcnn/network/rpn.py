@@ -81,7 +81,7 @@ class RPN(Part):
             for count in (config.POST_NMS_ROIS_TRAINING, config.POST_NMS_ROIS_INFERENCE)
         )
         # Training does not clip proposals to the window, since augmentation can move the picture into the padding.
-        self.for_training.leaves_padding_out = False
+        self.for_training.detects = False
 
     def held_layers(self) -> list[keras.layers.Layer]:
         return [layer for layer in super().held_layers() if not isinstance(layer, ProposalLayer)]

@@ -97,7 +97,7 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "checkpoint",
         metavar="CHECKPOINT",
-        help="a .h5 file, of this package or of matterport's code, or coco for a detector that is downloaded once",
+        help="a .h5 file of this package or of matterport's code, an exported .onnx file, or coco to download one",
     )
     parser.add_argument(
         "--class-names",

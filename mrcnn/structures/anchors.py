@@ -8,8 +8,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mrcnn.config import Config
+from mrcnn.config import SIZE_MULTIPLE, Config
 from mrcnn.conventions import conventions_of
+from mrcnn.structures.boxes import norm_boxes
 
 # A Pair is (vertical, horizontal), as an array or as a tensor.
 Pair = TypeVar("Pair", bound=np.ndarray)
@@ -179,3 +180,16 @@ def best_anchor_overlaps(
             shared = ((sides + anchor) / 2 - distances).clip(0, np.minimum(sides, anchor)).prod(1)
             best = np.maximum(best, shared / (sides.prod(1) + anchor.prod() - shared))
     return best
+
+
+def normalised_anchors(config: Config, image_shape: Sequence[int]) -> np.ndarray:
+    """Return the normalised anchors, float32 [A, 4], of a molded image of `image_shape` (height, width, ...)."""
+    height, width = image_shape[:2]
+    # The sides must divide by P5's stride. P6 only subsamples P5, so its size may be rounded up.
+    if height % (SIZE_MULTIPLE // 2) or width % (SIZE_MULTIPLE // 2):
+        raise ValueError(
+            f"The network needs sides that are multiples of {SIZE_MULTIPLE // 2}, but the image is {height} x {width} "
+            f"after IMAGE_RESIZE_MODE = {config.IMAGE_RESIZE_MODE!r}. Use 'pad64' or 'square'."
+        )
+    continuous = conventions_of(config).continuous_boxes
+    return np.ascontiguousarray(norm_boxes(image_anchors(config, image_shape), (height, width), continuous=continuous))

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 if TYPE_CHECKING:
     from mrcnn.config import Config
 
+# These are the keys of two more outputs of the network. They are no identifiers, so a user's head cannot have them.
+CROWDED, CAPPED = "is crowded", "is capped"
 META_COLUMNS: dict[str, int | slice] = {
     "image_id": 0,
     "original_image_shape": slice(1, 4),

@@ -10,7 +10,7 @@ import numpy as np
 
 from mrcnn.config import Config
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.splits.stored import subset
+from mrcnn.datasets.splits.stored import spread
 from mrcnn.evaluation.scoring import score
 from mrcnn.inference.model import Model
 from mrcnn.loader.placement import resized_by, tile_side
@@ -52,11 +52,11 @@ def trials_for(record: RunRecord) -> Trials:
 def tune(model: Model, trials: Trials, kind: str, validation: Dataset, training: Dataset) -> dict[str, object]:
     """Return the settings with which `model` gets its highest AP of `kind`, and print what each trial gave."""
     tiles = _tiles_in_an_image(training, model.config)
-    images = {"validation": _spread(validation, math.ceil(_MOST_IMAGES / tiles))}
+    images = {"validation": spread(validation, math.ceil(_MOST_IMAGES / tiles))}
     chosen: dict[str, object] = {}
     if trials.size:
         # Too few images would choose by chance, and training images favour much the same size as new ones do.
-        more = _spread(training, math.ceil(_FEWEST_IMAGES / tiles) - validation.num_images)
+        more = spread(training, math.ceil(_FEWEST_IMAGES / tiles) - validation.num_images)
         sizes = _Contest(model, kind, images | {"training": more})
         # Small sizes can round to the same one, which is tried once.
         for label, size in {_label(x): x for x in (resized_by(model.config, factor) for factor in _FACTORS)}.items():
@@ -106,11 +106,6 @@ def _tiles_in_an_image(dataset: Dataset, config: Config) -> float:
     """Return the mean number of tiles that detection cuts the images into, as far as their sizes are stated."""
     sizes = [(info.get("height") or 1, info.get("width") or 1) for info in dataset.image_info]
     return float(np.mean([len(tile_boxes(size, side)) for size in sizes])) if (side := tile_side(config)) else 1
-
-
-def _spread(dataset: Dataset, count: int) -> Dataset:
-    count = min(max(count, 0), dataset.num_images)
-    return subset(dataset, (np.arange(count) * dataset.num_images // max(count, 1)).tolist())
 
 
 def _with(model: Model, settings: Mapping[str, object]) -> Model:

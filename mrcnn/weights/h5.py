@@ -12,16 +12,16 @@ import h5py
 import msgspec
 import numpy as np
 
-from mrcnn.config import REFINING_NAMES
+from mrcnn.config import PRUNING_NAMES, REFINING_NAMES
 from mrcnn.io.files import atomic_path
 from mrcnn.setting import brief
 from mrcnn.weights.keras_names import RPN_LAYERS, keys_for
 from mrcnn.weights.sniffing import describe, sniff
 from mrcnn.weights.stored import Provenance, StoredWeights, by_layer, recognise_backbone
 
-# Version 2 changed the training state and added settings. Version 3 added the settings of REFINING_NAMES, which an
-# older reader would pass over, and the training state of WHITENING. A file that uses none of those is written as
-# version 2. All versions are read.
+# Version 2 changed the training state and added settings. Version 3 added the settings of REFINING_NAMES and
+# PRUNING_NAMES, which an older reader would pass over, and the training state of WHITENING. A file that uses none of
+# those is written as version 2. All versions are read.
 FORMAT_VERSION = 3
 
 _VERSION = "mrcnn_format_version"
@@ -68,7 +68,7 @@ def copy_with_config(source: Path, target: Path, config: Mapping[str, object]) -
 
 
 def _version_for(config: Mapping[str, object] | None, file: h5py.File) -> int:
-    names = (*REFINING_NAMES, "WHITENING") if _TRAINING_STATE in file else REFINING_NAMES
+    names = (*REFINING_NAMES, *PRUNING_NAMES, *(["WHITENING"] if _TRAINING_STATE in file else []))
     return FORMAT_VERSION if any(map((config or {}).get, names)) else 2
 
 

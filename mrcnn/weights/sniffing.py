@@ -10,6 +10,7 @@ _DESCRIPTIONS = {
     "zip": "a zip archive, such as a PyTorch file. Pass that to load_weights.",
     "pickle": "a pickle, such as a PyTorch or Detectron file. Pass that to load_weights.",
     "tar": "a tar archive, such as an early PyTorch file. Pass that to load_weights.",
+    "onnx": "an ONNX export, which can only detect, and only under a name that ends in .onnx. Use its checkpoint.",
     "empty": "empty, as a cut-off download or copy leaves it. Delete it and fetch it again.",
     "page": "a web page, as a login, an error or a share link gives. Download the file itself.",
     "lfs": "a Git LFS pointer. Run `git lfs pull` to get the file.",
@@ -47,6 +48,9 @@ def sniff(path: str | os.PathLike[str]) -> str:
     # The first start is that of protocol 2 and later. The others begin a dict or an OrderedDict in protocols 0 and 1.
     if head.startswith((b"\x80", b"(dp", b"}q", b"ccollections\n")):
         return "pickle"
+    # An ONNX file begins with its format's version and the name of the program that wrote it.
+    if head.startswith(b"\x08") and head[4:].startswith((b"mask-rcnn", b"tf2onnx")):
+        return "onnx"
     if head[257:262] == b"ustar":
         return "tar"
     return "unknown"

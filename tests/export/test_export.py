@@ -14,8 +14,8 @@ from mrcnn.conventions import TORCHVISION
 from mrcnn.inference.export.molding import anchors_for, mold
 from mrcnn.inference.molding import mold_inputs
 from mrcnn.model import MaskRCNN
-from mrcnn.network.pyramid import normalised_anchors
 from mrcnn.network.variables import flat_variables
+from mrcnn.structures.anchors import normalised_anchors
 from tests.support import TRAINED, TRAINED_BY_RECIPE, Data, run_python, tiny_config, weights_of
 
 SIZES = [(64, 64), (200, 151), (47, 90), (333, 500)]

@@ -111,7 +111,7 @@ def test_mask_crops_equal_crop_and_resizes_to_the_last_bit():
 def test_a_batchs_proposals_equal_each_images_own(conventions, count):
     rng, sizes = np.random.default_rng(0), [768, 192]
     layer = ProposalLayer(count, 0.5, tiny_config(CONVENTIONS=conventions, PRE_NMS_LIMIT=300))
-    layer.leaves_padding_out = False
+    layer.detects = False
     anchors = tf.constant(random_boxes(rng, 960, low=-0.3, high=1.3))
     # Rounded scores tie, and the order of equals must not change either.
     probs, deltas = rng.random((2, 960, 2)).round(2).astype(np.float32), rng.normal(size=(2, 960, 4)).astype(np.float32)

@@ -37,6 +37,12 @@ def subset(dataset: Dataset, image_ids: Iterable[int]) -> Dataset:
     return (KeypointSubset if has_keypoints(dataset) else Subset)(dataset, chosen)
 
 
+def spread(dataset: Dataset, count: int) -> Dataset:
+    """Return at most `count` images of `dataset`, evenly spaced."""
+    count = min(max(count, 0), dataset.num_images)
+    return subset(dataset, (np.arange(count) * dataset.num_images // max(count, 1)).tolist())
+
+
 class _Pool(NamedTuple):
     """Images that may be on any side named in `offered`.
 

@@ -29,7 +29,7 @@ from mrcnn.inference.detect import folder
 from mrcnn.inference.detect.recording import Report, recording
 from mrcnn.inference.detect.request import Detected, DetectOptions
 from mrcnn.inference.limit import InstanceLimitWarning, describe_limits
-from mrcnn.inference.loading import gpus_for, gpus_to_use, load
+from mrcnn.inference.loading import devices_for, load
 from mrcnn.inference.model import HasModel, Model, as_model
 from mrcnn.inference.sources import Frame
 from mrcnn.inference.tracking.tracker import Tracker
@@ -121,8 +121,7 @@ def load_for(
     """Load the model on as many GPUs as `source` can keep busy, unless the settings say otherwise."""
     if settings.get("IMAGE_RESIZE_MODE") == "crop":
         raise ValueError("IMAGE_RESIZE_MODE=crop looks at a random part of each image. Use pad64, or --tile.")
-    gpus = gpus_to_use(source.count, gpus_for(settings.get("DEVICE")))
-    return load(checkpoint, class_names=class_names, **{"GPU_COUNT": gpus, **settings})
+    return load(checkpoint, class_names=class_names, **{**devices_for(checkpoint, source.count, settings), **settings})
 
 
 def run_detection(

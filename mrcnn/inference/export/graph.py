@@ -1,16 +1,23 @@
 """The exported graph: molding, the network, and what `Unmolder` does in NumPy."""
 
+from collections.abc import Mapping
+
 import tensorflow as tf
 
+from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.inference.counting import Rules
 from mrcnn.inference.export.molding import anchors_for, mold
-from mrcnn.inference.tensorflow_engine import predict
-from mrcnn.network.crowds import CAPPED
+from mrcnn.network.crowds import Room, predict_crowded
 from mrcnn.network.ops.bilinear import blending
-from mrcnn.network.ops.detections import repeats
+from mrcnn.network.ops.coordinates import coordinates_for
+from mrcnn.network.ops.detections import THRESHOLD, Threshold, repeats
+from mrcnn.network.ops.tensors import parse_image_meta_graph
 from mrcnn.network.rcnn import RCNN
 from mrcnn.structures.borders import BOX_REACH, BOX_SHARE, MASK_REACH
+from mrcnn.structures.image_meta import CAPPED
+
+Tensors = Mapping[str, tf.Tensor]
 
 
 def _stretching(start: tf.Tensor, end: tf.Tensor, length: tf.Tensor, cells: int) -> tf.Tensor:
@@ -69,23 +76,41 @@ def _paste(masks: tf.Tensor, boxes: tf.Tensor, size: tf.Tensor, exact: bool, rea
     return tf.map_fn(paste, each, fn_output_signature=tf.bool, parallel_iterations=1)
 
 
-def detect_in_graph(network: RCNN, image: tf.Tensor, masks: str | None, rules: Rules | None) -> dict[str, tf.Tensor]:
-    """Return an export's outputs for a uint8 image [H, W, C]. `masks` is "full", "small" or None."""
-    config, coordinates, size = network.config, network.pyramid.coordinates, tf.shape(image)[:2]
+def molded_inputs(image: tf.Tensor, config: Config) -> Tensors:
+    """Return the network's "images", "metas", "anchors" and "frames" for a uint8 image [H, W, C]."""
     molded = mold(image, config)
-    canvas, frame = tf.shape(molded.image)[:2], tf.cast(tf.concat([molded.window, size, [0, 0]], 0), tf.float32)
-    inputs = molded.image[None], molded.meta[None], anchors_for(canvas, config), frame[None]
-    found = predict(network, rules, *inputs, crowded=True)
+    frame = tf.cast(tf.concat([molded.window, tf.shape(image)[:2], [0, 0]], 0), tf.float32)
+    anchors = anchors_for(tf.shape(molded.image)[:2], config)
+    return {"images": molded.image[None], "metas": molded.meta[None], "anchors": anchors, "frames": frame[None]}
+
+
+def network_outputs(network: RCNN, rules: Rules | None, inputs: Tensors) -> Tensors:
+    """Search a batch of one image, with as many slots as it needs. `inputs` also has the three `thresholds`."""
+    tensors = (inputs[name] for name in ("images", "metas", "anchors", "frames"))
+    token = THRESHOLD.set(Threshold(inputs["min_score"], inputs["every_class"]))
+    try:
+        if rules is None:
+            return network.predict(*tensors)
+        return predict_crowded(network, Room(rules.free, inputs["room_score"]), *tensors)
+    finally:
+        THRESHOLD.reset(token)
+
+
+def unmolded(config: Config, rules: Rules | None, masks: str | None, inputs: Tensors, found: Tensors) -> Tensors:
+    """Return an export's outputs from what the network `found` in its `inputs`. `masks` is "full", "small" or None."""
+    coordinates, frame = coordinates_for(conventions_of(config)), tf.cast(inputs["frames"][0], tf.int32)
+    canvas = tf.cast(parse_image_meta_graph(inputs["metas"])["image_shape"][0, :2], tf.int32)
+    pixel_window, size = frame[:4], frame[4:6]
     found = {name: values[0] for name, values in found.items() if name != CAPPED}
     detections, small_masks = found.pop("detections"), found.pop("masks", None)
-    window = coordinates.normalise(molded.window, canvas)
+    window = coordinates.normalise(pixel_window, canvas)
     within = (detections[:, :4] - tf.tile(window[:2], [2])) / tf.tile(window[2:] - window[:2], [2])
     boxes, extents = coordinates.to_pixels(within, size)
     kept = (detections[:, 4] > 0) & (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
     if rules and rules.tidy and config.NUM_CLASSES > 2:
         kept &= ~repeats(detections, small_masks)
     rows = tf.where(kept)[:, 0]
-    reaches = _reaches(boxes, size, molded.window) if rules and rules.tidy else None
+    reaches = _reaches(boxes, size, pixel_window) if rules and rules.tidy else None
     if reaches is not None:
         boxes = tf.where(reaches > 0, tf.concat([[0, 0], size], 0), boxes)
     outputs = {"boxes": boxes, "class_ids": tf.cast(detections[:, 4], tf.int32), "scores": detections[:, 5], **found}

@@ -1,5 +1,7 @@
 """What `mold_inputs` and `image_anchors` do in NumPy, as graph operations on an image of any size."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.loader.placement import AveragingResizer, Resizer, TorchvisionResizer, resizer_for
 from mrcnn.network.ops.boxes import norm_boxes_graph
+from mrcnn.network.ops.tensors import along_rows
 from mrcnn.structures.anchors import anchor_layout
 from mrcnn.structures.resizing import NUDGE
 
@@ -19,9 +22,9 @@ class MoldedTensors(NamedTuple):
     meta: tf.Tensor
 
 
-def _resample(pixels: tf.Tensor, length: tf.Tensor, axis: int, fade: bool) -> tf.Tensor:
-    """Interpolate linearly between pixel centres. Beyond the edge lies zero with `fade`, or else the edge's value."""
-    source = tf.shape(pixels)[axis]
+def _resample(pixels: tf.Tensor, length: tf.Tensor, fade: bool = False) -> tf.Tensor:
+    """Interpolate linearly between rows. Beyond the edge lies zero with `fade`, or else the edge's value."""
+    source = tf.shape(pixels)[0]
     step = tf.cast(source, tf.float64) / tf.cast(length, tf.float64)
     places = tf.cast((tf.cast(tf.range(length), tf.float64) + 0.5) * step - 0.5, tf.float32)
     before, terms = tf.floor(places), []
@@ -29,23 +32,31 @@ def _resample(pixels: tf.Tensor, length: tf.Tensor, axis: int, fade: bool) -> tf
         taps = tf.cast(before, tf.int32) + offset
         inside = tf.maximum(tf.minimum(taps, source - 1), 0)
         weights *= tf.cast(tf.equal(taps, inside), tf.float32) if fade else 1
-        taken = tf.cast(tf.gather(pixels, inside, axis=axis), tf.float32)
-        terms.append(taken * tf.reshape(weights, [-1, 1, 1][: 3 - axis]))
+        terms.append(tf.cast(tf.gather(pixels, inside), tf.float32) * tf.reshape(weights, [-1, 1, 1]))
     return terms[0] + terms[1]
 
 
-def _average(pixels: tf.Tensor, length: tf.Tensor, axis: int) -> tf.Tensor:
-    """Shrink, so that each pixel is the mean of the span that it covers."""
-    source = tf.shape(pixels)[axis]
+def _average(pixels: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Shrink to `length` rows, each of which is the mean of the span that it covers."""
+    source = tf.shape(pixels)[0]
     step = tf.cast(source, tf.float64) / tf.cast(length, tf.float64)
     edges = tf.cast(tf.range(length + 1), tf.float64) * step
     within = tf.minimum(tf.cast(edges, tf.int32), source - 1)
-    past = tf.reshape(tf.cast(tf.cast(within + 1, tf.float64) - edges, tf.float32), [-1, 1, 1][: 3 - axis])
+    past = tf.reshape(tf.cast(tf.cast(within + 1, tf.float64) - edges, tf.float32), [-1, 1, 1])
     # The values are centred on zero, so that the running sums stay small enough for float32.
     values = tf.cast(pixels, tf.float32) - 128
-    sums = tf.gather(tf.cumsum(values, axis), within, axis=axis) - past * tf.gather(values, within, axis=axis)
-    before, after = (tf.gather(sums, tf.range(length) + offset, axis=axis) for offset in (0, 1))
-    return (after - before) / tf.cast(step, tf.float32) + 128
+    sums = tf.gather(tf.cumsum(values), within) - past * tf.gather(values, within)
+    return (sums[1:] - sums[:-1]) / tf.cast(step, tf.float32) + 128
+
+
+def _resized(image: tf.Tensor, size: tf.Tensor, to_rows: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Resize both axes with `to_rows`. ONNX Runtime is several times as quick on whole rows as on single pixels."""
+
+    def transposed(pixels: tf.Tensor, axis: int) -> tf.Tensor:
+        return tf.transpose(to_rows(pixels, size[axis]), [1, 0, 2])
+
+    is_kept = tf.reduce_all(tf.equal(size, tf.shape(image)[:2]))
+    return tf.cond(is_kept, lambda: tf.cast(image, tf.float32), lambda: transposed(transposed(image, 0), 1))
 
 
 def _canvas_for(size: tf.Tensor, resizer: Resizer) -> tf.Tensor:
@@ -70,7 +81,7 @@ def _size_as_matterport(image: tf.Tensor, config: Config) -> tf.Tensor:
 def _resize_as_matterport(image: tf.Tensor, resizer: Resizer) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Return the scaled pixels, their (height, width), and their corner on the canvas."""
     size = _size_as_matterport(image, resizer.config)
-    pixels = _resample(_resample(image, size[0], 0, fade=True), size[1], 1, fade=True)
+    pixels = _resized(image, size, functools.partial(_resample, fade=True))
     return tf.maximum(pixels, tf.cast(tf.reduce_min(image), tf.float32)), size, (_canvas_for(size, resizer) - size) // 2
 
 
@@ -79,20 +90,14 @@ def _resize_as_torchvision(image: tf.Tensor, resizer: Resizer) -> tuple[tf.Tenso
     short, long = tf.reduce_min(sides), tf.reduce_max(sides)
     scale = tf.minimum((config.IMAGE_MIN_DIM or config.IMAGE_MAX_DIM) / short, config.IMAGE_MAX_DIM / long)
     size = tf.maximum(tf.cast(sides * (config.IMAGE_SCALE or scale), tf.int32), 1)
-    return _interpolate(image, size), size, tf.zeros(2, tf.int32)
+    return _resized(image, size, _resample), size, tf.zeros(2, tf.int32)
 
 
 def _resize_by_averaging(image: tf.Tensor, resizer: Resizer) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     size = _size_as_matterport(image, resizer.config)
     shrinks = tf.reduce_all(size <= tf.shape(image)[:2])
-    pixels = tf.cond(
-        shrinks, lambda: _average(_average(image, size[0], 0), size[1], 1), lambda: _interpolate(image, size)
-    )
+    pixels = tf.cond(shrinks, lambda: _resized(image, size, _average), lambda: _resized(image, size, _resample))
     return pixels, size, tf.zeros(2, tf.int32)
-
-
-def _interpolate(image: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    return _resample(_resample(image, size[0], 0, fade=False), size[1], 1, fade=False)
 
 
 _RESIZE_IN_GRAPH = {
@@ -111,8 +116,9 @@ def mold(image: tf.Tensor, config: Config) -> MoldedTensors:
     canvas = _canvas_for(size, resizer)
     colour = resizer.blank_canvas((1, 1, channels), "float32" if resizer.keeps_fractions else "uint8").astype("float32")
     padding = tf.concat([tf.stack([corner, canvas - size - corner], 1), [[0, 0]]], 0)
-    molded = tf.pad(pixels - colour, padding) + (colour - np.float32(config.MEAN_PIXEL))
-    molded = tf.ensure_shape(molded, [None, None, channels])
+    pixels = tf.ensure_shape(pixels, [None, None, channels])
+    padded = tf.ensure_shape(tf.pad(pixels - along_rows(colour, pixels), padding), pixels.shape)
+    molded = padded + along_rows(colour - np.float32(config.MEAN_PIXEL), padded)
     window = tf.concat([corner, corner + size], 0)
     # The network reads neither the id, the scale nor the active classes.
     meta = tf.concat([[0], original, canvas, [channels], window, [0] * (1 + config.NUM_CLASSES)], 0)

@@ -8,22 +8,28 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, Config
 from mrcnn.inference.counting import LIMITS, Rules
-from mrcnn.inference.export.graph import detect_in_graph
+from mrcnn.inference.export.converting import converted_parts
+from mrcnn.inference.export.graph import Tensors, molded_inputs, network_outputs, unmolded
 from mrcnn.inference.export.intensity import scale_in_graph
+from mrcnn.inference.export.quantising import Data, images_for_int8, quantised
+from mrcnn.inference.model import Model
+from mrcnn.inference.onnx_engine import thresholds
+from mrcnn.inference.onnx_file import INPUT, Description, is_onnx, joined
+from mrcnn.inference.tensorflow_engine import weights_of
 from mrcnn.io.outputs.folder import OutputFolder, check_file, output_file
 from mrcnn.io.outputs.manifest import EXPORT
 from mrcnn.io.pixels.settings import scaling_of
+from mrcnn.keypoint_layout import layout_of
 from mrcnn.loader.placement import tile_side
 from mrcnn.network.model import NetworkModel
 from mrcnn.network.variables import copy_weights, flat_variables
 from mrcnn.setting import plain
+from mrcnn.weights.stored_config import config_to_json
 
-ONNX_OPSET = 17
 INPUT_TYPES = ("uint8", "uint16", "int16", "float32")
 # The default input type for each INTENSITY_SCALING method. float32 holds all the other types exactly, "bit_depth" is
 # for models of 8-bit data, and "type" has to see the data's own type.
@@ -31,11 +37,7 @@ _USUAL_INPUT_TYPES = {"percentiles": "float32", "range": "float32", "bit_depth":
 _NAMES_FILE = "assets.extra/names.json"
 
 
-def is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
-
-
-def export_config(built: Config, present: Config, in_training: bool) -> Config:
+def _export_config(built: Config, present: Config, in_training: bool) -> Config:
     """Return the settings that a model was `built` with, but for one CPU in float32, and resizing as in `present`."""
     config = copy.copy(built)
     vars(config).update(GPU_COUNT=1, IMAGES_PER_GPU=1, DEVICE="cpu", PRECISION="float32")
@@ -46,7 +48,7 @@ def export_config(built: Config, present: Config, in_training: bool) -> Config:
     return config
 
 
-def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -> None:
+def _check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -> None:
     """Refuse an export that cannot work, before the slow tracing begins."""
     if masks not in ("full", "small", None):
         raise ValueError(f'masks: expected "full", "small" or None, received {masks!r}.')
@@ -55,6 +57,8 @@ def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -
             f"An export takes images of any size, which IMAGE_RESIZE_MODE {config.IMAGE_RESIZE_MODE!r} does not. "
             "Use 'pad64', with IMAGE_MIN_DIM = 0 if images are never to be enlarged."
         )
+    # `mrcnn.load` does both of these around an ONNX file's network.
+    whose = "Outside mrcnn, the ONNX file" if is_onnx(path) else "A SavedModel"
     if config.IMAGE_SCALE:
         cost = f", so its memory grows with the image. Cut those far above {tile_side(config)} pixels yourself."
         if not rules or rules.free != set(LIMITS):
@@ -63,14 +67,14 @@ def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -
                 f"{', '.join(x for x in LIMITS if not rules or x not in rules.free)}, or cut them yourself."
             )
         warnings.warn(
-            f"An export cuts no tiles. It takes each image whole, at {config.IMAGE_SCALE:g} times its size{cost}",
-            stacklevel=3,
+            f"{whose} cuts no tiles. It takes each image whole, at {config.IMAGE_SCALE:g} times its size{cost}",
+            stacklevel=4,
         )
     if steps := [name for name in REFINING_NAMES if plain(getattr(config, name))]:
         warnings.warn(
-            f"An export holds the network alone, so it gives what the model does without {' and '.join(steps)}. To "
+            f"{whose} is the network alone, so it gives what the model does without {' and '.join(steps)}. To "
             "score that, run mrcnn evaluate with --set OUTLINES=None --set DETECTION_EXTRA_SCALES=[].",
-            stacklevel=3,
+            stacklevel=4,
         )
     if is_onnx(path):
         if not importlib.util.find_spec("tf2onnx"):
@@ -90,7 +94,7 @@ def _saved_model_folder(path: Path) -> OutputFolder:
     return OutputFolder(path, EXPORT, "choose a new folder")
 
 
-def input_type_for(config: Config, asked: str | None) -> str:
+def _input_type_for(config: Config, asked: str | None) -> str:
     """Return the type of the ONNX file's input, or of the SavedModel's default signature."""
     scaling = scaling_of(config)
     if asked is None:
@@ -105,46 +109,68 @@ def input_type_for(config: Config, asked: str | None) -> str:
     return asked
 
 
-def write_export(
+def export(model: Model, path: Path, masks: str | None, input_type: str | None, int8: Data | None) -> None:
+    """Do the work of `Model.export`."""
+    weights = weights_of(model.engine)
+    config = _export_config(model.engine.config, model.config, model.in_training)
+    rules = model.counting.rules(config) if model.counting else None
+    _check_request(path, config, masks, rules)
+    if int8 is not None and not is_onnx(path):
+        raise ValueError(
+            f"Only ONNX can be quantised to int8, and {path} would be a SavedModel. End its name in .onnx."
+        )
+    input_type, images = _input_type_for(config, input_type), None if int8 is None else images_for_int8(int8)
+    names = {"class_names": model.class_names}
+    if (layout := layout_of(model.config)) and layout.names:
+        names["keypoint_names"] = list(layout.names)
+    # The export is traced from a copy in float32 on one CPU, so that it holds nothing of this machine.
+    twin = weights_of(model.rebuilt(config).engine)
+    copy_weights(weights, twin)
+    twin.network.target = "portable"
+    if not is_onnx(path):
+        return _export_saved_model(path, twin, masks, names, input_type, rules)
+
+    # A function or a class is part of the traced network, and cannot be stored.
+    settings = {name: x for name, x in config_to_json(config).items() if not callable(getattr(config, name))}
+    description = Description(settings, model.known_names, weights.provenance, sorted(rules.free) if rules else None)
+    molding, network, pasting = converted_parts(twin.network, rules, masks, input_type)
+    if images:
+        network = quantised(network, description, images)
+    constants = {INPUT + name: value for name, value in thresholds(config, rules).items()}
+    with output_file(path, EXPORT) as scratch:
+        scratch.write_bytes(joined([molding, network, pasting], constants, description, names).SerializeToString())
+
+
+def _export_saved_model(
     path: Path,
     weights: NetworkModel,
-    twin: NetworkModel,
     masks: str | None,
     names: Mapping[str, list[str]],
     input_type: str,
     rules: Rules | None,
 ) -> None:
-    """Give `twin`, a new network with `export_config`'s settings, the `weights`, and export it.
-
-    `names` has "class_names", and may have "keypoint_names".
-    """
-    copy_weights(weights, twin)
-    network, variables = twin.network, list(flat_variables(twin).values())
-    network.target = "portable"
-    scaling, shape = scaling_of(network.config), [None, None, network.config.IMAGE_CHANNEL_COUNT]
+    network, variables, config = weights.network, list(flat_variables(weights).values()), weights.network.config
+    scaling, shape = scaling_of(config), [None, None, config.IMAGE_CHANNEL_COUNT]
     specs = {name: tf.TensorSpec(shape, name, "image") for name in INPUT_TYPES}
+
     # The network is traced and stored once, however many input types there are.
-    detect = tf.function(lambda image: detect_in_graph(network, image, masks, rules), [specs["uint8"]], autograph=False)
+    @tf.function(input_signature=[specs["uint8"]], autograph=False)
+    def detect(image: tf.Tensor) -> Tensors:
+        inputs = {**molded_inputs(image, config), **tf.nest.map_structure(tf.constant, thresholds(config, rules))}
+        return unmolded(config, rules, masks, inputs, network_outputs(network, rules, inputs))
 
-    def scale_and_detect(image: tf.Tensor) -> dict[str, tf.Tensor]:
-        return detect(scale_in_graph(image, scaling))
-
-    if is_onnx(path):
-        typed = tf.function(scale_and_detect, [specs[input_type]], autograph=False)
-        _write_onnx(path, typed if scaling else detect, names)
-    elif scaling:
-        any_type = tf.function(scale_and_detect, autograph=False)
-        signatures = {name: any_type.get_concrete_function(spec) for name, spec in specs.items()}
-        any_type.get_concrete_function(tf.TensorSpec(shape, tf.float64, "image"))  # NumPy makes float64 by default.
-        _write_saved_model(path, any_type, {"serving_default": signatures[input_type], **signatures}, variables, names)
-    else:
-        _write_saved_model(path, detect, {"serving_default": detect}, variables, names)
+    if not scaling:
+        return _write_saved_model(path, detect, {"serving_default": detect}, variables, names)
+    any_type = tf.function(lambda image: detect(scale_in_graph(image, scaling)), autograph=False)
+    signatures = {name: any_type.get_concrete_function(spec) for name, spec in specs.items()}
+    any_type.get_concrete_function(tf.TensorSpec(shape, tf.float64, "image"))  # NumPy makes float64 by default.
+    _write_saved_model(path, any_type, {"serving_default": signatures[input_type], **signatures}, variables, names)
 
 
 def _write_saved_model(
     path: Path,
-    function: Callable[[tf.Tensor], dict[str, tf.Tensor]],
-    signatures: Mapping[str, Callable[[tf.Tensor], dict[str, tf.Tensor]]],
+    function: Callable[[tf.Tensor], Tensors],
+    signatures: Mapping[str, Callable[[tf.Tensor], Tensors]],
     variables: Sequence[tf.Variable],
     names: Mapping[str, list[str]],
 ) -> None:
@@ -156,27 +182,3 @@ def _write_saved_model(
         tf.saved_model.save(module, str(folder), {**signatures, "names": listing}, options)
         (folder / _NAMES_FILE).parent.mkdir()
         (folder / _NAMES_FILE).write_text(json.dumps(names, indent=2) + "\n")
-
-
-def _erfc_as_one_less_erf(graph: Any, node: Any, *_: Any) -> None:
-    """Replace erfc(x), which TensorFlow's GELU uses and ONNX lacks, by 1 - erf(x)."""
-    one = graph.make_const(f"{node.name}/one", np.ones((), np.float32))
-    erf = graph.make_node("Erf", list(node.input))
-    node.type = "Sub"
-    graph.replace_inputs(node, [one.output[0], erf.output[0]])
-
-
-def _write_onnx(path: Path, function: Any, names: Mapping[str, list[str]]) -> None:
-    import onnx
-    import tf2onnx
-
-    model, _ = tf2onnx.convert.from_function(
-        function, function.input_signature, opset=ONNX_OPSET, custom_op_handlers={"Erfc": (_erfc_as_one_less_erf, [])}
-    )
-    onnx.helper.set_model_props(model, {key: json.dumps(values) for key, values in names.items()})
-    try:  # The converter does not raise on failure. It only logs.
-        onnx.checker.check_model(model)
-    except onnx.checker.ValidationError as error:
-        raise ValueError(f"The model does not convert to ONNX: {error} Export it as a SavedModel instead.") from None
-    with output_file(path, EXPORT) as scratch:
-        scratch.write_bytes(model.SerializeToString())

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.config import default_mean_pixel
+from mrcnn.network.layers.convolution import Rescaling
 from mrcnn.network.variables import leaf_layers
 
 
@@ -45,7 +46,7 @@ class Backbone:
         std = std if std.size in (1, channels) else np.asarray(std.mean())
         known = self.mean is not None and np.size(self.mean) in (1, channels)
         offset = (default_mean_pixel(channels) - np.asarray(self.mean)) / std if known else np.zeros(())
-        return keras.layers.Rescaling((1 / std).tolist(), offset.tolist(), name="input_scaling")(image)
+        return Rescaling((1 / std).tolist(), offset.tolist(), name="input_scaling")(image)
 
 
 def layers_from_stage(image: Any, stages: Sequence[Any], first: int) -> set[str]:

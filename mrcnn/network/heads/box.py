@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.network.layers.roi import Block, RoiConv, RoiDense
-from mrcnn.network.ops.boxes import BoxCoder
+from mrcnn.network.ops.boxes import BoxCoder, is_filled
 from mrcnn.network.ops.detections import DetectionLayer
 from mrcnn.network.ops.losses import Loss, bbox_loss, class_loss
 from mrcnn.network.ops.sampling import Sample, object_boxes, positive_slots, sample_rois
-from mrcnn.network.ops.tensors import parse_image_meta_graph, shape_of
+from mrcnn.network.ops.tensors import only_wanted, parse_image_meta_graph, shape_of
 from mrcnn.network.parts import Part, layer_count, register_part
 from mrcnn.network.rpn import numbered
 from mrcnn.network.structures import Features, Proposals, Rois, Truth
@@ -87,8 +87,14 @@ class BoxStage(Part):
 
     def predict(self, features: Features, proposals: tf.Tensor) -> tf.Tensor:
         """Turn proposals [batch, N, 4] into [batch, DETECTION_MAX_INSTANCES, (y1, x1, y2, x2, class id, score)]."""
+        proposals = self._without_padding(features, proposals)
         _, probs, deltas = self.head(features.crop_slots(proposals, self.config.POOL_SIZE), False)
         return self.select([proposals, probs, deltas, features.metas])
+
+    def _without_padding(self, features: Features, proposals: tf.Tensor) -> tf.Tensor:
+        if not self.config.RPN_MIN_OBJECTNESS:  # There is then too little padding to be worth a change of shape.
+            return proposals
+        return only_wanted(proposals, is_filled(proposals), features.fixed_shapes)
 
     def sample(self, features: Features, proposals: Proposals, truth: Truth) -> Sample:
         """Sample TRAIN_ROIS_PER_IMAGE proposals of each image. `proposal_ids` holds values of `proposals.ids`."""

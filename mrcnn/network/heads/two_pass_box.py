@@ -13,7 +13,7 @@ from mrcnn.network.ops.boxes import BoxCoder, clip_boxes_graph, enlarged, genera
 from mrcnn.network.ops.detections import DetectionLayer
 from mrcnn.network.ops.losses import Loss, is_labelled
 from mrcnn.network.ops.sampling import POSITIVE_IOU, best_objects, is_on_a_crowd, jittered_boxes, positive_slots
-from mrcnn.network.ops.tensors import parse_image_meta_graph, shape_of
+from mrcnn.network.ops.tensors import only_wanted, parse_image_meta_graph, shape_of
 from mrcnn.network.parts import Part, register_part, roi_count
 from mrcnn.network.rpn import numbered
 from mrcnn.network.structures import Features, Proposals, Rois, Truth
@@ -69,7 +69,7 @@ class TwoPassBoxStage(BoxStage):
         extra_ids = numbered(extra, shape_of(features.anchors)[0] + proposals.boxes.shape[1])
         proposals = Proposals(tf.concat([proposals.boxes, extra], 1), tf.concat([proposals.ids, extra_ids], 1))
         sample = self.sample(features, proposals, truth)
-        filled, refined = is_filled(sample.rois), tf.stop_gradient(self._refined(features, sample.rois))
+        filled, refined = is_filled(sample.rois), tf.stop_gradient(self._first_pass(features, sample.rois)[1])
         fields = sample.rois, sample.class_ids, sample.instance_ids, filled
         if self.config.TRAIN_ON_REFINED_ROIS:
             # Detection scores refined boxes, which differ from proposals: the first pass fits even a false box to a
@@ -91,9 +91,10 @@ class TwoPassBoxStage(BoxStage):
         boxes = tf.stop_gradient(tf.where(tf.expand_dims(iou > POSITIVE_IOU, 2), refined, boxes))
         return Rois.from_slots(boxes, class_ids, instance_ids, features.fixed_shapes), losses
 
-    def _refined(self, features: Features, boxes: tf.Tensor) -> tf.Tensor:
-        """Return `boxes` [batch, N, 4] after the first pass. Padding has no size, and so stays where it is."""
-        return clip_boxes_graph(self.coder.decode(boxes, self.outputs(features, boxes)[1]), _WHOLE)
+    def _first_pass(self, features: Features, boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the logits of `boxes` [batch, N, 4], and the refined boxes. Padding has no size, and so stays put."""
+        logits, deltas = self.outputs(features, boxes)
+        return logits, clip_boxes_graph(self.coder.decode(boxes, deltas), _WHOLE)
 
     def _scoring_loss(
         self, features: Features, class_ids: tf.Tensor, logits: tf.Tensor, iou: tf.Tensor, counted: tf.Tensor
@@ -108,7 +109,10 @@ class TwoPassBoxStage(BoxStage):
         return Loss.over(entropy, counted & is_labelled(logits, active))
 
     def predict(self, features: Features, proposals: tf.Tensor) -> tf.Tensor:
-        boxes = self._refined(features, proposals)
+        logits, boxes = self._first_pass(features, self._without_padding(features, proposals))
+        if lowest := self.config.SECOND_PASS_MIN_SCORE:
+            is_likely = 1 - tf.nn.softmax(logits)[..., 0] >= lowest
+            boxes = only_wanted(boxes, is_likely & is_filled(boxes), features.fixed_shapes)
         logits, deltas = self.outputs(features, boxes)
         by_class = tf.tile(tf.expand_dims(deltas, 2), [1, 1, self.config.NUM_CLASSES, 1])
         return self.select([boxes, tf.nn.softmax(logits), by_class, features.metas])

@@ -1,4 +1,4 @@
-"""Keras's Conv2D and Add, with quicker forms: frozen batch norm is folded in, and a CPU uses Winograd's method."""
+"""Some of Keras's layers, with quicker forms: frozen batch norm is folded in, and a CPU uses Winograd's method."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from mrcnn.network.fast.bands import convolve_in_bands
 from mrcnn.network.fast.folding import Foldable
 from mrcnn.network.fast.winograd import winograd_convolution
 from mrcnn.network.layers.batch_norm import BatchNorm
+from mrcnn.network.ops.tensors import along_rows
 
 # With fewer channels or a smaller map, Winograd's transforms cost as much as they save.
 _FEWEST_CHANNELS, _SMALLEST_SIDE = 128, 48
@@ -83,3 +84,12 @@ class Add(keras.layers.Add):
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.add_n(inputs) if fusion.target() == "gpu" else super().call(inputs)
+
+
+class Rescaling(keras.layers.Rescaling):
+    """Keras's Rescaling, which an export applies to whole rows."""
+
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        if fusion.target() != "portable":
+            return super().call(inputs)
+        return inputs * along_rows(self.scale, inputs) + along_rows(self.offset, inputs)

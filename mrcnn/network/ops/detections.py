@@ -3,9 +3,10 @@
 Boxes are normalised.
 """
 
+import contextvars
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -35,6 +36,21 @@ _ROWS_IN_A_CHUNK = 128
 _GRID = 48
 
 
+class Threshold(NamedTuple):
+    """DETECTION_MIN_CONFIDENCE, and whether DETECTION_CLASSES is "every"."""
+
+    min_score: float | tf.Tensor
+    every_class: bool | tf.Tensor
+
+
+# An export sets this while it is traced, so that its threshold is an input of the graph.
+THRESHOLD: contextvars.ContextVar[Threshold | None] = contextvars.ContextVar("threshold", default=None)
+
+
+def _threshold(config: Config) -> Threshold:
+    return THRESHOLD.get() or Threshold(config.DETECTION_MIN_CONFIDENCE or 0, config.DETECTION_CLASSES != "best")
+
+
 def refine_detections_graph(
     rois: tf.Tensor, probs: tf.Tensor, deltas: tf.Tensor, window: tf.Tensor, config: Config
 ) -> tf.Tensor:
@@ -45,9 +61,8 @@ def refine_detections_graph(
     """
     classes = tf.cast(shape_of(probs)[1], tf.int64)
     class_ids = tf.range(classes)
-    eligible = (class_ids > 0) & (probs >= (config.DETECTION_MIN_CONFIDENCE or 0))
-    if config.DETECTION_CLASSES == "best":
-        eligible &= class_ids == tf.argmax(probs, 1)[:, None]
+    min_score, every_class = _threshold(config)
+    eligible = (class_ids > 0) & (probs >= min_score) & ((class_ids == tf.argmax(probs, 1)[:, None]) | every_class)
     scores = tf.reshape(tf.where(eligible, probs, -1.0), [-1])
     # A GPU decodes every pair of an ROI and a class, since it would wait for the host to learn how many are eligible.
     pairs = tf.range(tf.size(scores), dtype=tf.int64) if fusion.target() == "gpu" else tf.where(scores >= 0)[:, 0]
@@ -89,7 +104,7 @@ def revised(outputs: Mapping[str, tf.Tensor], config: Config) -> dict[str, tf.Te
 
     def choose(rows: tf.Tensor) -> tf.Tensor:
         has_area = (rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])
-        sure = (rows[:, 4] > 0) & (rows[:, 5] >= (config.DETECTION_MIN_CONFIDENCE or 0))
+        sure = (rows[:, 4] > 0) & (rows[:, 5] >= _threshold(config).min_score)
         return suppress(rows, has_area & sure, config, count)
 
     rows = per_image(choose, [tf.concat([others.pop("revised_boxes", boxes), class_ids, scores, slots], 2)], tf.float32)

@@ -20,6 +20,8 @@ from mrcnn.network.ops.tensors import (
 )
 
 _WHOLE = (0, 0, 1, 1)
+# This many proposals are kept whatever their objectness, since an RPN that has learned little is sure of nothing.
+_FEWEST_PROPOSALS = 16
 
 
 class Candidates(NamedTuple):
@@ -167,7 +169,7 @@ class ProposalLayer(Float32Layer):
     def __init__(self, proposal_count: int, nms_threshold: float, config: Config | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.proposal_count, self.nms_threshold, self.config = proposal_count, nms_threshold, config or Config()
-        self.leaves_padding_out = True
+        self.detects = True
 
     @property
     def selector(self) -> Selector:
@@ -185,7 +187,7 @@ class ProposalLayer(Float32Layer):
     ) -> Candidates:
         """Return one image's Candidates. `limits`, if given, replace PRE_NMS_LIMIT and `proposal_count`."""
         selector = self._selector(*limits) if limits else self.selector
-        return selector.candidates(_without_nan(probs[:, 1]), deltas, anchors, meta, self.leaves_padding_out)
+        return selector.candidates(_without_nan(probs[:, 1]), deltas, anchors, meta, self.detects)
 
     def propose(
         self, probs: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: Any = None
@@ -194,8 +196,14 @@ class ProposalLayer(Float32Layer):
         found = self.candidates(probs, deltas, anchors, meta)
         boxes, anchor_ids = (tf.gather(x, found.kept) for x in (found.refined_anchors_clipped, found.anchor_ids))
         # crop_and_resize refuses a box that is not finite, which would end the run instead of skipping the step.
-        boxes = tf.where(tf.math.is_finite(boxes), boxes, 0.0)
-        return pad_rows(boxes, self.proposal_count), pad_rows(anchor_ids, self.proposal_count)
+        wanted = tf.math.is_finite(boxes) & tf.expand_dims(self.are_likely(probs, anchor_ids), 1)
+        return pad_rows(tf.where(wanted, boxes, 0.0), self.proposal_count), pad_rows(anchor_ids, self.proposal_count)
+
+    def are_likely(self, probs: tf.Tensor, anchor_ids: tf.Tensor) -> tf.Tensor:
+        """Return bool [N]: which proposals RPN_MIN_OBJECTNESS keeps. `anchor_ids` [N] are theirs, best first."""
+        is_among_first = tf.range(tf.size(anchor_ids)) < _FEWEST_PROPOSALS
+        lowest = self.config.RPN_MIN_OBJECTNESS if self.detects else 0
+        return is_among_first | ~(tf.gather(probs[:, 1], anchor_ids) < lowest)
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         return per_image(self.propose, inputs, (tf.float32, tf.int32))[0]

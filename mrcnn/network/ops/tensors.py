@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
+from mrcnn.network.fast import fusion
 from mrcnn.structures.image_meta import META_COLUMNS
 
 FEWEST_ROIS = 4
@@ -64,6 +67,15 @@ def in_chunks(function: Callable[[tf.Tensor], Nest], size: int, columns: int) ->
     return on_all
 
 
+def along_rows(values: ArrayLike, images: tf.Tensor) -> tf.Tensor:
+    """Repeat the `values` of one pixel to [width, channels], for `images` [..., width, channels].
+
+    ONNX Runtime broadcasts a whole row some twenty times as quickly as it does a pixel.
+    """
+    pixel = tf.constant(np.broadcast_to(np.ravel(values), (1, images.shape[-1])), images.dtype)
+    return tf.tile(pixel, [tf.shape(images)[-2], 1])
+
+
 def pad_rows(rows: tf.Tensor, count: Size) -> tf.Tensor:
     """Append zero rows to [N, ...] until there are `count`."""
     padded = tf.pad(rows, [(0, count - tf.shape(rows)[0])] + [(0, 0)] * (rows.shape.rank - 1))
@@ -75,7 +87,10 @@ def roi_count_for(needed: tf.Tensor) -> tf.Tensor:
     """Return the first of 4, 6, 8, 12, 16, 24, ... that holds `needed` ROIs.
 
     oneDNN prepares a convolution anew for each shape, and an empty batch fails, so the heads see only these sizes.
+    ONNX Runtime takes any size as quickly, so an export pads only an empty batch.
     """
+    if fusion.target() == "portable":
+        return tf.maximum(needed, 1)
     sizes = tf.constant([FEWEST_ROIS * 2**power * half // 2 for power in range(20) for half in (2, 3)])
     return sizes[tf.reduce_sum(tf.cast(sizes < needed, tf.int32))]
 
@@ -91,6 +106,20 @@ def pack_slots(filled: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     # A GPU cannot pad int64.
     padded = tf.concat([places, tf.zeros([count - needed], tf.int64)], 0)
     return tf.ensure_shape(padded, [None]), tf.range(count) < needed
+
+
+def only_wanted(boxes: tf.Tensor, wanted: tf.Tensor, fixed_shapes: bool) -> tf.Tensor:
+    """Return the `boxes` [batch, N, 4] that are `wanted` [batch, N], in order, and zeros in place of the others.
+
+    Without `fixed_shapes`, the zeros come last, and N shrinks to what the fullest image needs.
+    """
+    boxes = tf.where(tf.expand_dims(wanted, 2), boxes, 0.0)
+    if fixed_shapes:
+        return boxes
+    flags = tf.cast(wanted, tf.float32)
+    count = roi_count_for(tf.cast(tf.reduce_max(tf.reduce_sum(flags, 1)), tf.int32))
+    order = tf.math.top_k(flags, tf.minimum(count, tf.shape(boxes)[1]))[1]
+    return tf.gather(boxes, order, batch_dims=1)
 
 
 def unpack_slots(rows: tf.Tensor, filled: tf.Tensor, fixed_shapes: bool) -> tf.Tensor:

@@ -137,6 +137,8 @@ DEFAULTS = Defaults(
         "POST_NMS_ROIS_TRAINING": 500,
         "TRAIN_ON_REFINED_ROIS": True,
         "FREEZE_BN": True,
+        "RPN_MIN_OBJECTNESS": 0.2,
+        "SECOND_PASS_MIN_SCORE": 0.03,
         "DETECTION_MIN_CONFIDENCE": 0.5,
         # The average of the weights does what a falling rate would, so the rate can stay high for longer.
         "EMA_DECAY": 0.999,

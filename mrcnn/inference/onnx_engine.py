@@ -1,0 +1,113 @@
+"""The engine that runs an export's network in ONNX Runtime, on the CPU. It needs no TensorFlow."""
+
+import copy
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import loky
+import numpy as np
+
+from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, Config
+from mrcnn.inference.counting import LIMITS, Counting, Rules
+from mrcnn.inference.engine import Prediction, prediction_of
+from mrcnn.inference.model import Model
+from mrcnn.inference.molding import Molded
+from mrcnn.inference.onnx_file import INPUT, OUTPUT, Description
+from mrcnn.structures.anchors import normalised_anchors
+from mrcnn.weights.stored_config import config_from_json, config_to_json
+
+if TYPE_CHECKING:
+    import onnx
+
+# An export's network takes these two as inputs, and does not read the others.
+_OPEN_NAMES = {"DETECTION_MIN_CONFIDENCE", "DETECTION_CLASSES", *RESIZING_NAMES, *REFINING_NAMES}
+_OPEN_NAMES |= {"DEVICE", "IMAGES_PER_GPU"}
+
+
+def thresholds(config: Config, rules: Rules | None) -> dict[str, np.ndarray]:
+    """Return the network's inputs that are no part of an image."""
+    return {
+        "min_score": np.array(config.DETECTION_MIN_CONFIDENCE or 0, np.float32),
+        "every_class": np.array(config.DETECTION_CLASSES == "every"),
+        "room_score": np.array(rules.min_score if rules else 0, np.float32),
+    }
+
+
+class OnnxEngine:
+    """Runs `network`, the middle part of the export `source`, which searches a crowded image again by itself."""
+
+    memory_errors = (MemoryError,)
+    concurrency, is_tuned_for_each_size = 1, False
+
+    def __init__(self, network: "onnx.ModelProto", description: Description, config: Config, source: str) -> None:
+        try:
+            import onnxruntime
+        except ImportError as error:
+            raise ImportError(f"Opening {source} needs one more package: pip install onnxruntime") from error
+
+        self.description, self.config, self.provenance, self._source = (
+            description,
+            config,
+            description.provenance,
+            source,
+        )
+        options = onnxruntime.SessionOptions()
+        # By default it counts all the machine's cores, whatever a container allows, and its idle threads spin.
+        options.intra_op_num_threads, options.log_severity_level = loky.cpu_count(), 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(network.SerializeToString(), options, ["CPUExecutionProvider"])
+        self._anchors = functools.lru_cache(8)(functools.partial(normalised_anchors, config))
+
+    def with_settings(self, config: Config, given: Collection[str]) -> "OnnxEngine":
+        """Return an engine with the same network and `config`, of which the user has set the names `given`."""
+        _check_open(config, given, self.description, self._source)
+        engine = copy.copy(self)
+        engine.config = config
+        return engine
+
+    def run(self, images: Sequence[Molded], rules: Rules | None) -> list[Prediction]:
+        return [self._search(image, rules) for image in images]
+
+    def inputs_for(self, molded: Molded, rules: Rules | None) -> dict[str, np.ndarray]:
+        of_image = {"images": molded.image, "metas": molded.meta, "frames": molded.frame}
+        inputs = {name: np.asarray(value, np.float32)[None] for name, value in of_image.items()}
+        inputs |= {"anchors": self._anchors(molded.image.shape[:2]), **thresholds(self.config, rules)}
+        return {INPUT + name: value for name, value in inputs.items()}
+
+    def _search(self, molded: Molded, rules: Rules | None) -> Prediction:
+        try:
+            results = self._session.run(None, self.inputs_for(molded, rules))
+        except Exception as error:  # ONNX Runtime's errors share no class, and none of them means a lack of memory.
+            if "Failed to allocate memory" in str(error) or "bad_alloc" in str(error):
+                raise MemoryError(str(error)) from error
+            raise
+        names = (output.name.removeprefix(OUTPUT) for output in self._session.get_outputs())
+        return prediction_of({name: values[0] for name, values in zip(names, results, strict=True)})
+
+
+def _check_open(config: Config, given: Collection[str], description: Description, source: str) -> None:
+    values = config_to_json(config)
+    for name in sorted(set(given) - _OPEN_NAMES):
+        if name == "GPU_COUNT" and config.GPU_COUNT > 1:
+            raise ValueError(f"{source} runs on the CPU, so it takes no replicas. Use its checkpoint on GPUs.")
+        is_changed = values[name] != description.config.get(name) or name in (description.free_limits or ())
+        if is_changed and name != "GPU_COUNT":
+            raise ValueError(
+                f"{name} is built into the network of {source}. Export the checkpoint again with --set {name}=..."
+            )
+
+
+def model_of(
+    network: "onnx.ModelProto", description: Description, source: str, settings: Mapping[str, object]
+) -> Model:
+    """Return the Model of an export, with `settings` in place of its own."""
+    config = config_from_json(description.config, dict(settings), source)
+    _check_open(config, settings, description, source)
+    model = Model.around(OnnxEngine(network, description, config, source), config)
+    free, provenance = description.free_limits, description.provenance
+    fixed = [name for name in LIMITS if name not in (free or ())]
+    model.known_names, model.checkpoint, model.given_settings = description.class_names, source, (*settings, *fixed)
+    if free is not None:
+        model.counting = Counting.of(config, fixed, provenance.longest_side if provenance else None)
+    return model
