@@ -172,7 +172,7 @@ class Config:
     POST_NMS_ROIS_INFERENCE: int = _network(
         1000, "The number of proposals that are kept in detection", least=1, limit=1_000_000)
     RPN_MIN_OBJECTNESS: float = _network(
-        0.0, "Detection drops the proposals whose objectness is lower, except for the best 16", least=0, most=1,
+        0.0, "Detection drops the anchors whose objectness is lower, except for the best 128", least=0, most=1,
         added=True)
     SECOND_PASS_MIN_SCORE: float = _network(
         0.0, 'In detection, "two_pass_box" drops the boxes that its first pass gives a lower chance of being an object',

@@ -165,9 +165,7 @@ class _Search:
 
         limits = limit(ANCHORS, likely) * tf.cast(needed, tf.int32), limit(PROPOSALS, likely)
         found = rpn.for_inference.candidates(probs, deltas, features.anchors, features.metas[0], limits)
-        anchor_ids = tf.gather(found.anchor_ids, found.kept)
-        count = tf.reduce_sum(tf.cast(rpn.for_inference.are_likely(probs, anchor_ids), tf.int32))
-        kept = found.kept[: tf.minimum(limit(PROPOSALS, tf.gather(likely, anchor_ids)), count)]
+        kept = found.kept[: limit(PROPOSALS, tf.gather(likely, tf.gather(found.anchor_ids, found.kept)))]
         boxes = tf.gather(found.refined_anchors_clipped, kept)
         return tf.where(tf.math.is_finite(boxes), boxes, 0.0)
 
@@ -205,7 +203,7 @@ def _heads_in_chunks(network: RCNN, features: Features, detections: tf.Tensor) -
         outputs = network.with_heads(dataclasses.replace(features), chunk[None])
         return {name: values[0] for name, values in outputs.items()}
 
-    # Most images need only the first chunk. It stays outside the loop, where ONNX Runtime can speed it up and quantise it.
+    # Most images need only the first chunk. It stays outside the loop, so that it can be quantised.
     limit, count = network.config.DETECTION_MAX_INSTANCES, tf.reduce_sum(tf.cast(detections[:, 4] > 0, tf.int32))
     first = on_chunk(tf.ensure_shape(detections[:limit], [limit, 6]))
     rest = in_chunks(on_chunk, _DETECTIONS_IN_A_CHUNK, 6)(detections[limit:count])

@@ -1,10 +1,10 @@
 """Quantising an export's convolutions to 8 bits, with ranges that are measured on the user's own images."""
 
+import contextlib
 import copy
 import logging
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
@@ -35,7 +35,8 @@ _MEASURED_IMAGES, _MEASURED_TILES, _SCORED_IMAGES, _TIMED_IMAGES = 32, 4, 200, 2
 # Convolutions with fewer filters are output layers, which take little time and whose rounding would move the boxes.
 _FEWEST_FILTERS = 16
 # These work on 8 bits too, which spares the convolutions around them a conversion.
-_BETWEEN_CONVOLUTIONS = ("Relu", "Clip", "Add", "Pad", "MaxPool", "Resize")
+_BETWEEN_CONVOLUTIONS = ("Relu", "Clip", "Add", "MaxPool", "Resize")
+_WARNINGS, _ERRORS = 2, 3  # These are levels of ONNX Runtime's log, of which the first is its default.
 _SOURCE = "the export"
 
 
@@ -62,9 +63,8 @@ def quantised(network: "onnx.ModelProto", description: Description, images: Imag
     rows = zip(("float32", "int8"), (scores, _scores(after, images.scored)), strict=True)
     times = _milliseconds([before, after], spread(images.scored, _TIMED_IMAGES))
     table = [[name, *own.values(), round(taken)] for (name, own), taken in zip(rows, times, strict=True)]
-    print(
-        f"Quantised on {images.measured.num_images} training image(s), and scored on {images.scored.num_images} others:"
-    )
+    measured, scored = (each.num_images for each in images)
+    print(f"Quantised on {measured} training image(s), and scored on {scored} validation image(s):")
     print(text_table([["", *scores, "ms an image"], *table]))
     return result
 
@@ -109,25 +109,34 @@ def _with_8_bits(original: "onnx.ModelProto", inputs: Iterator[dict[str, np.ndar
 
     network = copy.deepcopy(original)
     nodes = _prepare(network.graph)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        path, level = Path(folder, "network.onnx"), logging.root.manager.disable
-        logging.disable(logging.WARNING)  # It advises steps that a graph with loops cannot take.
-        try:
-            quantization.quantize_static(
-                network,
-                path,
-                SimpleNamespace(get_next=lambda: next(inputs, None)),
-                op_types_to_quantize=["Conv", *_BETWEEN_CONVOLUTIONS],
-                nodes_to_quantize=nodes,
-                per_channel=True,
-                # The weights get 7 bits, since a processor without VNNI would overflow with 8.
-                reduce_range=True,
-                activation_type=quantization.QuantType.QUInt8,
-            )
-        finally:
-            logging.disable(level)
+    with tempfile.TemporaryDirectory() as folder, _only_errors_logged():
+        quantization.quantize_static(
+            network,
+            path := Path(folder, "network.onnx"),
+            SimpleNamespace(get_next=lambda: next(inputs, None)),
+            op_types_to_quantize=["Conv", *_BETWEEN_CONVOLUTIONS],
+            nodes_to_quantize=nodes,
+            per_channel=True,
+            # The weights get 7 bits, since a processor without VNNI would overflow with 8.
+            reduce_range=True,
+            activation_type=quantization.QuantType.QUInt8,
+        )
         return onnx.load(path)
+
+
+@contextlib.contextmanager
+def _only_errors_logged() -> Iterator[None]:
+    """Hide the quantiser's notes on its own working copies of the graph, which a user can do nothing about."""
+    import onnxruntime
+
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    onnxruntime.set_default_logger_severity(_ERRORS)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+        onnxruntime.set_default_logger_severity(_WARNINGS)
 
 
 def _prepare(graph: "onnx.GraphProto") -> list[str]:

@@ -116,9 +116,7 @@ def export(model: Model, path: Path, masks: str | None, input_type: str | None, 
     rules = model.counting.rules(config) if model.counting else None
     _check_request(path, config, masks, rules)
     if int8 is not None and not is_onnx(path):
-        raise ValueError(
-            f"Only ONNX can be quantised to int8, and {path} would be a SavedModel. End its name in .onnx."
-        )
+        raise ValueError(f"Only ONNX can be quantised, and {path} would be a SavedModel. End its name in .onnx.")
     input_type, images = _input_type_for(config, input_type), None if int8 is None else images_for_int8(int8)
     names = {"class_names": model.class_names}
     if (layout := layout_of(model.config)) and layout.names:

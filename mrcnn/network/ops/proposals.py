@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
+from mrcnn.network.fast import fusion
 from mrcnn.network.ops.boxes import BoxCoder, area, clip_boxes_graph
 from mrcnn.network.ops.coordinates import coordinates_for, normalised_windows
 from mrcnn.network.ops.tensors import (
@@ -20,8 +21,8 @@ from mrcnn.network.ops.tensors import (
 )
 
 _WHOLE = (0, 0, 1, 1)
-# This many proposals are kept whatever their objectness, since an RPN that has learned little is sure of nothing.
-_FEWEST_PROPOSALS = 16
+# This many anchors are kept whatever their objectness, since an RPN that has learned little is sure of nothing.
+_FEWEST_ANCHORS = 128
 
 
 class Candidates(NamedTuple):
@@ -51,19 +52,30 @@ class Selector:
     def __init__(self, config: Config, pre_nms_limit: Size, count: Size, threshold: float) -> None:
         self.config, self.pre_nms_limit, self.count, self.threshold = config, pre_nms_limit, count, threshold
 
+    def _likeliest(self, scores: tf.Tensor, detects: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the best `scores` [A] and their ids. One that RPN_MIN_OBJECTNESS rules out is -1, or is left out."""
+        lowest, limit = self.config.RPN_MIN_OBJECTNESS if detects else 0, self.pre_nms_limit
+        if not lowest:
+            return _best(scores, limit)
+        if fusion.target() != "gpu":  # A GPU would wait for the host to learn the count.
+            likely = tf.reduce_sum(tf.cast(scores >= lowest, tf.int32))
+            return _best(scores, tf.minimum(limit, tf.maximum(likely, _FEWEST_ANCHORS)))
+        scores, ids = _best(scores, limit)
+        return tf.where((scores >= lowest) | (tf.range(tf.size(ids)) < _FEWEST_ANCHORS), scores, -1.0), ids
+
     def refine(self, anchors: tf.Tensor, deltas: tf.Tensor, window: Any = _WHOLE) -> tuple[tf.Tensor, tf.Tensor]:
         """Return `anchors` moved by the RPN's `deltas`, before and after clipping to `window`."""
         moved = BoxCoder.of(self.config, self.config.RPN_BBOX_STD_DEV).decode(anchors, deltas)
         return moved, clip_boxes_graph(moved, window)
 
     def candidates(
-        self, scores: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: tf.Tensor | None, within_window: bool
+        self, scores: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: tf.Tensor | None, detects: bool
     ) -> Candidates:
         """Choose, refine and suppress the anchors of one image."""
-        scores, anchor_ids = _best(scores, self.pre_nms_limit)
+        scores, anchor_ids = self._likeliest(scores, detects)
         best = tf.gather(anchors, anchor_ids)
         moved, clipped = self.refine(best, tf.gather(deltas, anchor_ids))
-        kept = tf.image.non_max_suppression(clipped, scores, self.count, self.threshold)
+        kept = tf.image.non_max_suppression(clipped, scores, self.count, self.threshold, -0.5)
         return Candidates(anchor_ids, best, moved, clipped, kept)
 
     def for_batch(
@@ -121,18 +133,18 @@ class PerLevelSelector(Selector):
 
     @tf.autograph.experimental.do_not_convert
     def candidates(
-        self, scores: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: tf.Tensor | None, within_window: bool
+        self, scores: tf.Tensor, deltas: tf.Tensor, anchors: tf.Tensor, meta: tf.Tensor | None, detects: bool
     ) -> Candidates:
         if meta is None:
             raise ValueError("With the convention proposals_per_level, ProposalLayer needs the metas as a 4th input.")
         config, levels = self.config, []
-        window = normalised_windows(meta[None], coordinates_for(conventions_of(config)))[0] if within_window else _WHOLE
+        window = normalised_windows(meta[None], coordinates_for(conventions_of(config)))[0] if detects else _WHOLE
         size = tf.cast(parse_image_meta_graph(meta[None])["image_shape"][0, :2], tf.int32)
         first_anchor = first_candidate = tf.constant(0)
         for stride in config.BACKBONE_STRIDES[: len(config.RPN_ANCHOR_SCALES)]:
             step = int(stride * config.RPN_ANCHOR_STRIDE)
             count = tf.reduce_prod((size + step - 1) // step) * len(config.RPN_ANCHOR_RATIOS)
-            own_scores, ids = _best(scores[first_anchor : first_anchor + count], self.pre_nms_limit)
+            own_scores, ids = self._likeliest(scores[first_anchor : first_anchor + count], detects)
             best = tf.gather(anchors, ids := ids + first_anchor)
             moved, clipped = self.refine(best, tf.stop_gradient(tf.gather(deltas, ids)), window)
             own_scores = tf.where(area(clipped) > 0, own_scores, -1.0)
@@ -196,14 +208,8 @@ class ProposalLayer(Float32Layer):
         found = self.candidates(probs, deltas, anchors, meta)
         boxes, anchor_ids = (tf.gather(x, found.kept) for x in (found.refined_anchors_clipped, found.anchor_ids))
         # crop_and_resize refuses a box that is not finite, which would end the run instead of skipping the step.
-        wanted = tf.math.is_finite(boxes) & tf.expand_dims(self.are_likely(probs, anchor_ids), 1)
-        return pad_rows(tf.where(wanted, boxes, 0.0), self.proposal_count), pad_rows(anchor_ids, self.proposal_count)
-
-    def are_likely(self, probs: tf.Tensor, anchor_ids: tf.Tensor) -> tf.Tensor:
-        """Return bool [N]: which proposals RPN_MIN_OBJECTNESS keeps. `anchor_ids` [N] are theirs, best first."""
-        is_among_first = tf.range(tf.size(anchor_ids)) < _FEWEST_PROPOSALS
-        lowest = self.config.RPN_MIN_OBJECTNESS if self.detects else 0
-        return is_among_first | ~(tf.gather(probs[:, 1], anchor_ids) < lowest)
+        boxes = tf.where(tf.math.is_finite(boxes), boxes, 0.0)
+        return pad_rows(boxes, self.proposal_count), pad_rows(anchor_ids, self.proposal_count)
 
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         return per_image(self.propose, inputs, (tf.float32, tf.int32))[0]
