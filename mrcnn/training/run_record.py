@@ -17,6 +17,7 @@ from mrcnn.weights.sources import open_weights
 RECORD_FILE = "run.json"
 # Format 2 added `unlabelled`, `flips`, `patience`, `samples` and `recipe`, into which format 1's `schedule` moved.
 # Format 3 added `model`, and the recipe's defaults for long runs, several objects, outlines, tuning and batches.
+# Its `head_sizes` replaced `narrow_backbones` and `narrow_heads`.
 FORMAT_VERSION = 3
 # These are not stored, as a run may continue on another machine. IMAGES_PER_GPU follows from the batch size.
 _OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
@@ -118,6 +119,7 @@ def read_record(folder: Path) -> RunRecord | None:
             defaults |= {"long_run_augmentation": defaults["subpixel_augmentation"], "long_run_copy_paste": 0}
             defaults |= {"box_stage_for_several": defaults["box_stage"], "outlines_boxes": False}
             defaults |= {"tunes_detection": False, "batch": None}
+            defaults["head_sizes"] = [{"backbones": defaults["narrow_backbones"], "settings": defaults["narrow_heads"]}]
         if stored["format"] == FORMAT_VERSION:
             return msgspec.convert(stored, RunRecord)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:

@@ -127,8 +127,8 @@ def train(
         config: a run's config.yaml, to repeat that run, or any YAML file of these arguments and settings.
         out: the folder in which the run gets its own; "runs/train" by default.
         resume: continue the latest run in `out`, or start one if there is none. A finished run is left as it is.
-        model: a preset in place of `weights`: "fast" (the default) or "accurate", which also tries merging several
-            sizes and SAM's outlines, and keeps those that raise the AP.
+        model: a preset in place of `weights`: "tiny", for small machines, "fast" (the default) or "accurate", which
+            also tries merging several sizes and SAM's outlines, and keeps those that raise the AP.
         weights: a checkpoint, a foreign file or a name such as "coco", to start from. "none" trains all layers from
             scratch, and is the default for a BACKBONE that is a function. The data's classes that the weights know by
             name keep their outputs and their order, and new ones follow.
@@ -325,7 +325,7 @@ def _train(
 def _weights_of_preset(model: object, given: Mapping[str, object]) -> str:
     if not isinstance(model, str) or model not in recipe.MODELS:
         raise ValueError(
-            f"Expected {' or '.join(map(repr, recipe.MODELS))} as the model, received {model!r}. "
+            f"Expected one of {', '.join(map(repr, recipe.MODELS))} as the model, received {model!r}. "
             "Give a checkpoint or another name as the weights."
         )
     if given.keys() & {"weights", "BACKBONE"}:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2
+from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2, MOBILENET
 from mrcnn.weights.foreign.key_plans import DINOV2_SMALL
 from mrcnn.weights.foreign.resnet import SUPPORTED as SUPPORTED_RESNETS
 from mrcnn.weights.foreign.resnet_designs import IMAGENET_MEAN, IMAGENET_STD, RESNET_DESIGNS
 
 # Only these names are fetched. Any "folder/file" looks like a hub name, and a mistyped path must not reach the network.
 HUB_NAME = re.compile(r"(timm/\w|microsoft/resnet-|facebook/detr-resnet-|facebook/dinov2-)[\w.-]*")
-SUPPORTED = f"{CONVNEXT.hub_name}, {DINOV2.hub_name}, or {SUPPORTED_RESNETS}"
+SUPPORTED = f"{CONVNEXT.hub_name}, {DINOV2.hub_name}, {MOBILENET.hub_name}, or {SUPPORTED_RESNETS}"
 
 # These settings of transformers' models change what the weights compute. The values are those of our backbones.
 _PLAIN_RESNET = {
@@ -48,7 +48,7 @@ def fetch_backbone(name: str) -> Path:
 
 def _check_timm(name: str, description: dict[str, Any]) -> None:
     architecture = description.get("architecture")
-    if f"torch_{architecture}" not in (*RESNET_DESIGNS, CONVNEXT.backbone):
+    if f"torch_{architecture}" not in (*RESNET_DESIGNS, CONVNEXT.backbone, MOBILENET.backbone):
         raise ValueError(f"{name} is {f'a {architecture}' if architecture else 'not a timm model'}. Use {SUPPORTED}.")
     for setting, in_levels in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD)):
         expected = tuple(round(level / 255, 3) for level in in_levels)

@@ -17,6 +17,7 @@ from mrcnn.training.recipe.scale import Sizes, most_in_a_tile
 from mrcnn.training.run_record import RunRecord
 from mrcnn.training.starting_weights import open_starting_weights
 from mrcnn.weights.h5 import read_h5
+from mrcnn.weights.stored import StoredWeights
 from mrcnn.weights.stored_config import config_to_json
 from tests.support import TRAINED, TRAINED_BY_RECIPE, Data
 
@@ -89,6 +90,22 @@ def chosen(data=None, weights="none", size=64, least=0, stored=NEW, epochs=5, fl
 
 def started(*arguments, **options):
     return chosen(*arguments, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("backbone", "widths"),
+    [
+        ("torch_mobilenetv3_large_100", (48, 48, 48, 128)),
+        ("torch_resnet18", (128, 128, 96, 256)),
+        ("torch_resnet50", (256, 512, 192, 512)),
+    ],
+)
+def test_the_widths_of_new_heads_follow_the_backbone(backbone, widths):
+    request, validation = recipe.Request(MACHINE, 64, 1), Shapes([99], 64)
+    weights = StoredWeights("x", {"stem": {}}, backbone=backbone)
+    config, _ = recipe.choose(recipe.RunData(Data(2), validation, validation), weights, request, NEW)
+    pyramid, rpn = config.TOP_DOWN_PYRAMID_SIZE, config.RPN_HEAD_WIDTH
+    assert widths == (pyramid, rpn, config.MASK_HEAD_WIDTH, config.FPN_CLASSIF_FC_LAYERS_SIZE)
 
 
 def test_every_setting_that_the_recipe_changes_has_a_reason():
@@ -199,7 +216,7 @@ def test_a_config_names_a_preset_and_keeps_a_length_that_the_recipe_chose_open(t
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"model": "best.h5"}, "Expected 'fast' or 'accurate' as the model, received 'best.h5'"),
+        ({"model": "best.h5"}, "Expected one of 'tiny', 'fast', 'accurate' as the model, received 'best.h5'"),
         ({"model": "fast", "weights": "coco"}, "Give either the model or those"),
         ({"model": "accurate", "BACKBONE": "tiny"}, "Give either the model or those"),
     ],

@@ -37,3 +37,10 @@ def test_only_runs_from_format_3_outline_their_boxes_tune_their_detection_and_ad
     assert [bool(record.recipe.defaults.batch) for record in RECORDS[:3]] == [False, False, True]
     for name in ("outlines_boxes", "tunes_detection"):
         assert [getattr(record.recipe.defaults, name) for record in RECORDS[:3]] == [False, False, True]
+
+
+def test_runs_of_formats_1_and_2_keep_the_sizes_of_their_heads():
+    for record in RECORDS[:2]:
+        (sizes,) = record.recipe.defaults.head_sizes
+        assert sizes.backbones == ["torch_resnet18", "torch_resnet34", "torch_convnext_tiny", "dinov2_small"]
+        assert (sizes.settings["TOP_DOWN_PYRAMID_SIZE"], sizes.settings["FPN_CLASSIF_FC_LAYERS_SIZE"]) == (128, 512)

@@ -1,4 +1,4 @@
-"""Telling ConvNeXt and DINOv2 from their look-alikes. tests/foreign has the published files."""
+"""Telling ConvNeXt, DINOv2 and MobileNetV3 from their look-alikes. tests/foreign has the published files."""
 
 import json
 
@@ -6,7 +6,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2, convert_backbone
+from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2, MOBILENET, convert_backbone
 from mrcnn.weights.foreign.key_plans import ConvNeXtDesign, ViTDesign, convnext_plan, dinov2_plan
 from mrcnn.weights.sources import open_weights
 
@@ -40,9 +40,10 @@ def test_a_backbone_is_found_inside_a_larger_model(kind, extra, parameters):
         ({k: x for k, x in zeros(DINOV2.plan).items() if k != "layernorm.bias"}, "missing keys: layernorm.bias"),
         (zeros(DINOV2.plan) | {"encoder.layer.0.attention.q_proj.bias": np.zeros(384)}, "under two names"),
         (zeros(DINOV2.plan, "student.") | zeros(DINOV2.plan, "teacher."), "2 backbones, under 'student.', 'teacher.'"),
+        (zeros(MOBILENET.plan) | {"conv_stem.weight": np.zeros((24, 3, 3, 3))}, "MobileNetV3-Large.*other shapes"),
         ({"blocks.0.attn.qkv.weight": np.zeros(1)}, "no DINOv2 with transformers'.*blocks.0.attn.qkv"),
     ],
-    ids=["deeper", "wider", "registers", "incomplete", "two names", "two networks", "other keys"],
+    ids=["deeper", "wider", "registers", "incomplete", "two names", "two networks", "wider mobilenet", "other keys"],
 )
 def test_a_look_alike_is_refused(state, message):
     with pytest.raises(ValueError, match=message):
@@ -60,6 +61,7 @@ def test_a_resnet_family_is_not_ignored():
         ("facebook/dinov2-base", {"hidden_size": 768}, "hidden_size = 768.*Use .*facebook/dinov2-small"),
         ("facebook/dinov2-other", {"num_attention_heads": 12}, "num_attention_heads = 12"),
         ("timm/convnext_small.fb_in22k", {"architecture": "convnext_small"}, "is a convnext_small"),
+        ("timm/same_padding", {"architecture": "tf_mobilenetv3_large_100"}, "is a tf_mobilenetv3_large_100"),
         ("timm/other", {"architecture": "convnext_tiny", "pretrained_cfg": {"mean": [0.5] * 3}}, "input mean"),
     ],
 )

@@ -4,14 +4,15 @@ from functools import partial
 from typing import Any
 
 from mrcnn.config import Config
-from mrcnn.network.backbones.adapters import normalise_stages, pyramid_from_one_stride
+from mrcnn.network.backbones.adapters import normalise_stages, pyramid_from_one_stride, scale_stages
 from mrcnn.network.backbones.applications import APPLICATIONS
 from mrcnn.network.backbones.convnext import convnext_graph
 from mrcnn.network.backbones.declaration import Backbone
+from mrcnn.network.backbones.mobilenet import mobilenet_graph
 from mrcnn.network.backbones.resnet import RESNET_BLOCKS, resnet_stages, tiny_graph
 from mrcnn.network.backbones.torch_resnet import designed_resnet_graph
 from mrcnn.network.backbones.vit import vit_graph
-from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2
+from mrcnn.weights.foreign.backbones import CONVNEXT, DINOV2, MOBILENET
 from mrcnn.weights.foreign.key_plans import CONVNEXT_TINY, DINOV2_SMALL
 from mrcnn.weights.foreign.resnet_designs import IMAGENET_MEAN, IMAGENET_STD, RESNET_DESIGNS
 
@@ -32,6 +33,15 @@ _BUILT_IN = {
             (DINOV2, partial(vit_graph, design=DINOV2_SMALL), pyramid_from_one_stride),
         ]
     },
+    MOBILENET.backbone: Backbone(
+        mobilenet_graph,
+        IMAGENET_MEAN,
+        IMAGENET_STD,
+        MOBILENET.hub_name,
+        exact=True,
+        # The batch norms of the published weights give the stages deviations of 5 to 10.
+        adapter=partial(scale_stages, factor=1 / 8),
+    ),
     "tiny": Backbone(tiny_graph, exact=True),
 }
 _BACKBONES = dict(_BUILT_IN)

@@ -33,6 +33,11 @@ class Resize(keras.layers.Layer):
         return {**super().get_config(), "outputs": self.cells_out, "inputs": self.cells_in}
 
 
+def scale_stages(image: tf.Tensor, stages: Sequence[tf.Tensor], factor: float) -> list[tf.Tensor]:
+    """Multiply each stage by `factor`. The neck's initial weights and its rate suit features of about unit size."""
+    return [keras.layers.Rescaling(factor, name=f"fpn_c{level}_scaled")(x) for level, x in enumerate(stages, 2)]
+
+
 def normalise_stages(image: tf.Tensor, stages: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Apply layer norm to each stage. A raw sum of residuals can reach values in the thousands."""
     return [layer_norm(f"fpn_c{level}norm")(stage) for level, stage in enumerate(stages, 2)]

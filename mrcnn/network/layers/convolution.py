@@ -67,11 +67,37 @@ class Conv2D(keras.layers.Conv2D):
         if max(self.dilation_rate) > 1 or len(set(self.strides)) > 1:  # a script has changed the layer
             result = self.convolution_op(inputs, kernel)
         else:
-            result = convolve(inputs, kernel, self.strides[0], self.padding.upper(), large)
+            result = self.fused_convolution(inputs, kernel, large)
         norm = self._norm()
         if norm is not None and norm.is_applied_by_convolution():
             return self.activation(norm.after_convolution(result, bias))
         return self.activation(result if bias is None else tf.nn.bias_add(result, tf.cast(bias, inputs.dtype)))
+
+    def fused_convolution(self, inputs: tf.Tensor, kernel: tf.Tensor, large: bool) -> tf.Tensor:
+        return convolve(inputs, kernel, self.strides[0], self.padding.upper(), large)
+
+
+class DepthwiseConv(Conv2D):
+    """Filters each of its `filters` channels separately.
+
+    The kernel is [height, width, 1, channels], as a grouped convolution's is, so batch norm folds into its last axis.
+    """
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        # Keras would run a layer with `groups` through XLA, so the kernel is built as if for one input channel.
+        super().build((*input_shape[:-1], 1))
+        self.input_spec = keras.layers.InputSpec(ndim=4, axes={-1: self.filters})
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        kernel = tf.reshape(tf.cast(tf.convert_to_tensor(kernel), inputs.dtype), [*self.kernel_size, self.filters, 1])
+        strides, padding = [1, *self.strides, 1], self.padding.upper()
+        return tf.nn.depthwise_conv2d(inputs, kernel, strides, padding, dilations=self.dilation_rate)
+
+    def fused_convolution(self, inputs: tf.Tensor, kernel: tf.Tensor, large: bool) -> tf.Tensor:
+        return self.convolution_op(inputs, kernel)
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
+        return tuple(super().compute_output_shape((*input_shape[:-1], 1)))
 
 
 class Add(keras.layers.Add):

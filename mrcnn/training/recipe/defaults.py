@@ -12,7 +12,7 @@ WEIGHTS = "timm/resnet18.a1_in1k"
 # These "weights" leave the network as it is built.
 NO_WEIGHTS = "none"
 # Each preset starts from these weights.
-MODELS = {"fast": WEIGHTS, "accurate": "timm/convnext_tiny.fb_in22k"}
+MODELS = {"tiny": "timm/mobilenetv3_large_100.ra_in1k", "fast": WEIGHTS, "accurate": "timm/convnext_tiny.fb_in22k"}
 # This preset also tries the slow steps of REFINING_NAMES, and keeps those that help.
 REFINED_MODEL = "accurate"
 # A finished run's checkpoints may have other values of these settings than it trained with.
@@ -49,6 +49,13 @@ class AugmentationStep(msgspec.Struct, frozen=True):
 
     name: Literal["Flip", "ScaleJitter", "Zoom", "ColourJitter"]
     arguments: tuple[int | float, int | float]
+
+
+class HeadSizes(msgspec.Struct, frozen=True):
+    """The pyramid and the new heads on each of the `backbones` get the widths and depths in `settings`."""
+
+    backbones: list[str]
+    settings: dict[str, int]
 
 
 class ScheduleRule(msgspec.Struct, frozen=True):
@@ -92,7 +99,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
         backbone: that of a network which is trained from scratch.
         settings: those of every run.
         subpixel_settings: those that a subpixel network gets on top.
-        narrow_backbones, narrow_heads: new heads on these backbones get these widths.
+        head_sizes: the sizes of new heads, by backbone. A backbone that is not listed gets Config's.
         box_stage, mask_head: the parts of a new subpixel network.
         box_stage_for_several: replaces `box_stage` if the images have several objects each.
         learning_rates: by optimizer, for new heads and up to two images a step.
@@ -110,8 +117,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     backbone: str
     settings: dict[str, object]
     subpixel_settings: dict[str, object]
-    narrow_backbones: list[str]
-    narrow_heads: dict[str, int]
+    head_sizes: list[HeadSizes]
     box_stage: str
     box_stage_for_several: str | dict[str, object]
     mask_head: str
@@ -142,15 +148,30 @@ DEFAULTS = Defaults(
         "EMA_DECAY": 0.999,
         "LR_DECAY_FACTOR": 0.5,
     },
-    narrow_backbones=["torch_resnet18", "torch_resnet34", "torch_convnext_tiny", "dinov2_small"],
-    narrow_heads={
-        "TOP_DOWN_PYRAMID_SIZE": 128,
-        "RPN_HEAD_WIDTH": 128,
-        "MASK_HEAD_WIDTH": 128,
-        "FPN_CLASSIF_FC_LAYERS_SIZE": 512,
-        "KEYPOINT_HEAD_WIDTH": 128,
-        "KEYPOINT_HEAD_DEPTH": 4,
-    },
+    head_sizes=[
+        HeadSizes(
+            ["torch_resnet18", "torch_resnet34", "torch_convnext_tiny", "dinov2_small"],
+            {
+                "TOP_DOWN_PYRAMID_SIZE": 128,
+                "RPN_HEAD_WIDTH": 128,
+                "MASK_HEAD_WIDTH": 128,
+                "FPN_CLASSIF_FC_LAYERS_SIZE": 512,
+                "KEYPOINT_HEAD_WIDTH": 128,
+                "KEYPOINT_HEAD_DEPTH": 4,
+            },
+        ),
+        HeadSizes(
+            ["torch_mobilenetv3_large_100"],
+            {
+                "TOP_DOWN_PYRAMID_SIZE": 48,
+                "RPN_HEAD_WIDTH": 48,
+                "MASK_HEAD_WIDTH": 64,
+                "FPN_CLASSIF_FC_LAYERS_SIZE": 256,
+                "KEYPOINT_HEAD_WIDTH": 64,
+                "KEYPOINT_HEAD_DEPTH": 4,
+            },
+        ),
+    ],
     box_stage="two_pass_box",
     box_stage_for_several={"name": "two_pass_box", "head_rois": 32},
     mask_head="fine_mask",

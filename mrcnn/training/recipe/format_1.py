@@ -3,7 +3,7 @@
 These are the values that such runs began with. Never change them, and never take one from today's defaults.
 """
 
-from mrcnn.training.recipe.defaults import AugmentationStep, Defaults, ScheduleRule
+from mrcnn.training.recipe.defaults import AugmentationStep, Defaults, HeadSizes, ScheduleRule
 
 FORMAT_1_DEFAULTS = Defaults(
     weights="timm/resnet18.a1_in1k",
@@ -36,15 +36,19 @@ FORMAT_1_DEFAULTS = Defaults(
         "EMA_DECAY": 0.999,
         "LR_DECAY_FACTOR": 0.5,
     },
-    narrow_backbones=["torch_resnet18", "torch_resnet34", "torch_convnext_tiny", "dinov2_small"],
-    narrow_heads={
-        "TOP_DOWN_PYRAMID_SIZE": 128,
-        "RPN_HEAD_WIDTH": 128,
-        "MASK_HEAD_WIDTH": 128,
-        "FPN_CLASSIF_FC_LAYERS_SIZE": 512,
-        "KEYPOINT_HEAD_WIDTH": 128,
-        "KEYPOINT_HEAD_DEPTH": 4,
-    },
+    head_sizes=[
+        HeadSizes(
+            ["torch_resnet18", "torch_resnet34", "torch_convnext_tiny", "dinov2_small"],
+            {
+                "TOP_DOWN_PYRAMID_SIZE": 128,
+                "RPN_HEAD_WIDTH": 128,
+                "MASK_HEAD_WIDTH": 128,
+                "FPN_CLASSIF_FC_LAYERS_SIZE": 512,
+                "KEYPOINT_HEAD_WIDTH": 128,
+                "KEYPOINT_HEAD_DEPTH": 4,
+            },
+        ),
+    ],
     box_stage="two_pass_box",
     box_stage_for_several="two_pass_box",
     mask_head="fine_mask",

@@ -44,7 +44,7 @@ def for_weights(weights: StoredWeights, defaults: Defaults, backbone: object = N
         return settings | {"CONVENTIONS": as_conventions(settings.get("CONVENTIONS", MATTERPORT))}
     if has_heads(weights):
         return settings | {"RPN_ANCHOR_SCALES": Config.RPN_ANCHOR_SCALES}
-    return settings | defaults.narrow_heads if weights.backbone in defaults.narrow_backbones else settings
+    return settings | next((x.settings for x in defaults.head_sizes if weights.backbone in x.backbones), {})
 
 
 def for_new_heads(config: Config, defaults: Defaults, asked: Mapping[str, object]) -> dict[str, object]:

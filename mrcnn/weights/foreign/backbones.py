@@ -17,6 +17,7 @@ from mrcnn.weights.foreign.key_plans import (
     follow_plan,
     published_key,
 )
+from mrcnn.weights.foreign.mobilenet import mobilenet_plan
 from mrcnn.weights.foreign.resnet import convert_torch_resnet, holds_resnet
 from mrcnn.weights.matching import abbreviate
 from mrcnn.weights.stored import StoredWeights, in_groups
@@ -51,6 +52,15 @@ DINOV2 = Architecture(
     r"embeddings\.mask_token",
     published_key,
 )
+MOBILENET = Architecture(
+    "MobileNetV3-Large",
+    "torch_mobilenetv3_large_100",
+    "timm/mobilenetv3_large_100.ra_in1k",
+    "blocks.2.0.se.conv_reduce.weight",
+    mobilenet_plan(),
+    r"(blocks\.6|conv_head|classifier)\..*|.*\.num_batches_tracked",
+)
+_ARCHITECTURES = (CONVNEXT, DINOV2, MOBILENET)
 
 
 def convert_backbone(
@@ -63,14 +73,12 @@ def convert_backbone(
     """
     if family or holds_resnet(state):
         return convert_torch_resnet(state, source, author, family)
-    found = [
-        (x, key.removesuffix(x.marker_key)) for x in (CONVNEXT, DINOV2) for key in state if key.endswith(x.marker_key)
-    ]
+    found = [(x, key.removesuffix(x.marker_key)) for x in _ARCHITECTURES for key in state if key.endswith(x.marker_key)]
     if not found:
         raise ValueError(
-            f"{source} holds no ResNet of PyTorch, transformers, Detectron or detectron2, no ConvNeXt with timm's keys "
-            f"and no DINOv2 with transformers': its keys are [{abbreviate(list(state))}]. docs/foreign-weights.md "
-            "lists what can be read."
+            f"{source} holds no ResNet of PyTorch, transformers, Detectron or detectron2, no ConvNeXt or MobileNetV3 "
+            f"with timm's keys and no DINOv2 with transformers': its keys are [{abbreviate(list(state))}]. "
+            "docs/foreign-weights.md lists what can be read."
         )
     if len(found) > 1:
         raise ValueError(

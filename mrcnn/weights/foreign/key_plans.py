@@ -1,6 +1,6 @@
 """Converting a PyTorch state dict by a plan that lists every key, so that none can be missed or misread.
 
-The plans here are for timm's ConvNeXt and transformers' DINOv2. `resnet` has the plans for the ResNets.
+The plans here are for timm's ConvNeXt and transformers' DINOv2. `resnet` and `mobilenet` have the other plans.
 """
 
 import re
