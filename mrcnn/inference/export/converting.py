@@ -1,6 +1,6 @@
 """Converting the three parts of an export from TensorFlow to ONNX."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +9,7 @@ import tensorflow as tf
 from mrcnn.inference.counting import Rules
 from mrcnn.inference.export.graph import Tensors, molded_inputs, network_outputs, unmolded
 from mrcnn.inference.export.intensity import scale_in_graph
+from mrcnn.inference.export.simplifying import simplify
 from mrcnn.inference.onnx_engine import thresholds
 from mrcnn.inference.onnx_file import INPUT, OUTPUT, rename
 from mrcnn.io.pixels.settings import scaling_of
@@ -57,32 +58,6 @@ def _erfc_as_one_less_erf(graph: "tf2onnx.graph.Graph", node: "tf2onnx.graph.Nod
     graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
-def _pad_within_pools(graph: "onnx.GraphProto") -> None:
-    """Move the zeros between a ReLU and a max pool into the pool, which saves three copies of a large map."""
-    import onnx
-
-    makers, constants = {node.output[0]: node for node in graph.node}, {x.name: x for x in graph.initializer}
-    for pool in [node for node in graph.node if node.op_type == "MaxPool"]:
-        pad = makers.get(pool.input[0])
-        if not pad or pad.op_type != "Pad" or len(pad.input) != 2 or any("pad" in x.name for x in pool.attribute):
-            continue
-        if pad.input[1] in constants and getattr(makers.get(pad.input[0]), "op_type", None) == "Relu":
-            pads = onnx.numpy_helper.to_array(constants[pad.input[1]]).reshape(2, 4)
-            pool.attribute.append(onnx.helper.make_attribute("pads", pads[:, 2:].ravel().tolist()))
-            pool.input[0] = pad.input[0]
-            if pad.output[0] not in _names_read(graph):
-                graph.node.remove(pad)
-            if pad.input[1] not in _names_read(graph):
-                graph.initializer.remove(constants[pad.input[1]])
-
-
-def _names_read(graph: "onnx.GraphProto") -> Iterator[str]:
-    for node in graph.node:
-        yield from node.input
-        for attribute in node.attribute:
-            yield from _names_read(attribute.g)
-
-
 def _converted(function: Callable[[Tensors], Tensors], specs: Specs) -> tuple["onnx.ModelProto", Specs]:
     """Return `function` in ONNX, with the keys of its argument and its result as names, and its result's specs."""
     import onnx
@@ -102,7 +77,7 @@ def _converted(function: Callable[[Tensors], Tensors], specs: Specs) -> tuple["o
     names = {spec.name: name for spec, name in zip(numbered, specs, strict=True)}
     names |= {f"output_{number:03}": name for number, name in enumerate(results)}
     rename(model.graph, lambda name: names.get(name, name))
-    _pad_within_pools(model.graph)
+    simplify(model.graph)
     try:  # The converter does not raise on failure. It only logs.
         onnx.checker.check_model(model)
     except onnx.checker.ValidationError as error:
