@@ -19,6 +19,7 @@ import numpy as np
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.splits.names import file_of, name_of
 from mrcnn.datasets.splits.thumbnails import SIDE, map_images, thumbnail
+from mrcnn.structures.neighbours import nearest
 
 _VERSION = "1:"
 _SKETCH_LENGTH = 24
@@ -106,11 +107,8 @@ def _decoded(texts: Iterable[str]) -> np.ndarray:
 
 def _has_altered_copy(own: np.ndarray, stored: np.ndarray) -> np.ndarray:
     """Return bool [len(own)]: whether a stored image differs from each by no more than converting it would explain."""
-    from scipy.spatial import KDTree  # late, as it is slow to import
-
-    tree = KDTree(stored["sketch"].astype(float))
-    distances, places = tree.query(own["sketch"].astype(float), _CANDIDATES, distance_upper_bound=_FURTHEST_COPY)
-    return (distances < _tolerance(own[:, None], stored[places.clip(max=len(stored) - 1)])).any(axis=1)
+    distances, places = nearest(stored["sketch"], own["sketch"], _CANDIDATES)
+    return np.any(distances < _tolerance(own[:, None], stored[places]), axis=1)
 
 
 def _tolerance(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -122,7 +122,7 @@ class Group(NamedTuple):
 
 def find_groups(dataset: Dataset) -> list[Group]:
     """Put each entry of `image_info` in one group."""
-    from scipy.cluster.hierarchy import DisjointSet  # late, as it is slow to import
+    from networkx.utils import UnionFind  # late, as it is slow to import
 
     infos = dataset.image_info
     names, every = list(map(name_of, infos)), range(len(infos))
@@ -142,14 +142,13 @@ def find_groups(dataset: Dataset) -> list[Group]:
         # Many videos have a folder each, in which the frames have the same names.
         prefix = f"{_folder_name(first)}_" if first.stem in shared else ""
         sequences += _stretches(shot._replace(before=prefix + shot.before), prefix + first.stem)
-    joined = DisjointSet(every)
+    joined = UnionFind(every)
     for ids, stem, split_hash in sequences:
         for place, image_id in enumerate(ids):
             claims[image_id], order[image_id] = (0, len(stem), stem, split_hash), place
     for ids in [ids for ids, _, _ in sequences] + copies(dataset, names):
-        for image_id in ids[1:]:
-            joined.merge(ids[0], image_id)
-    members = (sorted(ids, key=lambda x: (order[x], x)) for ids in joined.subsets())
+        joined.union(*ids)
+    members = (sorted(ids, key=lambda x: (order[x], x)) for ids in sorted(joined.to_sets(), key=min))
     # Among copies the shortest name counts, as it is most likely the original's.
     best = ((ids, min(claims[image_id] for image_id in ids)) for ids in members)
     return [Group(ids, claim[-1], claim[0] == 0) for ids, claim in best]

@@ -7,6 +7,7 @@ import numpy as np
 
 from mrcnn.datasets import regions
 from mrcnn.datasets.regions import CocoOutline, Outline, Regions, at_full_size
+from mrcnn.structures.neighbours import nearest
 from mrcnn.structures.patches import Placed
 
 # The outline of one piece, and then those of its holes. Each is float [V, (x, y)] in pixels.
@@ -84,16 +85,14 @@ def _turning(ring: np.ndarray, clockwise: bool) -> np.ndarray:
 
 def joined(outlines: Sequence[np.ndarray]) -> np.ndarray:
     """Join outlines into one, which goes to each further outline from the nearest vertex and returns the same way."""
-    from scipy.spatial import KDTree  # late, as only writing needs it
-
     if len(outlines) > _MOST_JOINED_NEAREST:
         loops = sorted((np.concatenate([x, x[:1]]) for x in outlines), key=lambda loop: (loop[0, 1] // 16, loop[0, 0]))
         return np.concatenate([*loops, [loop[0] for loop in loops[-2:0:-1]]])
     whole = outlines[0]
     for outline in outlines[1:]:
-        distances, nearest = KDTree(outline).query(whole)
+        distances, closest = nearest(outline, whole, 1)
         start = int(np.argmin(distances))
-        loop = np.roll(outline, -nearest[start], axis=0)
+        loop = np.roll(outline, -closest[start, 0], axis=0)
         whole = np.concatenate([whole[: start + 1], loop, loop[:1], whole[start:]])
     return whole
 

@@ -5,22 +5,22 @@ frames of a video of 30 frames a second. Noise is proportional to each object's 
 of 10 pixels and a bus of 1,000.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from scipy.sparse import csr_matrix
-from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-from scipy.spatial import KDTree
 
 from mrcnn.structures.boxes import compute_overlaps
+from mrcnn.structures.neighbours import nearest
 from mrcnn.structures.patches import Patches
 
 Key = TypeVar("Key", bound=Hashable)
 _POSITION, _SIZE, _SPEED = [0, 1], [2, 3], [4, 5]
 # A track is compared with this many of the nearest detections.
 _CANDIDATES = 6
+# Costs are rounded to multiples of 1 / _COST_STEPS.
+_COST_STEPS = 10**9
 # Two masks show one object if they share this much of the smaller mask. Neighbours' boxes overlap, but not their masks.
 _DUPLICATE_MASK_SHARE = 0.25
 
@@ -143,9 +143,7 @@ class MotionModel(Generic[Key]):
         mean: np.ndarray, covariance: np.ndarray, noise: np.ndarray, measured: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows [T, K] of the detections nearest to each track, and the costs [T, K] of matching them."""
-        if not (count := min(_CANDIDATES, len(measured))):
-            return np.zeros((len(mean), 0), int), np.zeros((len(mean), 0))
-        candidates = KDTree(measured[:, _POSITION]).query(mean[:, _POSITION], count)[1].reshape(len(mean), count)
+        candidates = nearest(measured[:, _POSITION], mean[:, _POSITION], _CANDIDATES)[1]
         errors, spread = measured[candidates] - mean[:, None, :4], covariance[:, :4, :4] + noise
         distances = (errors @ np.linalg.inv(spread) * errors).sum(-1)
         # Without this term, a track that was lost long ago would fit any detection.
@@ -159,11 +157,36 @@ def _assign(candidates: np.ndarray, costs: np.ndarray, missed: float) -> np.ndar
     # Each track has a column of its own that stands for no detection.
     columns = np.column_stack([candidates, detections + np.arange(count)])
     weights = np.column_stack([costs, np.full(count, missed)])
+    chosen, rivals = columns[np.arange(count), weights.argmin(1)], np.zeros(count, bool)
     allowed = np.column_stack([costs < missed, np.ones(count, bool)])
-    # A weight of 0 would mean no edge, so 1 is added to every weight.
-    edges = weights[allowed] + 1, (np.nonzero(allowed)[0], columns[allowed])
-    chosen = min_weight_full_bipartite_matching(csr_matrix(edges, (count, detections + count)))[1]
+    # Most tracks can have their cheapest detection. The solver is slow, so it gets only those that have competed for
+    # one. Once no detection is taken twice, no track can do better, and so the total is least.
+    while (clashing := np.bincount(chosen)[chosen] > 1).any():
+        # Tracks that hold another choice of a clashing track are likely to clash next. Adding them saves rounds.
+        rivals |= np.isin(chosen, columns[allowed & clashing[:, None]])
+        rows, places = np.nonzero(allowed & rivals[:, None])
+        edges = zip(rows.tolist(), columns[rows, places].tolist(), weights[rows, places].tolist(), strict=True)
+        for row, column in _cheapest_matches(edges, set(np.flatnonzero(clashing).tolist())):
+            chosen[row] = column
     return np.where(chosen < detections, chosen, -1)
+
+
+def _cheapest_matches(edges: Iterable[tuple[int, int, float]], unsettled: set[int]) -> Iterator[tuple[int, int]]:
+    """Yield a (row, column) for each row that `edges` (row, column, cost) connect to one of the `unsettled` rows."""
+    import networkx as nx  # It is imported late, because objects that keep apart never need it.
+
+    # A column's node is the complement of its number, and so is negative. The solver is exact only for whole costs.
+    graph = nx.DiGraph((row, ~column, {"weight": round(cost * _COST_STEPS)}) for row, column, cost in edges)
+    for nodes in nx.weakly_connected_components(graph):
+        if nodes.isdisjoint(unsettled):
+            continue
+        rows, flows = sorted(node for node in nodes if node >= 0), nx.DiGraph()
+        flows.add_nodes_from(rows, demand=-1)
+        flows.add_node("end", demand=len(rows))
+        flows.add_edges_from(graph.edges(rows, data=True))
+        flows.add_edges_from(((node, "end") for node in sorted(nodes) if node < 0), capacity=1)
+        flow = nx.min_cost_flow(flows)
+        yield from ((row, ~node) for row in rows for node, amount in flow[row].items() if amount)
 
 
 def _measurements(boxes: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from mrcnn.inference.tracking.motion import MotionModel
 from mrcnn.structures.patches import Patches
 
 # By default an object may go undetected for this many seconds, and for at least this many frames.
@@ -81,8 +82,6 @@ class Tracker(Generic[Item]):
     """
 
     def __init__(self, gap: int | None = None, min_frames: int | None = None, rate: float | None = None) -> None:
-        from mrcnn.inference.tracking.motion import MotionModel  # Imported late, since scipy.spatial is slow to import.
-
         self.tracks: list[Track] = []
         self._motion, self._gap, self._min_frames, self._rate = MotionModel[Track](), gap, min_frames, rate
         self._held: deque[tuple[Item, list[Track | None]]] = deque()
