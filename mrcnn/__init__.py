@@ -58,6 +58,9 @@ else:
     }
 
     def __getattr__(name):
+        if name == "train":
+            # Without TensorFlow, its module would stop at some other package that is missing too.
+            importlib.import_module("mrcnn.compatibility").require_tensorflow()
         if name in _MODULES:
             return getattr(importlib.import_module(f"mrcnn.{_MODULES[name]}"), name)
         if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"mrcnn.{name}"):

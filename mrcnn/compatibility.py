@@ -3,6 +3,7 @@
 The check of versions reads only the packages' metadata, since a broken TensorFlow can crash when it is imported.
 """
 
+import contextlib
 import functools
 import importlib.util
 import multiprocessing
@@ -10,12 +11,14 @@ import os
 import platform
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import NamedTuple
 
 Version = tuple[int, int]
 
+# The installation for exports lacks other packages too, so installing TensorFlow alone would not complete it.
+FULL_INSTALL = "python -m pip install ."
 _PROTOBUF_IMPLEMENTATION = "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"
 _DISTRIBUTIONS = {
     "tensorflow": [f"tensorflow{suffix}" for suffix in ("", "-cpu", "-gpu", "-macos", "-rocm")] + ["tf-nightly"],
@@ -167,16 +170,35 @@ def check_versions(versions: dict[str, str]) -> None:
         )
 
 
+@contextlib.contextmanager
+def needing(package: str, purpose: str) -> Iterator[None]:
+    """Name the fix if the block cannot import `package`, which the installation for exports leaves out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{purpose} needs {package} ({error}). To fix that, run:\n  {_pip_line(package)}") from error
+
+
+def has_tensorflow() -> bool:
+    """Whether TensorFlow is installed. This does not import it."""
+    return importlib.util.find_spec("tensorflow") is not None
+
+
+def require_tensorflow() -> None:
+    if not has_tensorflow():
+        raise BrokenStackError(
+            "TensorFlow is not installed, and only an exported .onnx file runs without it. To train, to export, to "
+            f"open a .h5 file or to use SAM, run this in a clone of mask-rcnn:\n  {FULL_INSTALL}"
+        )
+
+
 @functools.cache
 def check_installation() -> None:
     """Run `check_versions` once, before TensorFlow is imported. Loader processes leave that to their parent."""
     if multiprocessing.current_process().name != "MainProcess" or not version_check_is_on():
         return
-    versions = installed_versions()
-    if "tensorflow" not in versions and importlib.util.find_spec("tensorflow") is None:
-        line = _pip_line(f"tensorflow=={TESTED_COMBINATIONS[-1].tensorflow}")
-        raise BrokenStackError(f"TensorFlow is not installed. To fix that, run:\n  {line}")
-    check_versions(versions)
+    require_tensorflow()
+    check_versions(installed_versions())
 
 
 def gpu_install_line(tensorflow: str, installer: str | None = None) -> str:

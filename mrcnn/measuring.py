@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 
+from mrcnn.compatibility import needing
 from mrcnn.io.calibration import PixelSize
 from mrcnn.structures.patches import Patches
 
@@ -90,7 +91,8 @@ def _perimeter(mask: np.ndarray) -> float:
 
 def _stretch(piece: np.ndarray, spacing: np.ndarray) -> float:
     """Return the factor by which the outline gets longer when (x, y) are multiplied by `spacing`."""
-    from skimage.measure import approximate_polygon, find_contours  # imported here, as it is slow to load
+    with needing("scikit-image", "Measuring with pixels that are not square"):
+        from skimage.measure import approximate_polygon, find_contours
 
     # The outline is simplified first, since each step of its pixel staircase would count as horizontal or vertical.
     outlines = (approximate_polygon(each, 0.9) for each in find_contours(np.pad(piece, 1).astype(float), 0.5))

@@ -4,8 +4,10 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from mrcnn import __version__
+from mrcnn.inference.onnx_file import is_onnx
 from mrcnn.scripting.options import import_user_code
 from mrcnn.scripting.printing import run_reporting_errors
 
@@ -26,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def job() -> int:
         for name in getattr(arguments, "imports", ()):
-            import_user_code(name)
+            import_user_code(name, with_tensorflow=not is_onnx(Path(getattr(arguments, "checkpoint", ""))))
         return modules[arguments.command].run(arguments)
 
     return run_reporting_errors(job, f"mrcnn {arguments.command}")

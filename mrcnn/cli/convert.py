@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from mrcnn.compatibility import require_tensorflow
 from mrcnn.config import LAYOUT_NAMES, Config, validate
 from mrcnn.io.outputs.folder import check_file, output_file
 from mrcnn.scripting.settings import add_settings_option, parse_settings
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_tensorflow()  # Converting does not use it, but needs the other packages of a full installation.
     from mrcnn.weights.h5 import write_h5
     from mrcnn.weights.matching import abbreviate
     from mrcnn.weights.sources import open_weights

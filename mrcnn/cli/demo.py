@@ -11,8 +11,6 @@ from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.scripting.options import add_training_options, apply_training_options, positive_int
 from mrcnn.scripting.printing import print_scores
 from mrcnn.startup import start_tensorflow
-from mrcnn.training.folder import RunFolder
-from mrcnn.training.runs import run_name
 
 _BATCH_SIZE, _EPOCHS, _VALIDATION_IMAGES = 4, 4, 100
 
@@ -26,6 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
     OutputFolder(arguments.out, "evaluate").check(SCORE_FILES)
     start_tensorflow()
     from mrcnn.network.distribute.devices import claim_gpus
+    from mrcnn.training.folder import RunFolder
+    from mrcnn.training.runs import run_name
     from mrcnn.training.trainer import Trainer, network_for_training
 
     config = DemoConfig()

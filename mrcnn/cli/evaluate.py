@@ -1,4 +1,4 @@
-"""Score a checkpoint on a dataset: AP, precision, recall and the best threshold, with a report of where it is wrong."""
+"""Score a model on a dataset: AP, precision, recall and the best threshold, with a report of where it is wrong."""
 
 import argparse
 from pathlib import Path

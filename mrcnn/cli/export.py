@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from mrcnn.compatibility import require_tensorflow
 from mrcnn.config import Config
 from mrcnn.inference.loading import load
 from mrcnn.scripting.options import add_checkpoint_arguments, add_min_score_option, min_score_setting
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_tensorflow()
     settings = {"DEVICE": "cpu"} | min_score_setting(arguments) | parse_settings(arguments.settings, Config())
     model = load(arguments.checkpoint, class_names=arguments.class_names, **settings)
     masks = None if arguments.masks == "none" else arguments.masks

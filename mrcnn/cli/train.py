@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
+from mrcnn.compatibility import require_tensorflow
 from mrcnn.config import Config
 from mrcnn.scripting import options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 from mrcnn.training import recipe
-from mrcnn.training.train import train
 
 _PASSED_ON = "config out resume model weights size epochs patience layers flips seed replicas device"
 
@@ -54,6 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_tensorflow()
+    from mrcnn.training.train import train
+
     settings = parse_settings(arguments.settings, Config())
     flags = {name: getattr(arguments, name) for name in _PASSED_ON.split()}
     done = train(arguments.data or None, **flags, **options.data_options(arguments), **settings)

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Polygon, Rectangle
 from matplotlib.patheffects import withStroke
-from skimage.measure import find_contours
 
+from mrcnn.compatibility import needing
 from mrcnn.drawing.colors import RGB, RGBA
 from mrcnn.drawing.fonts import fallback_families
 from mrcnn.drawing.inputs import foreground
@@ -47,6 +47,10 @@ def add_link(ax: Axes, box: np.ndarray, refined: np.ndarray, color: Ink) -> None
 
 def add_outline(ax: Axes, mask: np.ndarray, color: Ink) -> None:
     """Add a polygon round each part and each hole of a mask [H, W]."""
+    # Evaluation's plots import this module, and the installation for exports has no scikit-image.
+    with needing("scikit-image", "Plotting masks"):
+        from skimage.measure import find_contours
+
     inside = foreground(mask)
     rows, columns = np.flatnonzero(inside.any(axis=1)), np.flatnonzero(inside.any(axis=0))
     if rows.size == 0:

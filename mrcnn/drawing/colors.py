@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.colors import to_rgba
 
 Color = str | Sequence[float] | np.ndarray
 RGB = tuple[float, float, float]
@@ -31,6 +30,11 @@ def class_color(class_id: int) -> RGB:
 
 def as_rgba(color: Color) -> RGBA:
     """Return (r, g, b, a) in 0..1 for a matplotlib colour name, or 3 or 4 numbers in 0..1 or in 0..255."""
+    # Matplotlib is slow to import, and `class_color`'s colours, with which detections are drawn, need no reading.
+    if isinstance(color, tuple) and len(color) == 3 and all(isinstance(x, float) and 0 <= x <= 1 for x in color):
+        return float(color[0]), float(color[1]), float(color[2]), 1.0
+    from matplotlib.colors import to_rgba
+
     try:
         if isinstance(color, str):
             return to_rgba(color)

@@ -3,19 +3,29 @@
 import functools
 import itertools
 import math
-from pathlib import Path
+import os
+from importlib import metadata
+from typing import TYPE_CHECKING
 
-import matplotlib
 import numpy as np
-from matplotlib import font_manager
-from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
+if TYPE_CHECKING:
+    from matplotlib.font_manager import FontEntry
+
 # This font ships with matplotlib, and covers Latin, Greek, Cyrillic, Armenian, Georgian, Hebrew and Arabic.
-_BUNDLED = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+_IN_DATA = "fonts/ttf/DejaVuSans.ttf"
+# Matplotlib is slow to import, so it is asked only where a Linux distribution has moved its data out of the package.
+_BUNDLED = str(metadata.distribution("matplotlib").locate_file(f"matplotlib/mpl-data/{_IN_DATA}"))
+if not os.path.isfile(_BUNDLED):
+    import matplotlib
+
+    _BUNDLED = os.path.join(matplotlib.get_data_path(), _IN_DATA)
 
 
 def _has_glyph(path: str, character: str) -> bool:
+    from matplotlib.ft2font import FT2Font
+
     try:
         font = FT2Font(path)
     except (OSError, RuntimeError):  # matplotlib's font list outlives uninstalled fonts
@@ -24,10 +34,12 @@ def _has_glyph(path: str, character: str) -> bool:
 
 
 @functools.cache
-def _fallback(character: str) -> font_manager.FontEntry | None:
+def _fallback(character: str) -> "FontEntry | None":
     """Return an installed font for a character that the bundled one lacks, such as Chinese or Thai."""
     if character.isascii() or _has_glyph(_BUNDLED, character):
         return None
+    from matplotlib import font_manager
+
     # "Last Resort" claims every character and draws a placeholder for each.
     fonts = [
         font for font in font_manager.fontManager.ttflist if "lastresort" not in font.name.lower().replace(" ", "")

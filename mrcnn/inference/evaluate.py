@@ -16,6 +16,7 @@ from mrcnn.evaluation.result import Evaluation
 from mrcnn.evaluation.scoring import SCORE_FILES, score, write_metrics
 from mrcnn.inference.loading import detection_defaults, devices_for
 from mrcnn.inference.model import HasModel, Model
+from mrcnn.inference.onnx_engine import OnnxEngine
 from mrcnn.inference.provenance import trained_on, without_seen
 from mrcnn.inference.scoring_model import SCORING, scoring_model
 from mrcnn.io.outputs.folder import OutputFolder
@@ -113,7 +114,9 @@ def images_to_score(data: Dataset | Mapping[str, Dataset], split: str | None) ->
 def _notes_on_settings(model: Model) -> list[str]:
     """Return a note if the model's settings would give other scores than its checkpoint's settings."""
     stored: dict[str, Any] = {}
-    if os.path.isfile(checkpoint := model.checkpoint or ""):
+    if isinstance(model.engine, OnnxEngine):
+        stored = model.engine.description.config
+    elif os.path.isfile(checkpoint := model.checkpoint or ""):
         with contextlib.suppress(OSError, ValueError):  # The file may have been replaced since.
             stored = open_weights(checkpoint).config or {}
     usual, own = stored | detection_defaults(stored) | SCORING, config_to_json(model.config)

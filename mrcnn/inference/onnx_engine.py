@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import loky
 import numpy as np
 
+from mrcnn.compatibility import FULL_INSTALL, has_tensorflow, needing
 from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, Config
 from mrcnn.inference.counting import LIMITS, Counting, Rules
 from mrcnn.inference.engine import Prediction, prediction_of
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 # An export's network takes these two as inputs, and does not read the others.
 _OPEN_NAMES = {"DETECTION_MIN_CONFIDENCE", "DETECTION_CLASSES", *RESIZING_NAMES, *REFINING_NAMES}
 _OPEN_NAMES |= {"DEVICE", "IMAGES_PER_GPU"}
+# ONNX Runtime checks the whole graph again after each pass that changes it. These passes take a quarter of the time to
+# open an export, and make it no faster.
+_IDLE_PASSES = {"GatherSliceToSplitFusion", "MatmulTransposeFusion", "MatMulAddFusion", "GemmActivationFusion"}
 
 
 def thresholds(config: Config, rules: Rules | None) -> dict[str, np.ndarray]:
@@ -41,10 +45,8 @@ class OnnxEngine:
     concurrency, is_tuned_for_each_size = 1, False
 
     def __init__(self, network: "onnx.ModelProto", description: Description, config: Config, source: str) -> None:
-        try:
+        with needing("onnxruntime", f"Opening {source}"):
             import onnxruntime
-        except ImportError as error:
-            raise ImportError(f"Opening {source} needs one more package: pip install onnxruntime") from error
 
         self.description, self.config, self.provenance, self._source = (
             description,
@@ -56,7 +58,9 @@ class OnnxEngine:
         # By default it counts all the machine's cores, whatever a container allows, and its idle threads spin.
         options.intra_op_num_threads, options.log_severity_level = loky.cpu_count(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(network.SerializeToString(), options, ["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(
+            network.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=_IDLE_PASSES
+        )
         self._anchors = functools.lru_cache(8)(functools.partial(normalised_anchors, config))
 
     def with_settings(self, config: Config, given: Collection[str]) -> "OnnxEngine":
@@ -87,11 +91,16 @@ class OnnxEngine:
 
 
 def _check_open(config: Config, given: Collection[str], description: Description, source: str) -> None:
+    if config.OUTLINES and not has_tensorflow():
+        raise ImportError(
+            f"{source} has OUTLINES={config.OUTLINES!r}, and SAM needs TensorFlow, which is not installed. Pass "
+            f"--set OUTLINES=None for the model's own masks, or run this in a clone of mask-rcnn:\n  {FULL_INSTALL}"
+        )
     values = config_to_json(config)
     for name in sorted(set(given) - _OPEN_NAMES):
         if name == "GPU_COUNT" and config.GPU_COUNT > 1:
             raise ValueError(f"{source} runs on the CPU, so it takes no replicas. Use its checkpoint on GPUs.")
-        is_changed = values[name] != description.config.get(name) or name in (description.free_limits or ())
+        is_changed = values.get(name) != description.config.get(name) or name in (description.free_limits or ())
         if is_changed and name != "GPU_COUNT":
             raise ValueError(
                 f"{name} is built into the network of {source}. Export the checkpoint again with --set {name}=..."

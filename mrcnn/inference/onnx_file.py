@@ -8,11 +8,12 @@ import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 import numpy as np
 
+from mrcnn.compatibility import needing
 from mrcnn.weights.sniffing import describe, sniff
 from mrcnn.weights.stored import Provenance
 
@@ -23,6 +24,22 @@ FORMAT_VERSION = 1
 _KEY = "mrcnn"
 # The network's nodes and weights have the first prefix, its inputs the second, and its outputs the third.
 _NETWORK, INPUT, OUTPUT = "network/", "network input/", "network output/"
+# These are the fields of onnx.proto that `read_export` uses, with their numbers and types. It does without the onnx
+# package, whose import would take as long as all the other imports of `mrcnn detect` together.
+_FIELDS = {
+    "Model": {"graph": (7, "Graph"), "metadata_props": (14, "Entry[]")},
+    "Graph": {
+        "node": (1, "Node[]"),
+        "initializer": (5, "Tensor[]"),
+        "input": (11, "Value[]"),
+        "output": (12, "Value[]"),
+        "value_info": (13, "Value[]"),
+    },
+    "Entry": {"key": (1, "text"), "value": (2, "text")},
+    "Node": {"name": (3, "text")},
+    "Tensor": {"name": (8, "text")},
+    "Value": {"name": (1, "text")},
+}
 
 
 class Description(msgspec.Struct):
@@ -95,17 +112,35 @@ def joined(
     return model
 
 
+def _outline_of_model() -> "onnx.ModelProto":
+    """Return an empty ModelProto that knows only _FIELDS. Protobuf keeps the bytes of all other fields as they are."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    file, field_type = descriptor_pb2.FileDescriptorProto(name="outline"), descriptor_pb2.FieldDescriptorProto
+    for message_name, fields in _FIELDS.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, kind) in fields.items():
+            field = message.field.add(name=name, number=number, type=field_type.TYPE_STRING)
+            if kind != "text":
+                field.type, field.type_name = field_type.TYPE_MESSAGE, kind.removesuffix("[]")
+            field.label = field_type.LABEL_REPEATED if kind.endswith("[]") else field_type.LABEL_OPTIONAL
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return cast("onnx.ModelProto", message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))())
+
+
 def read_export(path: Path) -> tuple["onnx.ModelProto", Description]:
-    """Return the network of an exported file, with its thresholds as inputs, and its description."""
+    """Return the network of an exported file, with its thresholds as inputs, and its description.
+
+    The network can be serialised, but only its names can be read.
+    """
     if (kind := sniff(path)) in ("empty", "page", "lfs"):
         raise ValueError(f"Expected an ONNX file, but {path} is {describe(kind)}")
+    with needing("onnxruntime", f"Opening {path}"):
+        from google.protobuf.message import DecodeError  # ONNX Runtime brings protobuf.
+    model = _outline_of_model()
     try:
-        import onnx
-        from google.protobuf.message import DecodeError
-    except ImportError as error:
-        raise ImportError(f"Opening {path} needs two more packages: pip install onnx onnxruntime") from error
-    try:
-        model = onnx.load_model_from_string(path.read_bytes())
+        model.ParseFromString(path.read_bytes())
     except DecodeError:
         raise ValueError(f"{path} is damaged or cut off, or is not ONNX. Copy it or export it again.") from None
     description = _description_of(model, path)

@@ -3,7 +3,6 @@
 import functools
 import io
 import os
-import urllib.request
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,6 +27,8 @@ def opened(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     name = os.fsdecode(path)
     try:
         if name.startswith(("http://", "https://")):
+            import urllib.request  # It is imported late, because it is slow to load.
+
             with urllib.request.urlopen(name, timeout=_URL_TIMEOUT_SECONDS) as response:
                 file: BinaryIO = io.BytesIO(response.read())
         else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import cv2
 import numpy as np
 
+from mrcnn.compatibility import require_tensorflow
 from mrcnn.io.pixels.levels import bit_depth_range
 from mrcnn.io.pixels.scaling import scale_between
 from mrcnn.startup import start_tensorflow
@@ -87,6 +88,7 @@ def is_doubtful(outlines: Outlines, boxes: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _load(device: str) -> "Sam":
+    require_tensorflow()  # This comes before the download.
     try:
         arrays = read_sam()
     except ValueError as error:  # Callers take a ValueError for a fault of one image, and go on to the next.

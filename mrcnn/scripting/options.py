@@ -110,7 +110,9 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", choices=["auto", "cpu"], help="'cpu' runs the replicas on the CPU (default: MRCNN_DEVICE, or auto)"
+        "--device",
+        choices=["auto", "cpu"],
+        help="'cpu' leaves the GPUs alone, as an .onnx file always does (default: MRCNN_DEVICE, or auto)",
     )
 
 
@@ -121,9 +123,7 @@ def _score(text: str) -> float:
 
 
 def add_min_score_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--min-score", type=_score, metavar="X", help="the lowest score kept (default: the checkpoint's)"
-    )
+    parser.add_argument("--min-score", type=_score, metavar="X", help="the lowest score kept (default: the model's)")
 
 
 def min_score_setting(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -155,8 +155,11 @@ def apply_training_options(config: Config, arguments: argparse.Namespace, batch_
     config.SEED = arguments.seed
 
 
-def import_user_code(name: str) -> None:
-    """Import a .py file, which may import its neighbours, or a module that is installed or in the working folder."""
+def import_user_code(name: str, with_tensorflow: bool = True) -> None:
+    """Import a .py file, which may import its neighbours, or a module that is installed or in the working folder.
+
+    `with_tensorflow` imports TensorFlow first, so that its notices are hidden when the code imports it.
+    """
     file = Path(name).expanduser().absolute()
     is_file = file.suffix == ".py" or os.sep in name or "/" in name
     if is_file and not (file.is_file() and file.suffix == ".py"):
@@ -164,7 +167,8 @@ def import_user_code(name: str) -> None:
     folder, module = (str(file.parent), file.stem) if is_file else (os.getcwd(), name)
     if not all(module.split(".")) or (is_file and "." in module):
         raise ImportError(f"Cannot import {name!r}. Expected a name such as parts.py or my_package.parts.")
-    start_tensorflow()
+    if with_tensorflow:
+        start_tensorflow()
     # The folder stays on sys.path for the loader's processes. It comes last, so that it hides no installed package.
     if folder not in sys.path:
         sys.path.append(folder)

@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-import h5py
-
 from mrcnn.io.files import atomic_path
 from mrcnn.weights.sniffing import TENSOR_FILES, sniff
 
@@ -84,6 +82,8 @@ def _verify_kind(path: Path, kinds: tuple[str, ...], expected: str) -> None:
 
 
 def _verify_hdf5(path: Path) -> None:
+    import h5py
+
     _verify_kind(path, ("hdf5",), "HDF5")
     try:
         # HDF5 records its own length, which shows a cut even when the server announced none.

@@ -7,7 +7,6 @@ from pathlib import Path
 from mrcnn.weights.foreign.backbones import convert_backbone
 from mrcnn.weights.foreign.tensor_files import read_tensor_file
 from mrcnn.weights.foreign.torchvision import convert_detector, is_detector
-from mrcnn.weights.h5 import read_h5
 from mrcnn.weights.hub import HUB_NAME, fetch_backbone
 from mrcnn.weights.published import (
     COCO,
@@ -63,6 +62,8 @@ def open_weights(
     `epsilon` is a torchvision detector's batch-norm epsilon, which its file does not record. `family`, one of
     "torch", "detectron" and "detectron2", takes the ResNet alone, and overrides what its keys suggest.
     """
+    from mrcnn.weights.h5 import read_h5  # The installation for exports lacks h5py.
+
     path, name = locate_weights(source), os.fspath(source)
     if (kind := sniff(path)) not in TENSOR_FILES:
         if epsilon is not None or family:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
-from skimage import measure
 
 from mrcnn.datasets.file_search import (
     IMAGE_SUFFIXES,
@@ -26,7 +25,14 @@ from mrcnn.datasets.file_search import (
     split_named,
 )
 from mrcnn.datasets.formats.base import Format, Priority
-from mrcnn.datasets.formats.label_pictures import BRUSH_EXPORT, as_labels, names_by_value, objects_in, read_labels
+from mrcnn.datasets.formats.label_pictures import (
+    BRUSH_EXPORT,
+    as_labels,
+    connected_areas,
+    names_by_value,
+    objects_in,
+    read_labels,
+)
 from mrcnn.datasets.formats.pairing import pair_up
 from mrcnn.datasets.mask_pixels import drawn_on_white
 from mrcnn.datasets.problems import some
@@ -204,7 +210,7 @@ def _pages_of_photo(masks: Stack, photo: Stack) -> list[int]:
 
 
 def _labelled(path: Path, labels: np.ndarray, page: int | None = None) -> Photo:
-    areas = objects_in(measure.label(labels, connectivity=2))
+    areas = objects_in(connected_areas(labels))
     instances = [Instance(n, int(labels.flat[runs.known[0]]), [runs]) for n, runs in areas.items()]
     size = labels.shape[0], labels.shape[1]
     return Photo(path.name, instances, size, path, page=page, stack=None if page is None else "images")

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from mrcnn.compatibility import needing
 from mrcnn.datasets.file_search import child, names_listed_in
 from mrcnn.datasets.mask_pixels import read_mask, spread_sample
 from mrcnn.datasets.records import as_text
@@ -115,6 +116,14 @@ def look_like_labels(files: Sequence[Path], if_blank: bool = False) -> bool:
                 flat = (values == np.roll(values, 1, 0)) | (values == np.roll(values, 1, 1))
                 verdicts.append(flat[inside].mean() > _FLAT)
     return all(verdicts) if verdicts else if_blank
+
+
+def connected_areas(labels: np.ndarray) -> np.ndarray:
+    """Number the areas of equal value in `labels` [H, W] from 1, and leave 0 as it is. Corners connect too."""
+    with needing("scikit-image", "Reading label images"):
+        from skimage import measure
+
+    return measure.label(labels, connectivity=2)
 
 
 def objects_in(labels: np.ndarray) -> dict[int, Runs]:

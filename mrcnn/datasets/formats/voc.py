@@ -10,7 +10,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
-from skimage import measure
 
 from mrcnn.datasets.file_search import (
     IMAGE_SUFFIXES,
@@ -23,7 +22,7 @@ from mrcnn.datasets.file_search import (
     with_suffix,
 )
 from mrcnn.datasets.formats.base import AnnotationFile, Format, Priority, subsets_joining_train
-from mrcnn.datasets.formats.label_pictures import BACKGROUND_NAME, VOID, objects_in, read_labels
+from mrcnn.datasets.formats.label_pictures import BACKGROUND_NAME, VOID, connected_areas, objects_in, read_labels
 from mrcnn.datasets.mask_pixels import read_mask
 from mrcnn.datasets.records import (
     Annotations,
@@ -115,7 +114,8 @@ class Segmentations:
             if not (labels == _palette_colour(VOID - 1)).any():
                 labels = np.where(labels == _palette_colour(VOID), 0, labels)
         else:
-            labels = measure.label(classes, connectivity=2)
+            assert classes is not None  # A photo has at least one of the two pictures.
+            labels = connected_areas(classes)
         if classes is not None and classes.shape != labels.shape:
             raise ValueError(f"{object_file} and {class_file} differ in size. Export them again.")
         instances = []

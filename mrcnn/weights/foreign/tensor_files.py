@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from mrcnn.weights.foreign import unpickling
 
@@ -57,6 +56,8 @@ def read_tensor_file(path: str | os.PathLike[str], kind: str) -> TensorFile:
 
 
 def _read_safetensors(source: str) -> TensorFile:
+    import safetensors  # The installation for exports lacks it.
+
     arrays = {}
     with open(source, "rb") as file:
         for name, entry in safetensors.deserialize(file.read()):
