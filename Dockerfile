@@ -5,6 +5,9 @@
 # Serving on a CPU:
 #   docker build --target serve --tag mask-rcnn-serve .
 #   docker run --init --publish 127.0.0.1:8000:8000 --volume "$PWD:/work:ro" mask-rcnn-serve best.h5 --allow-host localhost
+# Serving an exported model, without TensorFlow. `--entrypoint mrcnn` runs detect or evaluate instead:
+#   docker build --target runtime --tag mask-rcnn-runtime .
+#   docker run --init --publish 127.0.0.1:8000:8000 --volume "$PWD:/work:ro" mask-rcnn-runtime model.onnx --allow-host localhost
 # For another combination from tf2.15 on, add --build-arg COMBINATION=tf2.19 --build-arg PYTHON=3.12
 ARG PYTHON=3.13
 ARG COMBINATION=tf2.22
@@ -25,6 +28,18 @@ ENV HOME=/tmp
 WORKDIR /work
 EXPOSE 8000
 # The container's own localhost cannot be reached from outside it. --publish decides who may connect.
+ENTRYPOINT ["mrcnn", "serve", "--host", "0.0.0.0"]
+
+FROM test AS runtime
+COPY locks/runtime.txt /tmp/lock.txt
+RUN pip install --no-cache-dir --requirement /tmp/lock.txt
+COPY pyproject.toml setup.py README.md LICENSE /tmp/source/
+COPY mrcnn /tmp/source/mrcnn
+RUN pip install --no-cache-dir --no-deps /tmp/source && useradd mrcnn
+USER mrcnn
+ENV HOME=/tmp
+WORKDIR /work
+EXPOSE 8000
 ENTRYPOINT ["mrcnn", "serve", "--host", "0.0.0.0"]
 
 # CUDA and cuDNN come as wheels, so the host needs only NVIDIA's driver and container toolkit.

@@ -11,7 +11,8 @@ from tests.support import ROOT
 
 def test_there_is_one_lock_file_for_each_combination():
     assert {path.stem for path in (ROOT / "locks").iterdir()} == {
-        combination.name for combination in TESTED_COMBINATIONS
+        "runtime",
+        *(combination.name for combination in TESTED_COMBINATIONS),
     }
 
 
