@@ -5,10 +5,11 @@ frames of a video of 30 frames a second. Noise is proportional to each object's 
 of 10 pixels and a bus of 1,000.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import lap
 import numpy as np
 
 from mrcnn.structures.boxes import compute_overlaps
@@ -19,8 +20,6 @@ Key = TypeVar("Key", bound=Hashable)
 _POSITION, _SIZE, _SPEED = [0, 1], [2, 3], [4, 5]
 # A track is compared with this many of the nearest detections.
 _CANDIDATES = 6
-# Costs are rounded to multiples of 1 / _COST_STEPS.
-_COST_STEPS = 10**9
 # Two masks show one object if they share this much of the smaller mask. Neighbours' boxes overlap, but not their masks.
 _DUPLICATE_MASK_SHARE = 0.25
 
@@ -154,39 +153,18 @@ class MotionModel(Generic[Key]):
 def _assign(candidates: np.ndarray, costs: np.ndarray, missed: float) -> np.ndarray:
     """Give each track one of its `candidates` [T, K], or -1 at the cost `missed`, so that the total cost is least."""
     count, detections = len(candidates), candidates.max(initial=0) + 1
-    # Each track has a column of its own that stands for no detection.
-    columns = np.column_stack([candidates, detections + np.arange(count)])
-    weights = np.column_stack([costs, np.full(count, missed)])
-    chosen, rivals = columns[np.arange(count), weights.argmin(1)], np.zeros(count, bool)
-    allowed = np.column_stack([costs < missed, np.ones(count, bool)])
-    # Most tracks can have their cheapest detection. The solver is slow, so it gets only those that have competed for
-    # one. Once no detection is taken twice, no track can do better, and so the total is least.
-    while (clashing := np.bincount(chosen)[chosen] > 1).any():
-        # Tracks that hold another choice of a clashing track are likely to clash next. Adding them saves rounds.
-        rivals |= np.isin(chosen, columns[allowed & clashing[:, None]])
-        rows, places = np.nonzero(allowed & rivals[:, None])
-        edges = zip(rows.tolist(), columns[rows, places].tolist(), weights[rows, places].tolist(), strict=True)
-        for row, column in _cheapest_matches(edges, set(np.flatnonzero(clashing).tolist())):
-            chosen[row] = column
+    tracks, places = np.nonzero(costs < missed)
+    found, every_track, every_detection = candidates[tracks, places], np.arange(count), np.arange(detections)
+    # The solver needs a square table. Each track gets a column that stands for no detection, and each detection a row
+    # that stands for no track. Where a track takes a detection, their two stand-ins take each other.
+    rows = np.concatenate([tracks, every_track, count + every_detection, count + found])
+    columns = np.concatenate([found, detections + every_track, every_detection, detections + tracks])
+    weights = np.concatenate([costs[tracks, places], np.full(count, missed), np.zeros(detections + len(found))])
+    order, side = np.lexsort((columns, rows)), count + detections
+    starts = np.searchsorted(rows[order], np.arange(side + 1))
+    # It refuses a negative weight, which rounding could give.
+    chosen = lap.lapmod(side, weights[order] + 1, starts, columns[order], return_cost=False)[0][:count]
     return np.where(chosen < detections, chosen, -1)
-
-
-def _cheapest_matches(edges: Iterable[tuple[int, int, float]], unsettled: set[int]) -> Iterator[tuple[int, int]]:
-    """Yield a (row, column) for each row that `edges` (row, column, cost) connect to one of the `unsettled` rows."""
-    import networkx as nx  # It is imported late, because objects that keep apart never need it.
-
-    # A column's node is the complement of its number, and so is negative. The solver is exact only for whole costs.
-    graph = nx.DiGraph((row, ~column, {"weight": round(cost * _COST_STEPS)}) for row, column, cost in edges)
-    for nodes in nx.weakly_connected_components(graph):
-        if nodes.isdisjoint(unsettled):
-            continue
-        rows, flows = sorted(node for node in nodes if node >= 0), nx.DiGraph()
-        flows.add_nodes_from(rows, demand=-1)
-        flows.add_node("end", demand=len(rows))
-        flows.add_edges_from(graph.edges(rows, data=True))
-        flows.add_edges_from(((node, "end") for node in sorted(nodes) if node < 0), capacity=1)
-        flow = nx.min_cost_flow(flows)
-        yield from ((row, ~node) for row in rows for node, amount in flow[row].items() if amount)
 
 
 def _measurements(boxes: np.ndarray) -> np.ndarray:
