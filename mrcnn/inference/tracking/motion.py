@@ -9,12 +9,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import lap
 import numpy as np
-from scipy.sparse import csr_matrix
-from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-from scipy.spatial import KDTree
 
 from mrcnn.structures.boxes import compute_overlaps
+from mrcnn.structures.neighbours import nearest
 from mrcnn.structures.patches import Patches
 
 Key = TypeVar("Key", bound=Hashable)
@@ -143,9 +142,7 @@ class MotionModel(Generic[Key]):
         mean: np.ndarray, covariance: np.ndarray, noise: np.ndarray, measured: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows [T, K] of the detections nearest to each track, and the costs [T, K] of matching them."""
-        if not (count := min(_CANDIDATES, len(measured))):
-            return np.zeros((len(mean), 0), int), np.zeros((len(mean), 0))
-        candidates = KDTree(measured[:, _POSITION]).query(mean[:, _POSITION], count)[1].reshape(len(mean), count)
+        candidates = nearest(measured[:, _POSITION], mean[:, _POSITION], _CANDIDATES)[1]
         errors, spread = measured[candidates] - mean[:, None, :4], covariance[:, :4, :4] + noise
         distances = (errors @ np.linalg.inv(spread) * errors).sum(-1)
         # Without this term, a track that was lost long ago would fit any detection.
@@ -156,13 +153,17 @@ class MotionModel(Generic[Key]):
 def _assign(candidates: np.ndarray, costs: np.ndarray, missed: float) -> np.ndarray:
     """Give each track one of its `candidates` [T, K], or -1 at the cost `missed`, so that the total cost is least."""
     count, detections = len(candidates), candidates.max(initial=0) + 1
-    # Each track has a column of its own that stands for no detection.
-    columns = np.column_stack([candidates, detections + np.arange(count)])
-    weights = np.column_stack([costs, np.full(count, missed)])
-    allowed = np.column_stack([costs < missed, np.ones(count, bool)])
-    # A weight of 0 would mean no edge, so 1 is added to every weight.
-    edges = weights[allowed] + 1, (np.nonzero(allowed)[0], columns[allowed])
-    chosen = min_weight_full_bipartite_matching(csr_matrix(edges, (count, detections + count)))[1]
+    tracks, places = np.nonzero(costs < missed)
+    found, every_track, every_detection = candidates[tracks, places], np.arange(count), np.arange(detections)
+    # The solver needs a square table. Each track gets a column that stands for no detection, and each detection a row
+    # that stands for no track. Where a track takes a detection, their two stand-ins take each other.
+    rows = np.concatenate([tracks, every_track, count + every_detection, count + found])
+    columns = np.concatenate([found, detections + every_track, every_detection, detections + tracks])
+    weights = np.concatenate([costs[tracks, places], np.full(count, missed), np.zeros(detections + len(found))])
+    order, side = np.lexsort((columns, rows)), count + detections
+    starts = np.searchsorted(rows[order], np.arange(side + 1))
+    # It refuses a negative weight, which rounding could give.
+    chosen = lap.lapmod(side, weights[order] + 1, starts, columns[order], return_cost=False)[0][:count]
     return np.where(chosen < detections, chosen, -1)
 
 
