@@ -134,6 +134,14 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
     batch: BatchRule | None
 
 
+_NARROW_HEADS = {
+    "TOP_DOWN_PYRAMID_SIZE": 128,
+    "RPN_HEAD_WIDTH": 128,
+    "MASK_HEAD_WIDTH": 128,
+    "FPN_CLASSIF_FC_LAYERS_SIZE": 512,
+    "KEYPOINT_HEAD_WIDTH": 128,
+    "KEYPOINT_HEAD_DEPTH": 4,
+}
 DEFAULTS = Defaults(
     weights=WEIGHTS,
     backbone="torch_resnet18",
@@ -151,17 +159,9 @@ DEFAULTS = Defaults(
         "LR_DECAY_FACTOR": 0.5,
     },
     head_sizes=[
-        HeadSizes(
-            ["torch_resnet18", "torch_resnet34", "torch_convnext_tiny", "dinov2_small"],
-            {
-                "TOP_DOWN_PYRAMID_SIZE": 128,
-                "RPN_HEAD_WIDTH": 128,
-                "MASK_HEAD_WIDTH": 128,
-                "FPN_CLASSIF_FC_LAYERS_SIZE": 512,
-                "KEYPOINT_HEAD_WIDTH": 128,
-                "KEYPOINT_HEAD_DEPTH": 4,
-            },
-        ),
+        HeadSizes(["torch_resnet34", "torch_convnext_tiny", "dinov2_small"], _NARROW_HEADS),
+        # On this backbone a pyramid of twice the width learns no better, and takes a third of detection's time.
+        HeadSizes(["torch_resnet18"], _NARROW_HEADS | {"TOP_DOWN_PYRAMID_SIZE": 64, "RPN_HEAD_WIDTH": 64}),
         HeadSizes(
             ["torch_mobilenetv3_large_100"],
             {
