@@ -25,6 +25,7 @@ __all__ = [
     "evaluate",
     "load",
     "outline",
+    "quantise",
     "train",
 ]
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from mrcnn.inference.detect.job import detect
     from mrcnn.inference.detect.request import Detected
     from mrcnn.inference.evaluate import evaluate
+    from mrcnn.inference.export.quantising import quantise
     from mrcnn.inference.loading import load
     from mrcnn.inference.model import Model
     from mrcnn.training.check import check
@@ -54,6 +56,7 @@ else:
         "Model": "inference.model",
         "load": "inference.loading",
         "evaluate": "inference.evaluate",
+        "quantise": "inference.export.quantising",
         "Run": "training.results",
     }
 

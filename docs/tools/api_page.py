@@ -20,7 +20,7 @@ _INTRODUCTION = """\
 <!-- Generated from the docstrings by `python -m docs.tools.api_page`. Edit those, and not this page. -->
 
 In Python, `help(mrcnn.train)` shows the same text with each argument's type."""
-_FUNCTIONS = ("train", "load", "detect", "evaluate", "check", "outline")
+_FUNCTIONS = ("train", "load", "detect", "evaluate", "check", "outline", "quantise")
 _RESULTS = ("Run", "Model", "Detections", "Detected", "Evaluation", "Report")
 # Users get these objects from the functions and do not construct them, so their constructors are left out.
 _RETURNED = (*_RESULTS, "Mistake", "Written")

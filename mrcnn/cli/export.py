@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mrcnn.compatibility import require_tensorflow
 from mrcnn.config import Config
+from mrcnn.inference.export.quantising import quantise
 from mrcnn.inference.loading import load
 from mrcnn.scripting.options import add_checkpoint_arguments, add_min_score_option, min_score_setting
 from mrcnn.scripting.settings import add_settings_option, parse_settings
@@ -40,6 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = {"DEVICE": "cpu"} | min_score_setting(arguments) | parse_settings(arguments.settings, Config())
     model = load(arguments.checkpoint, class_names=arguments.class_names, **settings)
     masks = None if arguments.masks == "none" else arguments.masks
-    model.export(arguments.out, masks=masks, input_type=arguments.input_type, int8=arguments.int8)
+    if arguments.int8:
+        quantise(model, arguments.int8, arguments.out, masks=masks, input_type=arguments.input_type)
+    else:
+        model.export(arguments.out, masks=masks, input_type=arguments.input_type)
     print(f"Wrote {arguments.out}")
     return 0

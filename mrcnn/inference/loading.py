@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import loky
 
@@ -13,13 +13,16 @@ from mrcnn.arguments import FilePath, check_setting_names
 from mrcnn.config import Config
 from mrcnn.inference.counting import LIMITS, Counting
 from mrcnn.inference.model import Model
-from mrcnn.inference.onnx_engine import model_of
-from mrcnn.inference.onnx_file import is_onnx, read_export
+from mrcnn.inference.onnx_engine import OnnxEngine, check_open
+from mrcnn.inference.onnx_file import Description, is_onnx, read_export
 from mrcnn.inference.provenance import settings_given_to_run
 from mrcnn.startup import start_tensorflow
 from mrcnn.weights.inferred_config import with_background
 from mrcnn.weights.sources import open_weights
-from mrcnn.weights.stored_config import config_of, pixel_defaults
+from mrcnn.weights.stored_config import config_from_json, config_of, pixel_defaults
+
+if TYPE_CHECKING:
+    import onnx
 
 # A further GPU takes seconds to start, and has to be fed by cores that read, resize and paste its images.
 _IMAGES_FOR_A_GPU, _CORES_FOR_A_GPU = 200, 2
@@ -47,7 +50,7 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
         network, description = read_export(Path(path))
         if class_names is not None:
             description.class_names = with_background(class_names, int(str(description.config["NUM_CLASSES"])), path)
-        return model_of(network, description, path, settings)
+        return model_of_export(network, description, path, settings)
     start_tensorflow()
     from mrcnn.inference.tensorflow_engine import TensorFlowEngine
 
@@ -68,6 +71,21 @@ def load(checkpoint: FilePath, *, class_names: Sequence[str] | None = None, **se
     model.known_names = list(engine.weights.class_names or ()) or None
     model.checkpoint, model.given_settings = path, tuple(settings)
     model.counting = counting_for(model)
+    return model
+
+
+def model_of_export(
+    network: "onnx.ModelProto", description: Description, source: str, settings: Mapping[str, object]
+) -> Model:
+    """Return the Model of an export, with `settings` in place of its own."""
+    config = config_from_json(description.config, dict(settings), source)
+    check_open(config, settings, description, source)
+    model = Model.around(OnnxEngine(network, description, config, source), config)
+    free, provenance = description.free_limits, description.provenance
+    fixed = [name for name in LIMITS if name not in (free or ())]
+    model.known_names, model.checkpoint, model.given_settings = description.class_names, source, (*settings, *fixed)
+    if free is not None:
+        model.counting = Counting.of(config, fixed, provenance.longest_side if provenance else None)
     return model
 
 

@@ -37,7 +37,6 @@ from mrcnn.structures.masks import SAME_BOX_IOU, SAME_MASK_IOU
 from mrcnn.structures.tiles import merge_tiles, tile_boxes
 
 if TYPE_CHECKING:
-    from mrcnn.inference.export.quantising import Data
     from mrcnn.matterport.mask_rcnn import MaskRCNN
 
 OneImage = str | os.PathLike[str] | np.ndarray | Image.Image
@@ -282,24 +281,30 @@ class Model:
         while batch := list(itertools.islice(remaining, max(self.config.BATCH_SIZE, 1))):
             yield batch
 
-    def export(
-        self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None, int8: "Data | None" = None
-    ) -> None:
+    def export(self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None) -> None:
         """Write a SavedModel folder, or ONNX if `path` ends in .onnx, that takes an image and needs no mrcnn.
 
         `mrcnn.load` opens the ONNX file too, without TensorFlow.
 
-        Args:
-            masks: "full" for bool [N, H, W], "small" for each box's probabilities [N, *MASK_SHAPE], or None.
-            input_type: "uint8", "uint16", "int16" or "float32", for a model with INTENSITY_SCALING.
-            int8: labelled data, as for `evaluate`. The ONNX file is quantised on its training images, and the AP and
-                the time on its validation images are printed, before and after.
+        `masks` is "full" for bool [N, H, W], "small" for each box's probabilities [N, *MASK_SHAPE], or None.
+        `input_type` is "uint8", "uint16", "int16" or "float32", for a model with INTENSITY_SCALING.
         """
         if self._mask_rcnn is not None:
-            return self._mask_rcnn.export(path, masks=masks, input_type=input_type, int8=int8)
-        from mrcnn.inference.export.writing import export
+            return self._mask_rcnn.export(path, masks=masks, input_type=input_type)
+        from mrcnn.inference.export import writing
+        from mrcnn.inference.tensorflow_engine import weights_of
 
-        export(self, Path(path).expanduser(), masks, input_type, int8)
+        weights, target = weights_of(self.engine), Path(path).expanduser()
+        config = writing.export_config(self.engine.config, self.config, self.in_training)
+        rules = self.counting.rules(config) if self.counting else None
+        writing.check_request(target, config, masks, rules)
+        input_type = writing.input_type_for(config, input_type)
+        names = {"class_names": self.class_names}
+        if (layout := layout_of(self.config)) and layout.names:
+            names["keypoint_names"] = list(layout.names)
+        # The export is traced from a copy in float32 on one CPU, so that it holds nothing of this machine.
+        twin = weights_of(self.rebuilt(config).engine)
+        writing.write_export(target, weights, twin, masks, names, self.known_names is not None, input_type, rules)
 
     def with_config(self, config: Config) -> "Model":
         """Return a copy that shares this model's network, and prepares images and refines results as `config` says."""

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import loky
@@ -10,13 +10,12 @@ import numpy as np
 
 from mrcnn.compatibility import FULL_INSTALL, has_tensorflow, needing
 from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, Config
-from mrcnn.inference.counting import LIMITS, Counting, Rules
+from mrcnn.inference.counting import Rules
 from mrcnn.inference.engine import Prediction, prediction_of
-from mrcnn.inference.model import Model
 from mrcnn.inference.molding import Molded
 from mrcnn.inference.onnx_file import INPUT, OUTPUT, Description
 from mrcnn.structures.anchors import normalised_anchors
-from mrcnn.weights.stored_config import config_from_json, config_to_json
+from mrcnn.weights.stored_config import config_to_json
 
 if TYPE_CHECKING:
     import onnx
@@ -48,12 +47,8 @@ class OnnxEngine:
         with needing("onnxruntime", f"Opening {source}"):
             import onnxruntime
 
-        self.description, self.config, self.provenance, self._source = (
-            description,
-            config,
-            description.provenance,
-            source,
-        )
+        self.description, self.provenance = description, description.provenance
+        self.config, self._source = config, source
         options = onnxruntime.SessionOptions()
         # By default it counts all the machine's cores, whatever a container allows, and its idle threads spin.
         options.intra_op_num_threads, options.log_severity_level = loky.cpu_count(), 3
@@ -65,7 +60,7 @@ class OnnxEngine:
 
     def with_settings(self, config: Config, given: Collection[str]) -> "OnnxEngine":
         """Return an engine with the same network and `config`, of which the user has set the names `given`."""
-        _check_open(config, given, self.description, self._source)
+        check_open(config, given, self.description, self._source)
         engine = copy.copy(self)
         engine.config = config
         return engine
@@ -90,7 +85,8 @@ class OnnxEngine:
         return prediction_of({name: values[0] for name, values in zip(names, results, strict=True)})
 
 
-def _check_open(config: Config, given: Collection[str], description: Description, source: str) -> None:
+def check_open(config: Config, given: Collection[str], description: Description, source: str) -> None:
+    """Raise an error if the export cannot run with `config`, of which the user has set the names `given`."""
     if config.OUTLINES and not has_tensorflow():
         raise ImportError(
             f"{source} has OUTLINES={config.OUTLINES!r}, and SAM needs TensorFlow, which is not installed. Pass "
@@ -105,18 +101,3 @@ def _check_open(config: Config, given: Collection[str], description: Description
             raise ValueError(
                 f"{name} is built into the network of {source}. Export the checkpoint again with --set {name}=..."
             )
-
-
-def model_of(
-    network: "onnx.ModelProto", description: Description, source: str, settings: Mapping[str, object]
-) -> Model:
-    """Return the Model of an export, with `settings` in place of its own."""
-    config = config_from_json(description.config, dict(settings), source)
-    _check_open(config, settings, description, source)
-    model = Model.around(OnnxEngine(network, description, config, source), config)
-    free, provenance = description.free_limits, description.provenance
-    fixed = [name for name in LIMITS if name not in (free or ())]
-    model.known_names, model.checkpoint, model.given_settings = description.class_names, source, (*settings, *fixed)
-    if free is not None:
-        model.counting = Counting.of(config, fixed, provenance.longest_side if provenance else None)
-    return model

@@ -22,8 +22,10 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _KEY = "mrcnn"
-# The network's nodes and weights have the first prefix, its inputs the second, and its outputs the third.
-_NETWORK, INPUT, OUTPUT = "network/", "network input/", "network output/"
+# These begin the names of each graph's nodes and weights.
+_MOLDING, _NETWORK, _PASTING = "molding/", "network/", "pasting/"
+# These begin the names of the network's inputs and outputs.
+INPUT, OUTPUT = "network input/", "network output/"
 # These are the fields of onnx.proto that `read_export` uses, with their numbers and types. It does without the onnx
 # package, whose import would take as long as all the other imports of `mrcnn detect` together.
 _FIELDS = {
@@ -92,7 +94,7 @@ def joined(
     """Join the three `parts`, whose inputs and outputs match by name. `constants` are the network's other inputs."""
     import onnx
 
-    prefixes = "molding/", _NETWORK, "pasting/"
+    prefixes = _MOLDING, _NETWORK, _PASTING
     graphs = [_with_prefix(part.graph, prefix) for part, prefix in zip(parts, prefixes, strict=True)]
     weights = [weight for graph in graphs for weight in graph.initializer]
     whole = onnx.helper.make_graph(
@@ -110,6 +112,16 @@ def joined(
     metadata = {key: json.dumps(values) for key, values in names.items()}
     onnx.helper.set_model_props(model, metadata | {_KEY: json.dumps(msgspec.to_builtins(description))})
     return model
+
+
+def replace_network(whole: "onnx.ModelProto", network: "onnx.ModelProto") -> None:
+    """Put `network`, which is a changed result of `read_export`, into the `whole` export in place of its own."""
+    new, graph = _with_prefix(network.graph, _NETWORK), whole.graph
+    molding, pasting = ([x for x in graph.node if x.name.startswith(prefix)] for prefix in (_MOLDING, _PASTING))
+    weights = [x for x in graph.initializer if not x.name.startswith(_NETWORK)]
+    for field, items in (("node", [*molding, *new.node, *pasting]), ("initializer", [*weights, *new.initializer])):
+        graph.ClearField(field)
+        getattr(graph, field).extend(items)
 
 
 def _outline_of_model() -> "onnx.ModelProto":

@@ -16,7 +16,6 @@ from mrcnn.config import Config
 from mrcnn.detections import Detections
 from mrcnn.inference.counting import Counting
 from mrcnn.inference.engine import Engine, Prediction
-from mrcnn.inference.export.quantising import Data
 from mrcnn.inference.model import Model
 from mrcnn.inference.molding import Molded
 from mrcnn.inference.oversize import OversizeWatch
@@ -45,7 +44,7 @@ class Wrapped(Protocol):
     def check_can_detect(self, method: str) -> None: ...
     def as_model(self) -> Model: ...
     def rebuilt(self, config: Config) -> "Wrapped": ...
-    def export(self, path: Any, *, masks: str | None, input_type: str | None, int8: Data | None) -> None: ...
+    def export(self, path: Any, *, masks: str | None, input_type: str | None) -> None: ...
 
 
 class _Shared(Generic[Value]):
@@ -127,10 +126,8 @@ class MaskRCNNModel(Model):
         twin._config = config
         return twin
 
-    def export(
-        self, path: Any, *, masks: str | None = "full", input_type: str | None = None, int8: Data | None = None
-    ) -> None:
-        self.wrapped.export(path, masks=masks, input_type=input_type, int8=int8)
+    def export(self, path: Any, *, masks: str | None = "full", input_type: str | None = None) -> None:
+        self.wrapped.export(path, masks=masks, input_type=input_type)
 
     def find(
         self, images: Iterable[np.ndarray], *, tile: int | None = None, overlap: int | None = None, paste: bool = True

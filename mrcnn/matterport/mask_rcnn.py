@@ -15,7 +15,6 @@ from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.inference import molding
 from mrcnn.inference.counting import Counting
-from mrcnn.inference.export.quantising import Data
 from mrcnn.inference.loading import detection_defaults
 from mrcnn.inference.model import Model
 from mrcnn.inference.oversize import OversizeWatch
@@ -364,18 +363,17 @@ class MaskRCNN:
         molded = (molding.Molded(image, meta, (0, 0, *image.shape[:2]), image.shape) for image, meta in pairs)
         return MaskRCNNModel.of(self, verbose=verbose, full_masks=True).detect_molded(molded)
 
-    def export(
-        self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None, int8: Data | None = None
-    ) -> None:
+    def export(self, path: FilePath, *, masks: str | None = "full", input_type: str | None = None) -> None:
         """Write a SavedModel folder, or ONNX if `path` ends in .onnx, that does what `detect` does to one image.
 
-        The arguments are those of `Model.export`.
+        `masks` is "full" for bool [N, H, W], "small" for each box's probabilities [N, *MASK_SHAPE], or None.
+        `input_type` is "uint8", "uint16", "int16" or "float32", for a model with INTENSITY_SCALING.
         """
         for name in ("mold_inputs", "unmold_detections"):
             if self.overrides(name):
                 warnings.warn(f"An export holds no Python, so it does not follow your own {name}.", stacklevel=2)
         self._warn_if_untrained(stacklevel=2)
-        Model.export(self.as_model(), path, masks=masks, input_type=input_type, int8=int8)
+        Model.export(self.as_model(), path, masks=masks, input_type=input_type)
 
     # What the Model behind this class uses
 

@@ -118,7 +118,7 @@ def test_int8_keeps_the_objects_and_prints_what_evaluate_gives(tmp_path, capfd):
 
 def test_int8_is_refused_before_the_export_begins(checkpoint, tmp_path):
     with pytest.raises(ValueError, match="Only ONNX can be quantised"):
-        checkpoint.export(tmp_path / "saved", int8=Data())
+        mrcnn.quantise(checkpoint, Data(), tmp_path / "saved")
     with pytest.raises(FileNotFoundError, match="missing"):
-        checkpoint.export(tmp_path / "model.onnx", int8=tmp_path / "missing")
+        mrcnn.quantise(checkpoint, tmp_path / "missing", tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

@@ -72,7 +72,7 @@ def _converted(function: Callable[[Tensors], Tensors], specs: Specs) -> tuple["o
         results.update({name: tf.TensorSpec(x.shape, x.dtype) for name, x in outputs.items()})
         return {f"output_{number:03}": tensor for number, tensor in enumerate(outputs.values())}
 
-    traced, handlers = tf.function(by_number, numbered, autograph=False), {"Erfc": (_erfc_as_one_less_erf, [])}
+    traced, handlers = tf.function(by_number, numbered, autograph=False), {"Erfc": (_erfc_as_one_less_erf, list[str]())}
     model, _ = tf2onnx.convert.from_function(traced, numbered, opset=ONNX_OPSET, custom_op_handlers=handlers)
     names = {spec.name: name for spec, name in zip(numbered, specs, strict=True)}
     names |= {f"output_{number:03}": name for number, name in enumerate(results)}

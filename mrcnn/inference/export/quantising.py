@@ -3,16 +3,18 @@
 import contextlib
 import copy
 import logging
+import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mrcnn.arguments import FilePath
 from mrcnn.config import UNREFINED
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.loading import Paths
@@ -20,17 +22,19 @@ from mrcnn.datasets.splits.stored import RunSplit, spread
 from mrcnn.evaluation.scoring import score
 from mrcnn.inference.counting import Rules
 from mrcnn.inference.engine import Prediction
+from mrcnn.inference.loading import load, model_of_export
 from mrcnn.inference.model import Model
 from mrcnn.inference.molding import Molded
-from mrcnn.inference.onnx_engine import OnnxEngine, model_of
-from mrcnn.inference.onnx_file import Description
+from mrcnn.inference.onnx_engine import OnnxEngine
+from mrcnn.inference.onnx_file import is_onnx, read_export, replace_network
 from mrcnn.inference.scoring_model import scoring_model
 from mrcnn.io.markup import text_table
+from mrcnn.io.outputs.folder import check_file, output_file
+from mrcnn.io.outputs.manifest import EXPORT
 
 if TYPE_CHECKING:
     import onnx
 
-Data: TypeAlias = Dataset | Paths
 _MEASURED_IMAGES, _MEASURED_TILES, _SCORED_IMAGES, _TIMED_IMAGES = 32, 4, 200, 20
 # Convolutions with fewer filters are output layers, which take little time and whose rounding would move the boxes.
 _FEWEST_FILTERS = 16
@@ -40,33 +44,47 @@ _WARNINGS, _ERRORS = 2, 3  # These are levels of ONNX Runtime's log, of which th
 _SOURCE = "the export"
 
 
-class Images(NamedTuple):
-    """The images on which ranges are measured, and the others on which the result is scored."""
+def quantise(
+    model: Model | FilePath,
+    data: Dataset | Paths,
+    out: FilePath,
+    *,
+    masks: str | None = "full",
+    input_type: str | None = None,
+) -> None:
+    """Write an ONNX file whose convolutions compute in 8 bits, and print its AP and its time before and after.
 
-    measured: Dataset
-    scored: Dataset
-
-
-def images_for_int8(data: Data) -> Images:
-    """Divide `data` as `mrcnn train` does."""
+    Args:
+        model: what `load` returns for a checkpoint, or the checkpoint itself.
+        data: labelled images, which are divided as by `train`. The ranges of the network's values are measured on up to
+            32 training images, and the AP on up to 200 validation images.
+        out: the file to write, whose name ends in .onnx.
+        masks, input_type: as for `Model.export`.
+    """
+    if not is_onnx(path := Path(out).expanduser()):
+        raise ValueError(f"Only ONNX can be quantised, and {path} would be a SavedModel. End its name in .onnx.")
+    check_file(path, EXPORT)
     split = RunSplit(data, None)
-    splits = split.keep_to(split.names(has_begun=False))[0]
-    return Images(spread(splits["train"], _MEASURED_IMAGES), spread(splits["val"], _SCORED_IMAGES))
+    splits = split.keep_to(split.names())[0]
+    measured, scored = spread(splits["train"], _MEASURED_IMAGES), spread(splits["val"], _SCORED_IMAGES)
+    with tempfile.TemporaryDirectory() as folder:
+        source = load(model, DEVICE="cpu") if isinstance(model, str | os.PathLike) else model
+        source.export(in_float := Path(folder, path.name), masks=masks, input_type=input_type)
+        import onnx
 
-
-def quantised(network: "onnx.ModelProto", description: Description, images: Images) -> "onnx.ModelProto":
-    """Return `network` with 8-bit convolutions, and print its AP and its time before and after."""
-    before = model_of(network, description, _SOURCE, UNREFINED)
-    scores = _scores(before, images.scored)
-    result = _with_8_bits(network, _network_inputs(scoring_model(before, {}), images.measured))
-    after = model_of(result, description, _SOURCE, UNREFINED)
-    rows = zip(("float32", "int8"), (scores, _scores(after, images.scored)), strict=True)
-    times = _milliseconds([before, after], spread(images.scored, _TIMED_IMAGES))
-    table = [[name, *own.values(), round(taken)] for (name, own), taken in zip(rows, times, strict=True)]
-    measured, scored = (each.num_images for each in images)
-    print(f"Quantised on {measured} training image(s), and scored on {scored} validation image(s):")
-    print(text_table([["", *scores, "ms an image"], *table]))
-    return result
+        whole, (outline, description) = onnx.load(in_float), read_export(in_float)
+    network = onnx.load_model_from_string(outline.SerializeToString())
+    before = model_of_export(network, description, _SOURCE, UNREFINED)
+    scores = _scores(before, scored)
+    network = _with_8_bits(network, _network_inputs(scoring_model(before, {}), measured))
+    after = model_of_export(network, description, _SOURCE, UNREFINED)
+    times = _milliseconds([before, after], spread(scored, _TIMED_IMAGES))
+    rows = [["float32", *scores.values(), times[0]], ["int8", *_scores(after, scored).values(), times[1]]]
+    print(f"Quantised on {measured.num_images} training image(s), and scored on {scored.num_images} others:")
+    print(text_table([["", *scores, "ms an image"], *rows]))
+    replace_network(whole, network)
+    with output_file(path, EXPORT) as scratch:
+        scratch.write_bytes(whole.SerializeToString())
 
 
 def _scores(model: Model, images: Dataset) -> dict[str, float | None]:
@@ -75,7 +93,7 @@ def _scores(model: Model, images: Dataset) -> dict[str, float | None]:
     return {f"{kind} AP": getattr(result, kind)["AP"] for kind in result.kinds}
 
 
-def _milliseconds(models: Sequence[Model], images: Dataset) -> list[float]:
+def _milliseconds(models: Sequence[Model], images: Dataset) -> list[int]:
     """Return each model's median time on one image. They take turns, so that other work slows them alike."""
     times: list[list[float]] = [[] for _ in models]
     for pixels in map(images.load_image, images.image_ids):
@@ -83,7 +101,7 @@ def _milliseconds(models: Sequence[Model], images: Dataset) -> list[float]:
             started = time.perf_counter()
             model.find([pixels])
             own.append(1000 * (time.perf_counter() - started))
-    return list(map(median, times))
+    return [round(median(own)) for own in times]
 
 
 def _network_inputs(model: Model, images: Dataset) -> Iterator[dict[str, np.ndarray]]:
@@ -103,11 +121,10 @@ def _network_inputs(model: Model, images: Dataset) -> Iterator[dict[str, np.ndar
         given.clear()
 
 
-def _with_8_bits(original: "onnx.ModelProto", inputs: Iterator[dict[str, np.ndarray]]) -> "onnx.ModelProto":
+def _with_8_bits(network: "onnx.ModelProto", inputs: Iterator[dict[str, np.ndarray]]) -> "onnx.ModelProto":
     import onnx
     from onnxruntime import quantization
 
-    network = copy.deepcopy(original)
     nodes = _prepare(network.graph)
     with tempfile.TemporaryDirectory() as folder, _only_errors_logged():
         quantization.quantize_static(

@@ -15,15 +15,11 @@ from mrcnn.inference.counting import LIMITS, Rules
 from mrcnn.inference.export.converting import converted_parts
 from mrcnn.inference.export.graph import Tensors, molded_inputs, network_outputs, unmolded
 from mrcnn.inference.export.intensity import scale_in_graph
-from mrcnn.inference.export.quantising import Data, images_for_int8, quantised
-from mrcnn.inference.model import Model
 from mrcnn.inference.onnx_engine import thresholds
 from mrcnn.inference.onnx_file import INPUT, Description, is_onnx, joined
-from mrcnn.inference.tensorflow_engine import weights_of
 from mrcnn.io.outputs.folder import OutputFolder, check_file, output_file
 from mrcnn.io.outputs.manifest import EXPORT
 from mrcnn.io.pixels.settings import scaling_of
-from mrcnn.keypoint_layout import layout_of
 from mrcnn.loader.placement import tile_side
 from mrcnn.network.model import NetworkModel
 from mrcnn.network.variables import copy_weights, flat_variables
@@ -37,7 +33,7 @@ _USUAL_INPUT_TYPES = {"percentiles": "float32", "range": "float32", "bit_depth":
 _NAMES_FILE = "assets.extra/names.json"
 
 
-def _export_config(built: Config, present: Config, in_training: bool) -> Config:
+def export_config(built: Config, present: Config, in_training: bool) -> Config:
     """Return the settings that a model was `built` with, but for one CPU in float32, and resizing as in `present`."""
     config = copy.copy(built)
     vars(config).update(GPU_COUNT=1, IMAGES_PER_GPU=1, DEVICE="cpu", PRECISION="float32")
@@ -48,7 +44,7 @@ def _export_config(built: Config, present: Config, in_training: bool) -> Config:
     return config
 
 
-def _check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -> None:
+def check_request(path: Path, config: Config, masks: Any, rules: Rules | None) -> None:
     """Refuse an export that cannot work, before the slow tracing begins."""
     if masks not in ("full", "small", None):
         raise ValueError(f'masks: expected "full", "small" or None, received {masks!r}.')
@@ -68,13 +64,13 @@ def _check_request(path: Path, config: Config, masks: Any, rules: Rules | None) 
             )
         warnings.warn(
             f"{whose} cuts no tiles. It takes each image whole, at {config.IMAGE_SCALE:g} times its size{cost}",
-            stacklevel=4,
+            stacklevel=3,
         )
     if steps := [name for name in REFINING_NAMES if plain(getattr(config, name))]:
         warnings.warn(
             f"{whose} is the network alone, so it gives what the model does without {' and '.join(steps)}. To "
             "score that, run mrcnn evaluate with --set OUTLINES=None --set DETECTION_EXTRA_SCALES=[].",
-            stacklevel=4,
+            stacklevel=3,
         )
     if is_onnx(path):
         if not importlib.util.find_spec("tf2onnx"):
@@ -94,7 +90,7 @@ def _saved_model_folder(path: Path) -> OutputFolder:
     return OutputFolder(path, EXPORT, "choose a new folder")
 
 
-def _input_type_for(config: Config, asked: str | None) -> str:
+def input_type_for(config: Config, asked: str | None) -> str:
     """Return the type of the ONNX file's input, or of the SavedModel's default signature."""
     scaling = scaling_of(config)
     if asked is None:
@@ -109,34 +105,34 @@ def _input_type_for(config: Config, asked: str | None) -> str:
     return asked
 
 
-def export(model: Model, path: Path, masks: str | None, input_type: str | None, int8: Data | None) -> None:
-    """Do the work of `Model.export`."""
-    weights = weights_of(model.engine)
-    config = _export_config(model.engine.config, model.config, model.in_training)
-    rules = model.counting.rules(config) if model.counting else None
-    _check_request(path, config, masks, rules)
-    if int8 is not None and not is_onnx(path):
-        raise ValueError(f"Only ONNX can be quantised, and {path} would be a SavedModel. End its name in .onnx.")
-    input_type, images = _input_type_for(config, input_type), None if int8 is None else images_for_int8(int8)
-    names = {"class_names": model.class_names}
-    if (layout := layout_of(model.config)) and layout.names:
-        names["keypoint_names"] = list(layout.names)
-    # The export is traced from a copy in float32 on one CPU, so that it holds nothing of this machine.
-    twin = weights_of(model.rebuilt(config).engine)
+def write_export(
+    path: Path,
+    weights: NetworkModel,
+    twin: NetworkModel,
+    masks: str | None,
+    names: Mapping[str, list[str]],
+    names_are_known: bool,
+    input_type: str,
+    rules: Rules | None,
+) -> None:
+    """Give `twin`, a new network with `export_config`'s settings, the `weights`, and export it.
+
+    `names` has "class_names", which are the ids as text unless they are known, and may have "keypoint_names".
+    """
     copy_weights(weights, twin)
+    config = twin.network.config
     twin.network.target = "portable"
     if not is_onnx(path):
         return _export_saved_model(path, twin, masks, names, input_type, rules)
 
     # A function or a class is part of the traced network, and cannot be stored.
     settings = {name: x for name, x in config_to_json(config).items() if not callable(getattr(config, name))}
-    description = Description(settings, model.known_names, weights.provenance, sorted(rules.free) if rules else None)
-    molding, network, pasting = converted_parts(twin.network, rules, masks, input_type)
-    if images:
-        network = quantised(network, description, images)
+    class_names, free = names["class_names"] if names_are_known else None, sorted(rules.free) if rules else None
+    description = Description(settings, class_names, weights.provenance, free)
+    parts = converted_parts(twin.network, rules, masks, input_type)
     constants = {INPUT + name: value for name, value in thresholds(config, rules).items()}
     with output_file(path, EXPORT) as scratch:
-        scratch.write_bytes(joined([molding, network, pasting], constants, description, names).SerializeToString())
+        scratch.write_bytes(joined(parts, constants, description, names).SerializeToString())
 
 
 def _export_saved_model(
