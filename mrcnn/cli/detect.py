@@ -1,6 +1,7 @@
-"""Find the objects in an image, a folder, a video or a dataset; count, measure or track them; and draw them."""
+"""Find the objects in an image, a folder, a video, a live source or a dataset; count, measure, track and draw them."""
 
 import argparse
+import dataclasses
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": options.positive_int, "metavar": "N"}
     add = parser.add_argument
     options.add_checkpoint_arguments(parser)
-    add("source", type=Path, metavar="SOURCE", help="an image, a folder, a video or a dataset")
+    add(
+        "source", metavar="SOURCE", help="an image, a folder, a video, a dataset, a camera number or an rtsp:// address"
+    )
     add("--out", type=Path, metavar="DIR", help="where results go (default: a new folder in runs/detect)")
     options.add_min_score_option(parser)
     add("--split", help="of a dataset: train, val or test (default: every image)")
@@ -57,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = options.min_score_setting(arguments) | parse_settings(arguments.settings, Config())
     given: dict[str, Any] = vars(arguments) | {"pictures": not arguments.no_pictures}
     detected = run_detection(
-        DetectOptions(**{name: given[name] for name in DetectOptions.__annotations__}),
+        DetectOptions(**{x.name: given[x.name] for x in dataclasses.fields(DetectOptions)}),
         lambda source: _open_model(arguments, settings, source),
         lambda fault: tqdm.write(f"skipped: {fault}", sys.stderr),
         arguments.checkpoint,

@@ -6,7 +6,7 @@ import itertools
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, overload
 
@@ -17,6 +17,7 @@ from mrcnn.arguments import FilePath
 from mrcnn.config import Config
 from mrcnn.datasets.dataset import DatasetError
 from mrcnn.detections import Detections
+from mrcnn.inference import streaming
 from mrcnn.inference.counting import Counting, Rules
 from mrcnn.inference.engine import Engine, Prediction
 from mrcnn.inference.limit import warn_of_limits
@@ -142,6 +143,36 @@ class Model:
             results += found
         self.warn_if_capped(results, tiled=bool(tile or self.config.IMAGE_SCALE), stacklevel=2)
         return results[0] if is_single and len(results) == 1 else results
+
+    def stream(
+        self,
+        source: FilePath | int,
+        *,
+        tile: int | None = None,
+        overlap: int | None = None,
+        stack: str | None = None,
+        split: str | None = None,
+        track: bool = False,
+        track_gap: int | None = None,
+        track_min_frames: int | None = None,
+    ) -> Generator[Detections, None, None]:
+        """Yield the Detections of each image of a video, a camera, an address or a folder, and write nothing.
+
+        The arguments are those of `mrcnn.detect`. Each result has its `image_name`, its frame's number as `page`, its
+        `frame_time`, and with `track` its `track_ids`. A live source drops the frames that arrive while you are busy.
+        The source is opened for the first result, and released when the generator ends or is closed.
+        """
+        options = streaming.SearchOptions(
+            source=source,
+            split=split,
+            stack=stack,
+            tile=tile,
+            overlap=overlap,
+            track=track,
+            track_gap=track_gap,
+            track_min_frames=track_min_frames,
+        )
+        return streaming.stream(self, options)
 
     def find(
         self, images: Iterable[np.ndarray], *, tile: int | None = None, overlap: int | None = None, paste: bool = True

@@ -1,11 +1,11 @@
-"""An image, a folder, a video or a dataset, as a series of frames that are read one at a time."""
+"""An image, a folder, a video, a live source or a dataset, as a series of frames that are read one at a time."""
 
 import contextlib
 import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +14,15 @@ import numpy as np
 from PIL import Image
 
 from mrcnn import datasets
+from mrcnn.arguments import FilePath
 from mrcnn.datasets.annotated import AnnotatedDataset
 from mrcnn.datasets.file_search import IMAGE_SUFFIXES, MASK_FOLDERS, files_under, fold
 from mrcnn.io.animations import AnimationReader, is_animation
 from mrcnn.io.archives import is_archive, unpacked
 from mrcnn.io.calibration import Calibration, read_calibration
 from mrcnn.io.images import Plane, planes_of
+from mrcnn.io.live import LiveReader
+from mrcnn.io.live_feeds import camera_feed, feed_for
 from mrcnn.io.video import VIDEO_SUFFIXES, VideoReader, has_video_suffix
 
 # Some of these formats cannot be read. They are listed so that such files are reported, not passed over.
@@ -71,28 +74,63 @@ class Skipped(NamedTuple):
 
 @dataclass
 class Source:
-    """The images that `mrcnn detect` searches.
+    """The images that `mrcnn detect` and `Model.stream` search.
 
     Attributes:
         count: the number of frames, if it is known. A video's count is what its header says.
-        files: the path that the user gave, and then every file that is read.
+        files: the path that the user gave, and then every file that is read. A live source has none.
         video: the reader, if the source is a single video or animation.
         faults: a message for each file that is already known to be unreadable.
         numbered: whether any frame has a number.
         skipped: the files that `faults` are about.
+        live: the reader, if the source is a camera or a network stream. It is open until `close`.
     """
 
-    frames: Callable[[], Iterator[Frame]]
+    frames: Callable[[], Generator[Frame, None, None]]
     count: int | None
     files: list[Path]
     video: Clip | None = None
     faults: list[str] = field(default_factory=list)
     numbered: bool = False
     skipped: list[Skipped] = field(default_factory=list)
+    live: LiveReader | None = None
+
+    @property
+    def name(self) -> str:
+        """What messages call the source."""
+        return self.live.name if self.live else str(self.files[0])
+
+    @property
+    def stem(self) -> str:
+        """What the names of the results' folder and video begin with."""
+        return self.live.stem if self.live else self.files[0].stem or "images"
+
+    @property
+    def rate(self) -> float | None:
+        """The frames a second of a single video or a live source. Other sources have None."""
+        reader = self.video or self.live
+        return reader.rate if reader else None
+
+    def close(self) -> None:
+        if self.live:
+            self.live.close()
 
 
-def open_source(path: Path, split: str | None = None, stack: str | None = None) -> Source:
+def open_source(given: FilePath | int, split: str | None = None, stack: str | None = None) -> Source:
     """`split` chooses among a dataset's images. `stack` says what a TIFF's pages are, where the file does not."""
+    if isinstance(given, int):
+        feed = camera_feed(given)
+    elif named := feed_for(given):
+        feed = named
+    else:
+        return _from_path(Path(given), split, stack)
+    if split:
+        raise ValueError(f"--split chooses among a dataset's images, and {feed.name} is a live source. Leave it out.")
+    live = LiveReader(feed)
+    return Source(lambda: named_frames(live.timed_frames(), live.stem), None, [], numbered=True, live=live)
+
+
+def _from_path(path: Path, split: str | None, stack: str | None) -> Source:
     path, suffix = Path(os.path.abspath(path.expanduser())), path.suffix.lower()
     if not path.exists():
         raise FileNotFoundError(f"There is no {path}. Pass an image, a video, a folder or an annotation file.")
@@ -109,7 +147,7 @@ def open_source(path: Path, split: str | None = None, stack: str | None = None) 
     if split:
         raise ValueError(f"--split chooses among a dataset's images, and {path.name} is one file. Leave it out.")
     if video := _clip_in(path):
-        return Source(functools.partial(_clip_frames, video, path.stem), video.count, [path], video, numbered=True)
+        return Source(lambda: named_frames(video.timed_frames(), path.stem), video.count, [path], video, numbered=True)
     return _listed(_file_frames(path, path.parent, stack), path, path.parent)
 
 
@@ -122,8 +160,8 @@ def _calibration_of(plane: Plane) -> Calibration:
 
 
 def check_ordered(source: Source) -> None:
-    """Refuse to track anything but a video, or the planes of one TIFF along one axis."""
-    if source.video:
+    """Refuse to track anything but a video, a live source, or the planes of one TIFF along one axis."""
+    if source.rate:
         return
     first = next(source.frames(), None)
     layout = _calibration_of(first.plane).layout if first and first.plane else None
@@ -154,8 +192,9 @@ def _clip_in(file: Path) -> Clip | None:
     return None
 
 
-def _clip_frames(clip: Clip, prefix: str) -> Iterator[Frame]:
-    for number, time, pixels in clip.timed_frames():
+def named_frames(timed: Iterable[tuple[int, float, np.ndarray]], prefix: str) -> Generator[Frame, None, None]:
+    """Make a Frame of each (number, seconds, pixels) of a video or a live source."""
+    for number, time, pixels in timed:
         name = f"{prefix}_{number:06d}.jpg"
         yield Frame(name, None, functools.partial(np.asarray, pixels), None, number, time)
 
@@ -169,7 +208,7 @@ def _failing_frame(name: str, file: Path, fault: str) -> Frame:
     return Frame(name, file, load)
 
 
-def _frames_of(entries: Iterable[Frame | Clip], root: Path) -> Iterator[Frame]:
+def _frames_of(entries: Iterable[Frame | Clip], root: Path) -> Generator[Frame, None, None]:
     for entry in entries:
         if isinstance(entry, Frame):
             yield entry
@@ -177,7 +216,7 @@ def _frames_of(entries: Iterable[Frame | Clip], root: Path) -> Iterator[Frame]:
         # Frames have the video's whole name, since a.mp4 may lie beside a.mov or a_000001.jpg.
         name = entry.path.relative_to(root).as_posix()
         try:
-            yield from _clip_frames(entry, name)
+            yield from named_frames(entry.timed_frames(), name)
             fault = entry.shortfall()
         except OSError as error:
             fault = str(error)

@@ -1,7 +1,10 @@
 """Working on several images at once, with the results in their order."""
 
+import contextlib
+import itertools
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -27,3 +30,48 @@ def map_in_order(
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def read_ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    """Yield `items`. Another thread makes the next item while the caller works on this one."""
+
+    def take() -> list[Item]:
+        return list(itertools.islice(items, 1))
+
+    with contextlib.closing(items), ThreadPoolExecutor(1, "mrcnn-read") as reader:
+        ahead = reader.submit(take)
+        while taken := ahead.result():
+            ahead = reader.submit(take)
+            yield taken.pop()
+
+
+@contextlib.contextmanager
+def write_behind(write: Callable[[Item], None], backlog: int) -> Iterator[Callable[[Item], None]]:
+    """Yield a function that hands an item to `write` on another thread, and waits while over `backlog` are unwritten.
+
+    Items are written in order, and all are written when the block ends. After an error in `write`, no later item is
+    written, and the error is raised by a later call or at the end of the block.
+    """
+    unwritten, has_failed = deque[Future[None]](), threading.Event()
+
+    def write_unless_failed(item: Item) -> None:
+        try:
+            if not has_failed.is_set():
+                write(item)
+        except BaseException:
+            has_failed.set()
+            raise
+
+    def wait_for_all_but(count: int) -> None:
+        while len(unwritten) > count:
+            unwritten.popleft().result()
+
+    def hand_over(item: Item) -> None:
+        unwritten.append(writer.submit(write_unless_failed, item))
+        wait_for_all_but(backlog)
+
+    with ThreadPoolExecutor(1, "mrcnn-write") as writer:
+        try:
+            yield hand_over
+        finally:
+            wait_for_all_but(0)

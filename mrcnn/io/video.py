@@ -28,7 +28,7 @@ VIDEO_SUFFIXES = (
 _CONTAINERS = "asf,avi,flv,h264,hevc,matroska,mov,mpeg,mpegts,mxf,nut,ogg"
 # A further stream with at most this share of the main one's pixels is taken for a preview.
 _PREVIEW_SHARE = 0.25
-_USUAL_RATE = 25.0
+USUAL_RATE = 25.0
 # A header's frame count may be off by this much. Some headers have only a duration, which includes the sound's padding.
 _DOUBTFUL_FRAMES, _DOUBTFUL_SECONDS = 3, 0.25
 _REORDERED_FRAMES = 16  # H.264 and H.265 hold back at most this many frames.
@@ -47,13 +47,13 @@ def has_pyav() -> bool:
     return importlib.util.find_spec("av") is not None
 
 
-def _require_pyav(action: str) -> None:
+def require_pyav(action: str) -> None:
     """Raise an OSError, as an unreadable file does, so that a folder's photos are still searched."""
     if not has_pyav():
         raise OSError(f"Cannot {action}: PyAV is not installed. In a clone, run: pip install '.[video]'")
 
 
-def _upright(frame: "av.VideoFrame") -> np.ndarray:
+def upright(frame: "av.VideoFrame") -> np.ndarray:
     """Turn and mirror a frame as its display matrix says. A phone stores a portrait video on its side."""
     pixels = frame.to_ndarray(format="rgb24")
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
@@ -72,6 +72,35 @@ def has_video_suffix(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
+def open_container(name: str, options: dict[str, str], timeout: float | None = None) -> "av.container.InputContainer":
+    """Open a file or an address for reading. `timeout` limits the opening and each read, in seconds."""
+    import av
+
+    # Before version 19, PyAV needs this argument for a title that is not UTF-8. Later versions do not take it.
+    lenient: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(name, "r", container_options=options, timeout=timeout, **lenient)
+
+
+class FrameClock:
+    """Turns the timestamps of a video with `rate` frames a second into times that start at 0 and always rise."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate, self._last = rate, -1 / rate
+        self._origin: float | None = None
+
+    def time_of(self, stamp: float | None, *, may_be_damaged: bool) -> float:
+        """Return the next frame's time. `stamp` is its timestamp in seconds, if it has one."""
+        time = self._last + 1 / self._rate
+        if stamp is not None:
+            behind = 0 if self._origin is None else self._last - (stamp - self._origin)
+            # Damage can put a few frames out of order. Any other step back is a clock that starts again.
+            if self._origin is None or behind >= (_REORDERED_FRAMES / self._rate if may_be_damaged else 0):
+                self._origin = stamp - time
+            time = max(stamp - self._origin, self._last + float(_TICK))
+        self._last = time
+        return time
+
+
 class VideoReader:
     """Reads the largest video stream of a file.
 
@@ -81,7 +110,7 @@ class VideoReader:
     """
 
     def __init__(self, path: Path) -> None:
-        _require_pyav(f"read the video {path}")
+        require_pyav(f"read the video {path}")
         from mrcnn.io.video_decoder import area_of, moving_streams
 
         self.path, self.frames_read = path, 0
@@ -97,7 +126,7 @@ class VideoReader:
                 )
             rate = float(stream.average_rate or stream.guessed_rate or 0)
             # A file that states no rate may give its clock's 1,000 ticks a second in place of one.
-            self.rate = rate if rate > 0 and (rate < 1000 or stream.frames) else _USUAL_RATE
+            self.rate = rate if rate > 0 and (rate < 1000 or stream.frames) else USUAL_RATE
             # The header of an MP4 or a MOV also counts the frames that were trimmed off. Its index leaves them out.
             is_indexed = stream.frames and "mov" in container.format.name.split(",")
             stated = len(stream.index_entries) if is_indexed else stream.frames
@@ -107,11 +136,9 @@ class VideoReader:
     def _open(self) -> "av.container.InputContainer":
         import av
 
-        # Before version 19, PyAV needs this argument for a title that is not UTF-8. Later versions do not take it.
-        lenient: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
         options = {} if self.path.suffix.lower() in VIDEO_SUFFIXES else {"format_whitelist": _CONTAINERS}
         try:
-            return av.open(str(self.path.absolute()), "r", container_options=options, **lenient)
+            return open_container(str(self.path.absolute()), options)
         except av.FFmpegError as error:
             raise OSError(f"Cannot open the video {self.path}: {error.strerror}. {_ADVICE}") from error
 
@@ -123,21 +150,16 @@ class VideoReader:
         """Yield each frame's (number, seconds since the first frame, pixels). The times always rise."""
         from mrcnn.io.video_decoder import Decoder
 
-        self.frames_read, origin, last = 0, None, -1 / self.rate
+        self.frames_read, clock = 0, FrameClock(self.rate)
         with self._open() as container:
             stream = next(each for each in container.streams.video if each.index == self._index)
             decoder = Decoder(container, stream, self.rate)
             for frame in decoder.frames():
-                stamp, time = frame.dts if decoder.is_avi else frame.pts, last + 1 / self.rate
-                if stamp is not None:
-                    seconds = float(stamp * (stream.time_base or 0))
-                    behind = 0 if origin is None else last - (seconds - origin)
-                    # Damage can put a few frames out of order. Any other step back is a clock that starts again.
-                    if origin is None or behind >= (_REORDERED_FRAMES / self.rate if decoder.is_damaged else 0):
-                        origin = seconds - time
-                    time = max(seconds - origin, last + float(_TICK))
-                last, self.frames_read = time, self.frames_read + 1
-                yield self.frames_read + decoder.lost - 1, time, _upright(frame)
+                stamp = frame.dts if decoder.is_avi else frame.pts
+                seconds = None if stamp is None else float(stamp * (stream.time_base or 0))
+                time = clock.time_of(seconds, may_be_damaged=decoder.is_damaged)
+                self.frames_read += 1
+                yield self.frames_read + decoder.lost - 1, time, upright(frame)
             self._is_damaged, self._reached = decoder.is_damaged, decoder.reached
 
     def shortfall(self) -> str | None:
@@ -172,7 +194,7 @@ def _explaining(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def video_writer(path: Path, rate: float, size: tuple[int, ...]) -> Iterator[Append]:
     """Yield a function that appends a frame of `size` (height, width) to an MP4 file that browsers play."""
-    _require_pyav(f"write the video {path}")
+    require_pyav(f"write the video {path}")
     import av
 
     # The codec takes only even sides.

@@ -302,7 +302,8 @@ def test_a_killed_run_leaves_its_rows_and_the_mark_and_the_next_one_clears_up(de
     assert killed.returncode == -signal.SIGKILL
     assert "killed" in (out / "INCOMPLETE.txt").read_text()
     rows = rows_of(out / "detections.partial.csv")
-    assert {row["frame"] for row in rows} == {"0", "1"}
+    # Frame 1 is being written while the network searches frame 2.
+    assert {row["frame"] for row in rows} in ({"0"}, {"0", "1"})
     assert detect(clip) == 0
     assert rows_of(out / "detections.csv")[: len(rows)] == rows
     left = sorted(x.name for x in out.rglob("*") if x.is_file())

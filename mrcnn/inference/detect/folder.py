@@ -83,8 +83,8 @@ def picture_writer(
     reported, so that the tables are not lost with it. Separate pictures are drawn on up to `threads` threads.
     """
     # Without PyAV, a GIF is drawn as separate pictures.
-    clip = source.video if source.video and pictures and has_pyav() else None
-    threads, under_way = 1 if clip else threads, deque[tuple[str | None, Future[None]]]()
+    rate = source.rate if pictures and has_pyav() else None
+    threads, under_way = 1 if rate else threads, deque[tuple[str | None, Future[None]]]()
     with contextlib.ExitStack() as video, ThreadPoolExecutor(threads, "mrcnn-picture") as pool:
         append: Append | None = None
 
@@ -99,12 +99,12 @@ def picture_writer(
             if not pictures:
                 return
             drawn = draw_detections(found)
-            if clip is None:
+            if rate is None:
                 return _save(drawn, out, _drawn_name(str(found.image_name)))
             if append is None:
                 pictures = False  # If the video fails to open, it is not tried again.
-                path = video.enter_context(out.writing(f"{DRAWN_FOLDER}/{clip.path.stem}{_DRAWN_MARK}mp4"))
-                append, pictures = video.enter_context(video_writer(path, clip.rate, drawn.shape)), True
+                path = video.enter_context(out.writing(f"{DRAWN_FOLDER}/{source.stem}{_DRAWN_MARK}mp4"))
+                append, pictures = video.enter_context(video_writer(path, rate, drawn.shape)), True
             append(drawn, found.frame_time)
 
         def wait_for_all_but(count: int) -> None:

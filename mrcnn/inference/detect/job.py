@@ -1,19 +1,15 @@
 """`mrcnn.detect`: from an image, a folder, a video or a dataset to a folder of tables and pictures."""
 
 import contextlib
-import functools
-import itertools
+import dataclasses
 import os
 import signal
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
@@ -23,31 +19,26 @@ from mrcnn.datasets.file_search import COCO_FILE, COUNTS_FILE, INCOMPLETE_FILE, 
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.datasets.writers.destination import check_destination
-from mrcnn.detections import Detections
-from mrcnn.inference import sources
+from mrcnn.inference import sources, streaming
 from mrcnn.inference.detect import folder
 from mrcnn.inference.detect.recording import Report, recording
 from mrcnn.inference.detect.request import Detected, DetectOptions
+from mrcnn.inference.detect.tracks import track_tables
 from mrcnn.inference.limit import InstanceLimitWarning, describe_limits
 from mrcnn.inference.loading import gpus_for, gpus_to_use, load
 from mrcnn.inference.model import HasModel, Model, as_model
 from mrcnn.inference.sources import Frame
-from mrcnn.inference.tracking.tracker import Tracker
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.io.signals import deferred_stop, stop_for
-from mrcnn.io.threads import map_in_order
-from mrcnn.loader.placement import tile_side
-from mrcnn.structures.tiles import tile_boxes
+from mrcnn.io.threads import write_behind
 from mrcnn.weights.sources import is_local
 
 RUNS = Path("runs/detect")
-Skip = Callable[[Frame, str], None]  # It takes a frame that cannot be used, and the cause.
-Batch = list[tuple[Frame, np.ndarray]]
 
 
 def detect(
     model: FilePath | Model | HasModel,
-    source: FilePath,
+    source: FilePath | int,
     out: FilePath | None = None,
     *,
     min_score: float | None = None,
@@ -70,11 +61,13 @@ def detect(
     """Find the objects in an image, a folder, a video or a dataset, and write tables and pictures, as `mrcnn detect`.
 
     An image that cannot be used is skipped with a warning. After Ctrl-C, SIGTERM or an error, the results so far are
-    written and marked as incomplete, and the interruption is then raised.
+    written and marked as incomplete, and the interruption is then raised. Ctrl-C is the normal end of a live source,
+    so its results are then complete, and are returned.
 
     Args:
         model: a checkpoint, or a model that is loaded already. A loaded model takes no `min_score`, names or settings.
-        source: an image, a TIFF stack, a folder, a video, or anything that `datasets.load` opens.
+        source: an image, a TIFF stack, a folder, a video, a camera's number, an address such as rtsp://host/path, or
+            anything that `datasets.load` opens. Frames of a camera or an address are dropped in order to keep up.
         out: the folder for the results. By default it is a new one in runs/detect.
         min_score: the lowest score that is kept. By default it is the checkpoint's.
         split: of a dataset, "train", "val" or "test".
@@ -95,14 +88,12 @@ def detect(
         settings: any of Config's, as for `load`.
     """
     given = locals()
-    request = DetectOptions(**{name: given[name] for name in DetectOptions.__annotations__})
+    request = DetectOptions(**{x.name: given[x.name] for x in dataclasses.fields(DetectOptions)})
     check_setting_names("detect", settings)
     if min_score is not None:
         settings["DETECTION_MIN_CONFIDENCE"] = min_score
 
-    def warn(fault: str) -> None:
-        warnings.warn(f"Skipped: {fault}", stacklevel=1)
-
+    warn = streaming.warn_of_fault
     if isinstance(model, str | os.PathLike):
         run = run_detection(request, lambda source: load_for(source, model, class_names, settings), warn, model)
     else:
@@ -121,7 +112,7 @@ def load_for(
     """Load the model on as many GPUs as `source` can keep busy, unless the settings say otherwise."""
     if settings.get("IMAGE_RESIZE_MODE") == "crop":
         raise ValueError("IMAGE_RESIZE_MODE=crop looks at a random part of each image. Use pad64, or --tile.")
-    gpus = gpus_to_use(source.count, gpus_for(settings.get("DEVICE")))
+    gpus = gpus_to_use(1 if source.live else source.count, gpus_for(settings.get("DEVICE")))
     return load(checkpoint, class_names=class_names, **{"GPU_COUNT": gpus, **settings})
 
 
@@ -133,9 +124,8 @@ def run_detection(
 ) -> Detected:
     """Do the work of `detect`. Bad input is refused before `open_model` is called. `tell` gets each fault at once."""
     with _pixel_limit(request.max_megapixels), contextlib.ExitStack() as stack:
-        source = sources.open_source(Path(request.source), request.split, request.stack)
-        tracker, name = _tracker_for(request, source), source.files[0].stem or "images"
-        out = OutputFolder(request.out, "detect") if request.out else OutputFolder.new(RUNS, name, "detect")
+        source = stack.enter_context(request.opened())
+        out = OutputFolder(request.out, "detect") if request.out else OutputFolder.new(RUNS, source.stem, "detect")
         stack.enter_context(out.claimed())
         checkpoints = [Path(checkpoint)] if checkpoint and is_local(os.fspath(checkpoint)) else []
         also = [*request.optional_tables(source), *filter(None, [request.format])]
@@ -144,21 +134,18 @@ def run_detection(
         if request.format:
             check_destination(out.path / request.format, [out.path / COCO_FILE])
         model = open_model(source)
-        if request.overlap is not None and not request.tile:
-            if not (side := tile_side(model.config)):
-                raise ValueError("--overlap is that of tiles. Give their side too, as in --tile 1024.")
-            tile_boxes((1, 1), side, request.overlap)
+        request.check_overlap(model.config)
 
         run = Detected(out.path)
         try:
-            _search_all(model, source, request, tracker, out, run, tell)
+            _search_all(model, source, request, out, run, tell)
         finally:
             _warn_of_capped(run.capped, model)
         if request.format and run.stop_signal:
             run.notes.append(f"Nothing was written as {request.format}. `mrcnn dataset` writes what {COCO_FILE} has.")
         elif request.format:
             _export(out, run, request.format, request.stack, tell)
-        elif not request.keeps_frames and (source.video or any(frame.path is None for frame in source.frames())):
+        elif not request.keeps_frames and (source.rate or any(frame.path is None for frame in source.frames())):
             run.notes.append("These images have no files. To open the JSON as a dataset, run again with --save-frames.")
         run.notes += [
             f"{out.path / name} is from an earlier run, so its objects and ids are not those of these tables."
@@ -179,101 +166,42 @@ def _pixel_limit(megapixels: int | None) -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = usual
 
 
-def _tracker_for(request: DetectOptions, source: sources.Source) -> Tracker[Detections] | None:
-    if not request.track:
-        return None
-    sources.check_ordered(source)
-    return Tracker(request.track_gap, request.track_min_frames, source.video.rate if source.video else None)
-
-
 def _search_all(
-    model: Model,
-    source: sources.Source,
-    request: DetectOptions,
-    tracker: Tracker[Detections] | None,
-    out: OutputFolder,
-    run: Detected,
-    tell: Report,
+    model: Model, source: sources.Source, request: DetectOptions, out: OutputFolder, run: Detected, tell: Report
 ) -> None:
+    """Run the network on this thread, while one other thread reads the next images and another writes the last."""
+
     def report(fault: str) -> None:
         run.faults.append(fault)
         tell(fault)
 
-    def skip(frame: Frame, fault: str) -> None:
-        recorder.skipped.append(sources.Skipped(frame.name, frame.number, frame.time))
+    def skip(fault: str, frame: Frame | None) -> None:
+        if frame:
+            recorder.skipped.append(sources.Skipped(frame.name, frame.number, frame.time))
+            advance()
         report(fault)
 
-    for fault in source.faults:
-        report(fault)
+    def advance() -> None:
+        progress.update(int(progress.n != source.count))  # A video may have more frames than its header says.
+
     with (
         deferred_stop("Writing the results so far. Ctrl-C again stops at once, without them.") as stop,
-        recording(out, run, source, request, model, tracker, report) as recorder,
+        track_tables(out, request, source) as tracks,
+        recording(out, run, source, request, model, tracks, report) as recorder,
+        write_behind(recorder.add, max(model.concurrency, model.config.BATCH_SIZE)) as write,
         tqdm(total=source.count, unit=" images", mininterval=0.2 if sys.stderr.isatty() else 30) as progress,
-        contextlib.ExitStack() as searches,
     ):
-        done = -len(source.faults)
-        batches, search = _read_batches(source.frames(), model, skip), functools.partial(_search, model, request)
-        for results in searches.enter_context(contextlib.closing(map_in_order(search, batches, model.concurrency))):
-            for frame, found in results:
-                if isinstance(found, str):
-                    skip(frame, found)
-                else:
-                    recorder.add(found)
-                    done += 1
-            progress.update(min(done + len(run.faults), source.count or sys.maxsize) - progress.n)
-            if stop.number:
-                run.interruption = f"It was stopped by {signal.Signals(stop.number).name}."
-                break
-        if source.video and not run.interruption and (shortfall := source.video.shortfall()):
-            report(shortfall)
-    run.stop_signal = stop.number
-
-
-def _read_batches(frames: Iterator[Frame], model: Model, skip: Skip) -> Iterator[Batch]:
-    """Yield the frames with their pixels. The next batch is read while the caller works on this one."""
-    config, shared_file = model.config, threading.Lock()
-
-    def read(frame: Frame) -> tuple[Frame, np.ndarray | str]:
-        try:
-            with contextlib.nullcontext() if frame.path else shared_file:
-                if frame.plane:
-                    frame.plane.check_guess(config.IMAGE_CHANNEL_COUNT)
-                return frame, frame.load()
-        except (OSError, ValueError) as error:
-            return frame, str(error)
-
-    def readable() -> Iterator[tuple[Frame, np.ndarray]]:
-        for frame, pixels in map_in_order(read, frames, model.concurrency):
-            if isinstance(pixels, str):
-                skip(frame, pixels)
-            else:
-                yield frame, pixels
-
-    # With several threads, each one's batch is for one device.
-    loaded, size = readable(), max(config.IMAGES_PER_GPU if model.concurrency > 1 else config.BATCH_SIZE, 1)
-    with ThreadPoolExecutor(1) as reader:
-        ahead = reader.submit(list, itertools.islice(loaded, size))
-        while batch := ahead.result():
-            ahead = reader.submit(list, itertools.islice(loaded, size))
-            yield batch
-
-
-def _search(model: Model, request: DetectOptions, batch: Batch) -> list[tuple[Frame, Detections | str]]:
-    """Return each frame with its Detections, or with the cause if the model cannot take it."""
-    of_one_image: tuple[type[Exception], ...] = (ValueError, *model.engine.memory_errors)
-    try:
-        results = model.find([pixels for _, pixels in batch], tile=request.tile, overlap=request.overlap)
-    except of_one_image as error:
-        if len(batch) > 1:
-            return [result for one in batch for result in _search(model, request, [one])]
-        cause = error if isinstance(error, ValueError) else "There is not enough memory for it. Try --tile."
-        frame = batch[0][0]
-        return [(frame, f"{frame.path or frame.name}: {cause}")]
-    for (frame, _), found in zip(batch, results, strict=True):
-        found.image_name, found.page, found.frame_time = frame.name, frame.number, frame.time
-        if frame.plane:
-            found.path, found.stack = str(frame.plane.path), frame.plane.stack
-    return [(frame, found) for (frame, _), found in zip(batch, results, strict=True)]
+        results = streaming.search(model, source, request, tracks.tracker, skip, lambda: bool(stop.number))
+        with contextlib.closing(results):
+            for found in results:
+                write(found)
+                advance()
+        if stop.number and not source.live:
+            run.interruption = f"It was stopped by {signal.Signals(stop.number).name}."
+        elif source.live and not stop.number:
+            run.notes.append(f"{source.name} ended the stream.")
+    run.dropped = source.live.dropped if source.live else 0
+    run.stop_signal = 0 if source.live and stop.number == signal.SIGINT else stop.number
 
 
 def _export(out: OutputFolder, run: Detected, format: str, stack: str | None, tell: Report) -> None:

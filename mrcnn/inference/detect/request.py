@@ -8,44 +8,30 @@ from mrcnn.arguments import FilePath, check_counts
 from mrcnn.datasets.file_search import INCOMPLETE_FILE, LABEL_NEXT_FILE, TRACK_COUNTS_FILE, TRACKS_FILE
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.inference.sources import Source
+from mrcnn.inference.streaming import SearchOptions
 from mrcnn.io.calibration import PixelSize, as_pixel_size
-from mrcnn.io.stacks import check_stack_value
-from mrcnn.structures.tiles import tile_boxes
 
 if TYPE_CHECKING:
     from mrcnn.datasets.writers.export import Written
 
 
 @dataclass(kw_only=True)
-class DetectOptions:
+class DetectOptions(SearchOptions):
     """The arguments of `detect` that do not concern the model."""
 
-    source: FilePath
     out: FilePath | None
-    split: str | None
-    stack: str | None
-    tile: int | None
-    overlap: int | None
     max_megapixels: int | None
     pictures: bool
     save_frames: bool
     format: str | None
     measure: bool
     pixel_size: str | float | tuple[float, float] | PixelSize | None
-    track: bool
-    track_gap: int | None
-    track_min_frames: int | None
 
     def __post_init__(self) -> None:
-        names = ("tile", "max_megapixels", "track_gap", "track_min_frames")
-        check_counts(**{name: getattr(self, name) for name in names})
-        check_stack_value(self.stack)
-        if self.tile:
-            tile_boxes((1, 1), self.tile, self.overlap)
+        super().__post_init__()
+        check_counts(max_megapixels=self.max_megapixels)
         if self.format not in (None, *WRITTEN_FORMATS):
             raise ValueError(f"format: expected one of {', '.join(WRITTEN_FORMATS)}, received {self.format!r}.")
-        if (self.track_gap or self.track_min_frames) and not self.track:
-            raise ValueError("--track-gap and --track-min-frames are settings of tracking. Pass --track too.")
         if self.pixel_size is not None:
             as_pixel_size(self.pixel_size)
 
@@ -57,7 +43,7 @@ class DetectOptions:
     def optional_tables(self, source: Source) -> list[str]:
         """Return the tables that this run writes, besides those that every run writes."""
         tracks = [TRACKS_FILE, TRACK_COUNTS_FILE] if self.track else []
-        return [*([] if source.video else [LABEL_NEXT_FILE]), *tracks]
+        return [*([] if source.rate else [LABEL_NEXT_FILE]), *tracks]
 
 
 @dataclass
@@ -66,6 +52,7 @@ class Detected:
 
     Attributes:
         images, objects: the number of images that were searched, and of objects in all of them.
+        dropped: the number of a live source's frames that were passed over in order to keep up.
         tracked: with `track`, the number of distinct objects of each class, by its name.
         capped: the images that reached a limit that you set, and may hold more objects.
         faults: what was skipped, and why.
@@ -79,6 +66,7 @@ class Detected:
     images: int = 0
     objects: int = 0
     tracked: dict[str, int] | None = None
+    dropped: int = field(default=0, repr=False)
     capped: list[str] = field(default_factory=list, repr=False)
     faults: list[str] = field(default_factory=list, repr=False)
     export: "Written | None" = field(default=None, repr=False)
@@ -89,6 +77,8 @@ class Detected:
     def __str__(self) -> str:
         problems = f", with {len(self.faults)} problem(s) above" if self.faults else ""
         lines = [f"{self.objects} object(s) in {self.images} image(s){problems}. Results: {self.folder}"]
+        if self.dropped:
+            lines.append(f"Dropped {self.dropped} of {self.dropped + self.images} frames to keep up with the source.")
         if self.tracked is not None:
             by_class = ", ".join(f"{count} {name}" for name, count in self.tracked.items() if count)
             lines.append(f"Tracked {sum(self.tracked.values())} distinct object(s){by_class and ': '}{by_class}.")

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,6 +17,8 @@ _USUAL_RATE, MIN_FRAMES = 30.0, 5
 _FEWEST_FRAMES = 2
 # The defaults stop growing at this frame rate, since the frames that confirm an object are held in memory.
 _HIGHEST_RATE = 240.0
+# Where frames are dropped, the rate is measured over this many of the latest frames.
+_RATE_FRAMES = 30
 Item = TypeVar("Item")
 
 
@@ -33,6 +35,7 @@ class Track:
 
     Attributes:
         first_box: the box (y1, x1, y2, x2) of its first detection.
+        first_place, last_place: the frame numbers of `first` and `last`, not counting dropped frames.
         id: objects are numbered from 1 as they are confirmed. An unconfirmed object has 0.
         frames: how many frames it was detected in.
         scores: the sum of its detections' scores, by their class id.
@@ -41,6 +44,8 @@ class Track:
     first: Moment
     last: Moment
     first_box: np.ndarray
+    first_place: int
+    last_place: int
     id: int = 0
     frames: int = 0
     scores: Counter[int] = field(default_factory=Counter)
@@ -60,6 +65,28 @@ def _relative_rate(rate: float | None) -> float:
     return min(rate or _USUAL_RATE, _HIGHEST_RATE) / _USUAL_RATE
 
 
+class _Pace:
+    """The rate and the motion model's clock, for a source whose frames are searched only as time allows."""
+
+    def __init__(self) -> None:
+        self._intervals = deque[float](maxlen=_RATE_FRAMES)
+        self._time: float | None = None
+        self._step = 0.0
+
+    def advance(self, time: float) -> tuple[float | None, float]:
+        """Return the searched frames a second, or None if there are fewer than 1, and the step at `time`."""
+        earlier, self._time = self._time, time
+        if earlier is None or time <= earlier:
+            return None, self._step
+        self._intervals.append(time - earlier)
+        # The longest interval is left out, because the network's first run takes far longer than the others.
+        usual = sorted(self._intervals)[:-1] or self._intervals
+        measured = len(usual) / sum(usual)
+        rate = measured if measured >= 1 else None
+        self._step += (time - earlier) * measured / math.sqrt(_relative_rate(rate))
+        return rate, self._step
+
+
 class Tracker(Generic[Item]):
     """Takes each frame's detections in order, and hands the frames back with an id for each detection.
 
@@ -75,19 +102,31 @@ class Tracker(Generic[Item]):
         min_frames: how many frames confirm an object. The default is a sixth of a second, from 2 to 40 frames, or
             all of a shorter series. By default five frames also confirm an object that has moved by its own size.
         rate: the mean number of frames a second. If it is given, motion goes by the frames' times, not their numbers.
+        drops_frames: whether gaps in the frames' numbers are frames that nobody searched. No object counts as missed
+            in those frames, and the defaults follow the rate of the frames that were searched.
+        on_end: takes each confirmed object once it is gone. The object then leaves `tracks`, so memory stays flat.
 
     Attributes:
         tracks: the confirmed objects so far.
     """
 
-    def __init__(self, gap: int | None = None, min_frames: int | None = None, rate: float | None = None) -> None:
+    def __init__(
+        self,
+        gap: int | None = None,
+        min_frames: int | None = None,
+        rate: float | None = None,
+        *,
+        drops_frames: bool = False,
+        on_end: Callable[[Track], None] | None = None,
+    ) -> None:
         from mrcnn.inference.tracking.motion import MotionModel  # Imported late, since scipy.spatial is slow to import.
 
         self.tracks: list[Track] = []
         self._motion, self._gap, self._min_frames, self._rate = MotionModel[Track](), gap, min_frames, rate
         self._held: deque[tuple[Item, list[Track | None]]] = deque()
         self._first: tuple[Moment, np.ndarray] | None = None  # This is the first frame and its (height, width).
-        self._frames_seen = 0
+        self._pace, self._on_end = _Pace() if drops_frames else None, on_end
+        self._frames_seen = self._last_id = 0
 
     def add(
         self,
@@ -108,28 +147,27 @@ class Tracker(Generic[Item]):
         first, first_size = self._first = self._first or (moment, np.array(size[:2]))
         # A video may change its size, so motion is followed in the pixels of its first frame.
         boxes = boxes * np.tile(first_size / size[:2], 2)
-        rate = self._video_rate(first, moment)
+        rate, step = self._pace.advance(moment.time or 0) if self._pace else self._rate_and_step(first, moment)
+        place = self._frames_seen if self._pace else moment.frame
         for track in motion.live_tracks():
-            if self._is_lost(track, moment, rate):
+            if self._is_lost(track, place - track.last_place - 1, moment, rate):
                 motion.forget(track)
-        step = moment.frame if moment.time is None or not self._rate else moment.time * self._rate
-        # High frame rates are used for quicker objects, so the motion between frames shrinks only by sqrt(rate / 30).
-        step /= math.sqrt(_relative_rate(self._rate and rate))
         confirmed = {track: track.class_id for track in motion.live_tracks() if track.id}
         tentative = {track: track.class_id for track in motion.live_tracks() if not track.id}
         owners = motion.match([confirmed, tentative], step, first_size.tolist(), boxes, class_ids)
         for row in motion.new_objects(boxes, owners, masks):
-            owners[row] = track = Track(moment, moment, boxes[row])
+            owners[row] = track = Track(moment, moment, boxes[row], place, place)
             motion.start(track, step, boxes[row])
 
         needed = self._min_frames or max(math.ceil(round(MIN_FRAMES * _relative_rate(rate), 1)), _FEWEST_FRAMES)
         for owner, box, class_id, score in zip(owners, boxes, class_ids.tolist(), scores.tolist(), strict=True):
             if owner:
-                owner.last, owner.frames = moment, owner.frames + 1
+                owner.last, owner.last_place, owner.frames = moment, place, owner.frames + 1
                 owner.scores[class_id] += score
                 if not owner.id and self._is_confirmed(owner, box, needed):
                     self._confirm(owner)
         self._held.append((item, owners))
+        self._hand_over_ended()
         return self._release(needed - 1)
 
     def finish(self) -> Iterator[tuple[Item, np.ndarray]]:
@@ -139,6 +177,21 @@ class Tracker(Generic[Item]):
                 self._confirm(track)
         return self._release(0)
 
+    def _hand_over_ended(self) -> None:
+        if self._on_end:
+            live = set(self._motion.live_tracks())
+            for track in self.tracks:
+                if track not in live:
+                    self._on_end(track)
+            self.tracks = [track for track in self.tracks if track in live]
+
+    def _rate_and_step(self, first: Moment, now: Moment) -> tuple[float | None, float]:
+        """Return `_video_rate`, and the time on the motion model's clock."""
+        rate = self._video_rate(first, now)
+        step = now.frame if now.time is None or not self._rate else now.time * self._rate
+        # High frame rates are used for quicker objects, so the motion between frames shrinks only by sqrt(rate / 30).
+        return rate, step / math.sqrt(_relative_rate(self._rate and rate))
+
     def _video_rate(self, first: Moment, now: Moment) -> float | None:
         """Return the frames a second, or None for a time lapse or a series without times."""
         if first.time is None or now.time is None:
@@ -146,8 +199,7 @@ class Tracker(Generic[Item]):
         rate = self._rate or ((now.frame - first.frame) / (now.time - first.time) if now.time > first.time else 0)
         return rate if round(rate, 2) >= 1 else None
 
-    def _is_lost(self, track: Track, now: Moment, rate: float | None) -> bool:
-        missed = now.frame - track.last.frame - 1
+    def _is_lost(self, track: Track, missed: int, now: Moment, rate: float | None) -> bool:
         if not track.id:
             # An unconfirmed track survives only a miss that is shorter than 1/30 s.
             return missed > (0 if self._min_frames else max(round(_relative_rate(rate)) - 1, 0))
@@ -161,7 +213,7 @@ class Tracker(Generic[Item]):
     def _is_confirmed(self, track: Track, box: np.ndarray, needed: int) -> bool:
         if self._min_frames:
             return track.frames >= needed
-        if track.last.frame - track.first.frame + 1 >= needed and track.frames >= min(needed, MIN_FRAMES):
+        if track.last_place - track.first_place + 1 >= needed and track.frames >= min(needed, MIN_FRAMES):
             return True
         # High frame rates are used for objects that pass quickly, and a false detection does not move.
         shift = (box - track.first_box).reshape(2, 2).mean(0)
@@ -169,7 +221,7 @@ class Tracker(Generic[Item]):
 
     def _confirm(self, track: Track) -> None:
         self.tracks.append(track)
-        track.id = len(self.tracks)
+        track.id = self._last_id = self._last_id + 1
 
     def _release(self, keep: int) -> Iterator[tuple[Item, np.ndarray]]:
         while len(self._held) > keep:
