@@ -189,5 +189,5 @@ def check_buildable(config: Config) -> None:
 def weights_of(engine: Engine) -> NetworkModel:
     """Return the Keras layers behind `engine`, which exporting, scoring and matterport's class need."""
     if not isinstance(engine, TensorFlowEngine):
-        raise TypeError(f"This needs a model that runs in TensorFlow, and this one runs in {type(engine).__name__}.")
+        raise TypeError("This needs a model that runs in TensorFlow, and an export does not. Load its checkpoint.")
     return engine.weights
