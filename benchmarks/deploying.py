@@ -1,6 +1,5 @@
 """A trained model at work. Linux only.
 
-onnx CHECKPOINT DATA     `detect` and onnxruntime on the validation images: seconds, and how far they agree
 tiles CHECKPOINT DATA    mask AP on the images one by one, and on a mosaic of them cut into tiles
 photo CHECKPOINT FORM    the memory for 100 detections in 6000 x 4000 pixels, as full, rle, crop or none
 calls CHECKPOINT         the memory and the traces over 2,000 calls on 200 sizes
@@ -10,7 +9,6 @@ import argparse
 import contextlib
 import io
 import re
-import tempfile
 import time
 from pathlib import Path
 
@@ -27,38 +25,6 @@ from mrcnn.structures.patches import Patches, run_lengths
 
 def megabytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
-
-def timed(function, images):
-    function(images[0])
-    results, seconds = [], []
-    for image in images:
-        started = time.perf_counter()
-        results.append(function(image))
-        seconds.append(time.perf_counter() - started)
-    return results, f"{np.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
-
-
-def onnx(checkpoint, data):
-    import onnxruntime
-
-    model, photos = MaskRCNN.from_checkpoint(checkpoint), datasets.load(data, "val")
-    images = [photos.load_image(image_id) for image_id in photos.image_ids]
-    with tempfile.TemporaryDirectory() as folder:
-        model.export(f"{folder}/model.onnx")
-        session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
-    ours, our_time = timed(lambda image: model.detect([image])[0], images)
-    theirs, their_time = timed(lambda image: session.run(["class_ids", "boxes", "masks"], {"image": image}), images)
-    print(f"An image takes {our_time} in detect, and {their_time} in onnxruntime {onnxruntime.__version__}.")
-    pairs = [(a, *b) for a, b in zip(ours, theirs, strict=True) if np.array_equal(a["class_ids"], b[0])]
-    moves = np.concatenate([np.abs(found["rois"] - boxes).max(1) for found, _, boxes, _ in pairs])
-    ious = [
-        np.sum(one & other) / np.sum(one | other)
-        for found, _, _, masks in pairs
-        for one, other in zip(found["masks"].transpose(2, 0, 1), masks, strict=True)
-    ]
-    print(f"The same classes in {len(pairs)} of {len(images)} images. Over their {len(ious)} objects, boxes differ by")
-    print(f"{moves.max()} pixel(s) at most, and the lowest mask IoU is {min(ious):.4f}.")
 
 
 def mosaic_of(images, width=1900):
@@ -147,7 +113,7 @@ def calls(checkpoint):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("job", choices=["onnx", "tiles", "photo", "calls"])
+    parser.add_argument("job", choices=["tiles", "photo", "calls"])
     parser.add_argument("arguments", nargs="+")
     parsed = parser.parse_args()
     globals()[parsed.job](*parsed.arguments)
