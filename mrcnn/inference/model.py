@@ -23,6 +23,7 @@ from mrcnn.inference.engine import Engine, Prediction
 from mrcnn.inference.limit import warn_of_limits
 from mrcnn.inference.molding import Molded, mold_inputs
 from mrcnn.inference.oversize import SURE, OversizeWatch
+from mrcnn.inference.provenance import trained_on
 from mrcnn.inference.redrawing import redrawn
 from mrcnn.inference.repeats import without_repeats
 from mrcnn.inference.unmolding import unmold
@@ -36,6 +37,7 @@ from mrcnn.loader.contract import check_finite, conform_image, range_warning, sc
 from mrcnn.loader.placement import resized_by, tile_side
 from mrcnn.structures.masks import SAME_BOX_IOU, SAME_MASK_IOU
 from mrcnn.structures.tiles import merge_tiles, tile_boxes
+from mrcnn.weights.stored import Provenance
 
 if TYPE_CHECKING:
     from mrcnn.matterport.mask_rcnn import MaskRCNN
@@ -335,7 +337,10 @@ class Model:
             names["keypoint_names"] = list(layout.names)
         # The export is traced from a copy in float32 on one CPU, so that it holds nothing of this machine.
         twin = weights_of(self.rebuilt(config).engine)
-        writing.write_export(target, weights, twin, masks, names, self.known_names is not None, input_type, rules)
+        # An earlier release's checkpoint needs its run's folder for this, which the export will not have beside it.
+        provenance = weights.provenance or Provenance(tuple(trained_on(None, self.checkpoint)))
+        description = writing.describe(config, self.known_names, provenance, rules)
+        writing.write_export(target, weights, twin, masks, names, description, input_type, rules)
 
     def with_config(self, config: Config) -> "Model":
         """Return a copy that shares this model's network, and prepares images and refines results as `config` says."""

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # An export's network takes these two as inputs, and does not read the others.
 _OPEN_NAMES = {"DETECTION_MIN_CONFIDENCE", "DETECTION_CLASSES", *RESIZING_NAMES, *REFINING_NAMES}
-_OPEN_NAMES |= {"DEVICE", "IMAGES_PER_GPU"}
+_OPEN_NAMES |= {"DEVICE", "IMAGES_PER_GPU", "TRAIN_CROP_DIM"}
 # ONNX Runtime checks the whole graph again after each pass that changes it. These passes take a quarter of the time to
 # open an export, and make it no faster.
 _IDLE_PASSES = {"GatherSliceToSplitFusion", "MatmulTransposeFusion", "MatMulAddFusion", "GemmActivationFusion"}
@@ -32,7 +32,7 @@ def thresholds(config: Config, rules: Rules | None) -> dict[str, np.ndarray]:
     """Return the network's inputs that are no part of an image."""
     return {
         "min_score": np.array(config.DETECTION_MIN_CONFIDENCE or 0, np.float32),
-        "every_class": np.array(config.DETECTION_CLASSES == "every"),
+        "every_class": np.array(config.DETECTION_CLASSES != "best"),
         "room_score": np.array(rules.min_score if rules else 0, np.float32),
     }
 
@@ -53,9 +53,12 @@ class OnnxEngine:
         # By default it counts all the machine's cores, whatever a container allows, and its idle threads spin.
         options.intra_op_num_threads, options.log_severity_level = loky.cpu_count(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(
-            network.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=_IDLE_PASSES
-        )
+        try:
+            self._session = onnxruntime.InferenceSession(
+                network.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=_IDLE_PASSES
+            )
+        except Exception as error:  # ONNX Runtime's errors share no class.
+            raise ValueError(f"ONNX Runtime refuses {source}: {error} Upgrade it, or export the model again.") from None
         self._anchors = functools.lru_cache(8)(functools.partial(normalised_anchors, config))
 
     def with_settings(self, config: Config, given: Collection[str]) -> "OnnxEngine":
@@ -99,5 +102,5 @@ def check_open(config: Config, given: Collection[str], description: Description,
         is_changed = values.get(name) != description.config.get(name) or name in (description.free_limits or ())
         if is_changed and name != "GPU_COUNT":
             raise ValueError(
-                f"{name} is built into the network of {source}. Export the checkpoint again with --set {name}=..."
+                f"{name} cannot be changed in the export {source}. Export the checkpoint again with --set {name}=..."
             )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -57,6 +58,9 @@ class SearchOptions:
     track_min_frames: int | None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.source, str | os.PathLike | int):
+            kind = type(self.source).__name__
+            raise TypeError(f"Expected a path, an address or a camera's number, received {kind}. Call the model on it.")
         check_counts(tile=self.tile, track_gap=self.track_gap, track_min_frames=self.track_min_frames)
         check_stack_value(self.stack)
         if self.tile:

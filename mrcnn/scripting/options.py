@@ -41,12 +41,19 @@ def add_data_arguments(parser: argparse.ArgumentParser, optional: bool = False, 
         metavar="DATA",
         help="a dataset's folder, archive or annotation file, of any format" + "; several are merged" * several,
     )
+    add_data_options(parser)
+
+
+def add_data_options(parser: argparse.ArgumentParser, masks_flag: str = "--masks") -> None:
     parser.add_argument(
         "--class-attribute", metavar="NAME", help='for VIA, CSV or ImageJ, what holds the class, or "" for one class'
     )
     parser.add_argument("--label-values", choices=LABEL_VALUES, help="for label images, what their values stand for")
     parser.add_argument(
-        "--masks", metavar="NAME", help="for label images, their folder or the end of their names, such as _masks"
+        masks_flag,
+        dest="masks",
+        metavar="NAME",
+        help="for label images, their folder or the end of their names, such as _masks",
     )
     parser.add_argument(
         "--run-order", choices=RUN_ORDERS, help="for a run-length CSV, whether runs go along rows or down columns"

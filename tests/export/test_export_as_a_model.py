@@ -9,10 +9,13 @@ import pytest
 import mrcnn
 from mrcnn.cli import main
 from mrcnn.datasets import Shapes
+from mrcnn.datasets.splits.stored import RunSplit
+from mrcnn.model import MaskRCNN
+from mrcnn.network.variables import flat_variables
 from tests.export.test_export import BLANK, IMAGES, run_elsewhere
 from tests.inference.test_counting import discs
 from tests.network.test_pruning import PRUNED
-from tests.support import TRAINED_BY_RECIPE, Data
+from tests.support import TRAINED, TRAINED_BY_RECIPE, Data, weights_of
 
 pytestmark = pytest.mark.slow
 SETTINGS = {"DEVICE": "cpu", "IMAGE_MAX_DIM": 256, **PRUNED}
@@ -66,6 +69,33 @@ def test_evaluate_gives_the_checkpoints_scores(path, checkpoint):
     assert expected.mask["AP"] > 0.3
     for source in (path, mrcnn.load(path)):
         assert mrcnn.evaluate(source, Data()).mask == pytest.approx(expected.mask, abs=2e-3)
+
+
+def test_keypoints_and_the_models_own_tiles_with_matterports_heads_and_no_masks(tmp_path):
+    trained = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu")
+    config = trained.config
+    vars(config).update(NUM_KEYPOINTS=3, KEYPOINT_HEAD_WIDTH=16, KEYPOINT_HEAD_DEPTH=1, KEYPOINT_POOL_SIZE=4)
+    vars(config).update(IMAGE_RESIZE_MODE="fit", IMAGE_SCALE=1.0, USE_MASKS=False, DETECTION_MIN_CONFIDENCE=0.5)
+    network, weights = MaskRCNN("inference", config, None), weights_of(trained)
+    for key, variable in flat_variables(network.inner_model).items():
+        # Without the factor, the untrained heatmaps are so flat that rounding picks their peaks.
+        variable.assign(weights.get(key, variable * (100 if key == "mrcnn_keypoint/kernel" else 1)))
+    network.keras_model.save_weights(tmp_path / "keypoints.h5")
+    # The checkpoint has no provenance, and lies in a run's folder as an earlier release's does.
+    mrcnn.datasets.write(Data(4), tmp_path / "data", "coco-polygons")
+    names = RunSplit(tmp_path / "data", None).names()
+    (tmp_path / "run.json").write_text(json.dumps({"split": names}))
+    (tmp_path / "config.yaml").write_text("data: data")
+    checkpoint = mrcnn.load(tmp_path / "keypoints.h5", DEVICE="cpu")
+    with pytest.warns(UserWarning, match="Outside mrcnn, the ONNX file cuts no tiles"):
+        checkpoint.export(path := tmp_path / "elsewhere/keypoints.onnx")
+    mosaic = np.vstack([np.hstack([Data().load_image(3 * row + column) for column in range(3)]) for row in range(2)])
+    found, expected = mrcnn.load(path)(mosaic), checkpoint(mosaic)
+    assert len(expected) > config.DETECTION_MAX_INSTANCES
+    assert found.outputs.keys() == expected.outputs.keys() > {"keypoints"}
+    for name, values in expected.outputs.items():
+        np.testing.assert_allclose(found.outputs[name], values, atol=0.01)
+    assert len(mrcnn.load(path).engine.provenance.images) == len(names["train"]) == 3
 
 
 @pytest.mark.parametrize("setting", [{"DETECTION_NMS_THRESHOLD": 0.9}, {"DETECTION_MAX_INSTANCES": 7}])

@@ -46,7 +46,7 @@ def test_a_batch_and_a_gpus_form_drop_the_same_boxes(checkpoint):
 
 def test_the_ap_stays():
     pruned, whole = (mrcnn.evaluate(TRAINED_BY_RECIPE, Data(30), DEVICE="cpu", **x).mask["AP"] for x in (PRUNED, {}))
-    assert pruned == pytest.approx(whole, abs=0.02)
+    assert pruned == pytest.approx(whole, abs=0.005)
 
 
 def test_the_second_pass_gets_only_what_the_first_one_is_sure_enough_of():

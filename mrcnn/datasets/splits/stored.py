@@ -59,13 +59,15 @@ class RunSplit:
     `held_out` says that the data has no validation images of its own, so a fifth of its images were chosen.
     """
 
-    def __init__(self, data: Dataset | Paths, validation: Dataset | None, **options: Any) -> None:
+    def __init__(
+        self, data: Dataset | Mapping[str, Dataset] | Paths, validation: Dataset | None, **options: Any
+    ) -> None:
         """`options` are the keywords of `datasets.load`."""
         self._own_count, self._sides = 0, TrainValSplit([], [])
-        if isinstance(data, PATHS):
+        if isinstance(data, (*PATHS, Mapping)):
             if validation is not None:
                 raise TypeError("A path brings its own validation images. Pass two Datasets, as datasets.load gives.")
-            found = load_splits(data, warn=False, **options)
+            found = dict(data) if isinstance(data, Mapping) else load_splits(data, warn=False, **options)
             data, self.held_out = pooled(found), not has_validation(found)
             self._own_count, self._sides = 0 if self.held_out else found["val"].num_images, sides_of(found, data)
         else:

@@ -1,10 +1,12 @@
 """What `mrcnn.detect` is asked to do, and the summary that it returns."""
 
+import importlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mrcnn.arguments import FilePath, check_counts
+from mrcnn.compatibility import needing
 from mrcnn.datasets.file_search import INCOMPLETE_FILE, LABEL_NEXT_FILE, TRACK_COUNTS_FILE, TRACKS_FILE
 from mrcnn.datasets.writers import WRITTEN_FORMATS
 from mrcnn.inference.sources import Source
@@ -32,6 +34,9 @@ class DetectOptions(SearchOptions):
         check_counts(max_megapixels=self.max_megapixels)
         if self.format not in (None, *WRITTEN_FORMATS):
             raise ValueError(f"format: expected one of {', '.join(WRITTEN_FORMATS)}, received {self.format!r}.")
+        if self.format == "labels":  # They are read back once they are written, which would be too late to fail.
+            with needing("scikit-image", "Writing label images"):
+                importlib.import_module("skimage")
         if self.pixel_size is not None:
             as_pixel_size(self.pixel_size)
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.inference.counting import Rules
-from mrcnn.inference.export.graph import Tensors, molded_inputs, network_outputs, unmolded
+from mrcnn.inference.export.graph import Tensors, drops_repeats, molded_inputs, network_outputs, unmolded
 from mrcnn.inference.export.intensity import scale_in_graph
 from mrcnn.inference.export.simplifying import simplify
 from mrcnn.inference.onnx_engine import thresholds
@@ -31,7 +31,10 @@ def converted_parts(network: RCNN, rules: Rules | None, masks: str | None, input
         return _prefixed(INPUT, molded_inputs(scale_in_graph(tensors["image"], scaling_of(config)), config))
 
     def searching(tensors: Tensors) -> Tensors:
-        return _prefixed(OUTPUT, network_outputs(network, rules, _with_prefix(INPUT, tensors)))
+        outputs = dict(network_outputs(network, rules, _with_prefix(INPUT, tensors)))
+        if masks is None and not drops_repeats(config, rules):
+            outputs.pop("masks", None)
+        return _prefixed(OUTPUT, outputs)
 
     def pasting(tensors: Tensors) -> Tensors:
         return unmolded(config, rules, masks, _with_prefix(INPUT, tensors), _with_prefix(OUTPUT, tensors))

@@ -96,6 +96,11 @@ def network_outputs(network: RCNN, rules: Rules | None, inputs: Tensors) -> Tens
         THRESHOLD.reset(token)
 
 
+def drops_repeats(config: Config, rules: Rules | None) -> bool:
+    """Whether an object may be found under two classes, which the masks are needed to tell."""
+    return bool(rules and rules.tidy and config.NUM_CLASSES > 2)
+
+
 def unmolded(config: Config, rules: Rules | None, masks: str | None, inputs: Tensors, found: Tensors) -> Tensors:
     """Return an export's outputs from what the network `found` in its `inputs`. `masks` is "full", "small" or None."""
     coordinates, frame = coordinates_for(conventions_of(config)), tf.cast(inputs["frames"][0], tf.int32)
@@ -107,7 +112,7 @@ def unmolded(config: Config, rules: Rules | None, masks: str | None, inputs: Ten
     within = (detections[:, :4] - tf.tile(window[:2], [2])) / tf.tile(window[2:] - window[:2], [2])
     boxes, extents = coordinates.to_pixels(within, size)
     kept = (detections[:, 4] > 0) & (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
-    if rules and rules.tidy and config.NUM_CLASSES > 2:
+    if drops_repeats(config, rules):
         kept &= ~repeats(detections, small_masks)
     rows = tf.where(kept)[:, 0]
     reaches = _reaches(boxes, size, pixel_window) if rules and rules.tidy else None

@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mrcnn.arguments import FilePath
+from mrcnn.compatibility import require_tensorflow
 from mrcnn.config import UNREFINED
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.loading import Paths
@@ -27,6 +28,7 @@ from mrcnn.inference.model import Model
 from mrcnn.inference.molding import Molded
 from mrcnn.inference.onnx_engine import OnnxEngine
 from mrcnn.inference.onnx_file import is_onnx, read_export, replace_network
+from mrcnn.inference.provenance import trained_on, without_seen
 from mrcnn.inference.scoring_model import scoring_model
 from mrcnn.io.markup import text_table
 from mrcnn.io.outputs.folder import check_file, output_file
@@ -46,7 +48,7 @@ _SOURCE = "the export"
 
 def quantise(
     model: Model | FilePath,
-    data: Dataset | Paths,
+    data: Dataset | Mapping[str, Dataset] | Paths,
     out: FilePath,
     *,
     masks: str | None = "full",
@@ -56,23 +58,25 @@ def quantise(
 
     Args:
         model: what `load` returns for a checkpoint, or the checkpoint itself.
-        data: labelled images, which are divided as by `train`. The ranges of the network's values are measured on up to
-            32 training images, and the AP on up to 200 validation images.
+        data: labelled images, as for `evaluate`, which are divided as by `train`. The ranges of the network's values
+            are measured on up to 32 training images, and the AP on up to 200 validation images.
         out: the file to write, whose name ends in .onnx.
         masks, input_type: as for `Model.export`.
     """
+    require_tensorflow()
     if not is_onnx(path := Path(out).expanduser()):
         raise ValueError(f"Only ONNX can be quantised, and {path} would be a SavedModel. End its name in .onnx.")
     check_file(path, EXPORT)
     split = RunSplit(data, None)
     splits = split.keep_to(split.names())[0]
-    measured, scored = spread(splits["train"], _MEASURED_IMAGES), spread(splits["val"], _SCORED_IMAGES)
     with tempfile.TemporaryDirectory() as folder:
         source = load(model, DEVICE="cpu") if isinstance(model, str | os.PathLike) else model
         source.export(in_float := Path(folder, path.name), masks=masks, input_type=input_type)
         import onnx
 
         whole, (outline, description) = onnx.load(in_float), read_export(in_float)
+    unseen = without_seen(splits["val"], trained_on(description.provenance, None))[0]
+    measured, scored = spread(splits["train"], _MEASURED_IMAGES), spread(unseen or splits["val"], _SCORED_IMAGES)
     network = onnx.load_model_from_string(outline.SerializeToString())
     before = model_of_export(network, description, _SOURCE, UNREFINED)
     scores = _scores(before, scored)
@@ -80,7 +84,8 @@ def quantise(
     after = model_of_export(network, description, _SOURCE, UNREFINED)
     times = _milliseconds([before, after], spread(scored, _TIMED_IMAGES))
     rows = [["float32", *scores.values(), times[0]], ["int8", *_scores(after, scored).values(), times[1]]]
-    print(f"Quantised on {measured.num_images} training image(s), and scored on {scored.num_images} others:")
+    seen = "" if unseen else ", on which the model was trained"
+    print(f"Quantised on {measured.num_images} image(s), and scored on {scored.num_images} other(s){seen}:")
     print(text_table([["", *scores, "ms an image"], *rows]))
     replace_network(whole, network)
     with output_file(path, EXPORT) as scratch:

@@ -24,6 +24,7 @@ from mrcnn.loader.placement import tile_side
 from mrcnn.network.model import NetworkModel
 from mrcnn.network.variables import copy_weights, flat_variables
 from mrcnn.setting import plain
+from mrcnn.weights.stored import Provenance
 from mrcnn.weights.stored_config import config_to_json
 
 INPUT_TYPES = ("uint8", "uint16", "int16", "float32")
@@ -105,19 +106,25 @@ def input_type_for(config: Config, asked: str | None) -> str:
     return asked
 
 
+def describe(config: Config, class_names: list[str] | None, provenance: Provenance, rules: Rules | None) -> Description:
+    # A function or a class is part of the traced network, and cannot be stored.
+    settings = {name: x for name, x in config_to_json(config).items() if not callable(getattr(config, name))}
+    return Description(settings, class_names, provenance, sorted(rules.free) if rules else None)
+
+
 def write_export(
     path: Path,
     weights: NetworkModel,
     twin: NetworkModel,
     masks: str | None,
     names: Mapping[str, list[str]],
-    names_are_known: bool,
+    description: Description,
     input_type: str,
     rules: Rules | None,
 ) -> None:
     """Give `twin`, a new network with `export_config`'s settings, the `weights`, and export it.
 
-    `names` has "class_names", which are the ids as text unless they are known, and may have "keypoint_names".
+    `names` has "class_names", and may have "keypoint_names".
     """
     copy_weights(weights, twin)
     config = twin.network.config
@@ -125,10 +132,6 @@ def write_export(
     if not is_onnx(path):
         return _export_saved_model(path, twin, masks, names, input_type, rules)
 
-    # A function or a class is part of the traced network, and cannot be stored.
-    settings = {name: x for name, x in config_to_json(config).items() if not callable(getattr(config, name))}
-    class_names, free = names["class_names"] if names_are_known else None, sorted(rules.free) if rules else None
-    description = Description(settings, class_names, weights.provenance, free)
     parts = converted_parts(twin.network, rules, masks, input_type)
     constants = {INPUT + name: value for name, value in thresholds(config, rules).items()}
     with output_file(path, EXPORT) as scratch:
