@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mrcnn.inference.export.writing import _write_onnx
+from mrcnn.inference.export.converting import converted
 from mrcnn.model import MaskRCNN, register_backbone
 from mrcnn.network.backbones import backbone_of
 from mrcnn.network.backbones.vit import bicubic_matrix
@@ -58,7 +58,7 @@ def test_it_trains_on_two_replicas_in_mixed_precision(name, frozen, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", NARROW)
-def test_its_pyramid_converts_to_onnx_for_any_size(name, tmp_path):
+def test_its_pyramid_converts_to_onnx_for_any_size(name):
     """Only the pyramid is converted. The rest takes most of a minute, and the export tests cover it."""
     import onnxruntime
 
@@ -66,9 +66,9 @@ def test_its_pyramid_converts_to_onnx_for_any_size(name, tmp_path):
     # With their initial weights, the blocks and the positions would hardly show in the result.
     for variable in flat_variables(model.inner_model).values():
         variable.assign(rng.normal(0, 0.3, variable.shape).astype(np.float32))
-    pyramid, spec = model.network.pyramid.model, tf.TensorSpec([1, None, None, 3], name="image")
-    _write_onnx(tmp_path / "model.onnx", tf.function(lambda image: pyramid(image)[0], [spec], autograph=False), {})
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    pyramid, specs = model.network.pyramid.model, {"image": tf.TensorSpec([1, None, None, 3])}
+    result = converted(lambda inputs: {"p2": pyramid(inputs["image"])[0]}, specs)[0]
+    session = onnxruntime.InferenceSession(result.SerializeToString())
     for size in [(64, 128), (192, 64)]:
         image = rng.normal(0, 60, (1, *size, 3)).astype(np.float32)
         want = pyramid(image)[0].numpy()

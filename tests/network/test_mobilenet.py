@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mrcnn.inference.export.writing import _write_onnx
+from mrcnn.inference.export.converting import converted
 from mrcnn.model import MaskRCNN
 from mrcnn.network.variables import flat_variables
 from tests.support import tiny_config
@@ -53,15 +53,14 @@ def test_folded_batch_norm_gives_the_same_features_and_gradients(model, target):
 
 
 @pytest.mark.full
-def test_its_pyramid_converts_to_onnx_with_no_transposing_between_the_layers(model, tmp_path):
-    import onnx
+def test_its_pyramid_converts_to_onnx_with_no_transposing_between_the_layers(model):
     import onnxruntime
 
-    network, path, spec = model.network, tmp_path / "model.onnx", tf.TensorSpec([1, None, None, 3], name="image")
-    _write_onnx(
-        path, tf.function(lambda image: fused_p2(network, "portable", image, True), [spec], autograph=False), {}
-    )
-    assert sum(node.op_type == "Transpose" for node in onnx.load(path).graph.node) <= 3
-    session = onnxruntime.InferenceSession(path)
+    network, specs = model.network, {"image": tf.TensorSpec([1, None, None, 3])}
+    result = converted(lambda inputs: {"p2": fused_p2(network, "portable", inputs["image"], True)}, specs)[0]
+    operators = [node.op_type for node in result.graph.node]
+    assert operators.count("Transpose") <= 3
+    assert "HardSigmoid" in operators
+    session = onnxruntime.InferenceSession(result.SerializeToString())
     for image in (IMAGE, IMAGE.transpose(0, 2, 1, 3)):
         assert_close(session.run(None, {"image": image})[0], network.pyramid.model(image, training=False)[0])

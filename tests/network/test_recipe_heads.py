@@ -102,7 +102,11 @@ def test_a_mask_and_its_box_take_in_the_object_where_the_first_box_cut_it(monkey
 
 @pytest.mark.parametrize(("label", "counted", "positive"), [(1, 2, 1), (-1, 1, 0), (0, 2, 0)])
 def test_the_second_pass_matches_its_boxes_anew_and_passes_over_crowds_and_padding(label, counted, positive):
-    network, image = MaskRCNN("training", tiny_config(**RECIPE), None).network, np.zeros((1, 64, 64, 3), np.float32)
+    config, image = (
+        tiny_config(**RECIPE, TRAIN_ROIS_PER_IMAGE=3, ROI_POSITIVE_RATIO=0.5),
+        np.zeros((1, 64, 64, 3), "f4"),
+    )
+    network = MaskRCNN("training", config, None).network
     stage = network.box_stage
     metas = np.float32([compose_image_meta(0, (64, 64, 3), (64, 64, 3), (0, 0, 64, 64), 1, np.ones(4))])
     features = network.pyramid(image, *map(tf.constant, (metas, network.pyramid.anchors((64, 64)))), training=False)

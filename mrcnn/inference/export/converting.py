@@ -39,10 +39,10 @@ def converted_parts(network: RCNN, rules: Rules | None, masks: str | None, input
     def pasting(tensors: Tensors) -> Tensors:
         return unmolded(config, rules, masks, _with_prefix(INPUT, tensors), _with_prefix(OUTPUT, tensors))
 
-    first, inputs = _converted(molding, {"image": tf.TensorSpec([None, None, config.IMAGE_CHANNEL_COUNT], input_type)})
+    first, inputs = converted(molding, {"image": tf.TensorSpec([None, None, config.IMAGE_CHANNEL_COUNT], input_type)})
     scalars = {INPUT + name: tf.TensorSpec([], value.dtype) for name, value in thresholds(config, rules).items()}
-    second, outputs = _converted(searching, {**inputs, **scalars})
-    return [first, second, _converted(pasting, {**inputs, **outputs})[0]]
+    second, outputs = converted(searching, {**inputs, **scalars})
+    return [first, second, converted(pasting, {**inputs, **outputs})[0]]
 
 
 def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
@@ -61,7 +61,7 @@ def _erfc_as_one_less_erf(graph: "tf2onnx.graph.Graph", node: "tf2onnx.graph.Nod
     graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
-def _converted(function: Callable[[Tensors], Tensors], specs: Specs) -> tuple["onnx.ModelProto", Specs]:
+def converted(function: Callable[[Tensors], Tensors], specs: Specs) -> tuple["onnx.ModelProto", Specs]:
     """Return `function` in ONNX, with the keys of its argument and its result as names, and its result's specs."""
     import onnx
     import tf2onnx

@@ -116,8 +116,8 @@ def mold(image: tf.Tensor, config: Config) -> MoldedTensors:
     canvas = _canvas_for(size, resizer)
     colour = resizer.blank_canvas((1, 1, channels), "float32" if resizer.keeps_fractions else "uint8").astype("float32")
     padding = tf.concat([tf.stack([corner, canvas - size - corner], 1), [[0, 0]]], 0)
-    pixels = tf.ensure_shape(pixels, [None, None, channels])
-    padded = tf.ensure_shape(tf.pad(pixels - along_rows(colour, pixels), padding), pixels.shape)
+    pixels = tf.ensure_shape(pixels, shape := [None, None, channels])
+    padded = tf.ensure_shape(tf.pad(pixels - along_rows(colour, pixels), padding), shape)
     molded = padded + along_rows(colour - np.float32(config.MEAN_PIXEL), padded)
     window = tf.concat([corner, corner + size], 0)
     # The network reads neither the id, the scale nor the active classes.
