@@ -96,7 +96,7 @@ def started(*arguments, **options):
     ("backbone", "widths"),
     [
         ("torch_mobilenetv3_large_100", (48, 48, 48, 128)),
-        ("torch_resnet18", (64, 64, 96, 256)),
+        ("torch_resnet18", (128, 64, 96, 256)),
         ("torch_resnet34", (128, 128, 96, 256)),
         ("torch_resnet50", (256, 512, 192, 512)),
     ],

@@ -151,7 +151,7 @@ DEFAULTS = Defaults(
         "POST_NMS_ROIS_TRAINING": 500,
         "TRAIN_ON_REFINED_ROIS": True,
         "FREEZE_BN": True,
-        "RPN_MIN_OBJECTNESS": 0.2,
+        "RPN_MIN_OBJECTNESS": 0.3,
         "SECOND_PASS_MIN_SCORE": 0.03,
         "DETECTION_MIN_CONFIDENCE": 0.5,
         # The average of the weights does what a falling rate would, so the rate can stay high for longer.
@@ -160,8 +160,8 @@ DEFAULTS = Defaults(
     },
     head_sizes=[
         HeadSizes(["torch_resnet34", "torch_convnext_tiny", "dinov2_small"], _NARROW_HEADS),
-        # On this backbone a pyramid of twice the width learns no better, and takes a third of detection's time.
-        HeadSizes(["torch_resnet18"], _NARROW_HEADS | {"TOP_DOWN_PYRAMID_SIZE": 64, "RPN_HEAD_WIDTH": 64}),
+        # On this backbone an RPN of twice the width learns no better, and takes a sixth of detection's time.
+        HeadSizes(["torch_resnet18"], _NARROW_HEADS | {"RPN_HEAD_WIDTH": 64}),
         HeadSizes(
             ["torch_mobilenetv3_large_100"],
             {
