@@ -57,7 +57,6 @@ class Detected:
 
     Attributes:
         images, objects: the number of images that were searched, and of objects in all of them.
-        dropped: the number of a live source's frames that were passed over in order to keep up.
         tracked: with `track`, the number of distinct objects of each class, by its name.
         capped: the images that reached a limit that you set, and may hold more objects.
         faults: what was skipped, and why.
@@ -65,19 +64,20 @@ class Detected:
         notes: advice about these results.
         interruption: what ended the run early, if anything did.
         stop_signal: the number of the signal that ended the run, or 0.
+        dropped: the number of a live source's frames that were passed over in order to keep up.
     """
 
     folder: Path
     images: int = 0
     objects: int = 0
     tracked: dict[str, int] | None = None
-    dropped: int = field(default=0, repr=False)
     capped: list[str] = field(default_factory=list, repr=False)
     faults: list[str] = field(default_factory=list, repr=False)
     export: "Written | None" = field(default=None, repr=False)
     notes: list[str] = field(default_factory=list, repr=False)
     interruption: str | None = field(default=None, repr=False)
     stop_signal: int = field(default=0, repr=False)
+    dropped: int = field(default=0, repr=False)
 
     def __str__(self) -> str:
         problems = f", with {len(self.faults)} problem(s) above" if self.faults else ""
