@@ -66,7 +66,7 @@ class CocoScores:
 
     Attributes:
         cap: COCO's limit on the detections of a class in an image, which is 100, or 20 for keypoints.
-        most_objects: the number of objects in the fullest image.
+        objects, most_objects: the number of objects in all images, and in the fullest one.
         is_uncapped: whether an image has more objects than `cap`. The cap would then keep a perfect detector from an
             AP of 1, so every detection counts.
     """
@@ -80,11 +80,16 @@ class CocoScores:
             size: Counter(x["category_id"] for labels in counted for x in labels if least <= x["area"] <= most)
             for size, (least, most) in _AREAS.items()
         }
+        self._labels_by_image = np.array(
+            [np.bincount([x["category_id"] for x in labels], minlength=num_classes) for labels in counted], float
+        )
+        self.objects = sum(map(len, counted))
         found = [each for image in images for each in image.found]
         # The detections of all images are kept by class, and within a class from the best score down.
         class_ids = np.array([each["category_id"] for each in found], int)
         order = np.lexsort([-np.array([each["score"] for each in found]), class_ids])
         self._class_starts = np.searchsorted(class_ids[order], np.arange(1, num_classes + 1))
+        self._images = np.repeat(np.arange(len(images)), [len(image.found) for image in images])[order]
         self._ranks = np.array([rank for image in images for rank in _ranks_in_class(image.found)], int)[order]
         self._hits, self._passed_over = np.concatenate([self._match(image) for image in images], -1)[..., order]
 
@@ -135,6 +140,27 @@ class CocoScores:
                 precision[level, :, class_id - 1] = precision_curve(hits[counted], labels)
                 recall[level, class_id - 1] = np.count_nonzero(hits[counted]) / labels
         return precision, recall
+
+    def weighted_ap(self, weights: np.ndarray) -> np.ndarray:
+        """Return float [(AP, AP50), rows], with each image counted as often as a row of `weights` [rows, images] says.
+
+        This AP is the whole area under the curve, because the steps between COCO's 101 recalls would add noise to the
+        differences between rows. A row without objects gets NaN.
+        """
+        labels, cap = weights @ self._labels_by_image, sys.maxsize if self.is_uncapped else self.cap
+        areas = np.zeros((len(_IOUS), *labels.shape))
+        for class_id in self._labels[""]:
+            own = slice(*self._class_starts[class_id - 1 : class_id + 1])
+            each = weights[:, self._images[own]].astype(float)
+            counts, ranks = (self._ranks[own] < cap) & ~self._passed_over[0, :, own], each.cumsum(1)
+            for level, (hits, counted) in enumerate(zip(self._hits[0, :, own] & counts, counts, strict=True)):
+                kept = (ranks if counted.all() else (each * counted).cumsum(1))[:, hits]
+                precisions = each[:, hits].cumsum(1) / (kept + np.spacing(1))
+                best = np.maximum.accumulate(precisions[:, ::-1], 1)[:, ::-1]
+                areas[level, :, class_id] = (best * each[:, hits]).sum(1)
+        classes = np.count_nonzero(labels, 1)
+        aps = (areas / np.where(labels, labels, 1)).sum(2) / np.where(classes, classes, np.nan)
+        return np.array([aps.mean(0), aps[0]])
 
     def metrics(self, cap: int | None = None) -> Metrics:
         """Return COCO's metrics by name. A `cap` holds even if an image has more objects."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from mrcnn.datasets.annotated import FileAnnotations
 from mrcnn.datasets.dataset import Dataset
+from mrcnn.datasets.splits.groups import find_groups
 from mrcnn.structures.patches import NOTHING, run_lengths
 
 # A record is an entry of a COCO file, as pycocotools takes it.
@@ -16,7 +17,7 @@ Record = dict[str, Any]
 
 
 def list_images(dataset: Dataset) -> list[Record]:
-    """Return a record for each image, with its "dataset_id", its "name", and an "id" from 1.
+    """Return a record for each image, with its "dataset_id", its "name", an "id" from 1, and a "group" of its own.
 
     The ids rise as a COCO file's own do, because pycocotools ranks equal scores by them.
     """
@@ -27,9 +28,21 @@ def list_images(dataset: Dataset) -> list[Record]:
     numbers = [getattr(info.get("photo"), "number", None) or 0 for info in infos]
     ranks = {place: rank for rank, place in enumerate(sorted(range(len(ids)), key=numbers.__getitem__), 1)}
     return [
-        {"id": ranks[place], "dataset_id": image_id, "name": name if counts[name] == 1 else _longer(name, info)}
+        {
+            "id": ranks[place],
+            "dataset_id": image_id,
+            "name": name if counts[name] == 1 else _longer(name, info),
+            "group": image_id,
+        }
         for place, (image_id, name, info) in enumerate(zip(ids, names, infos, strict=True))
     ]
+
+
+def group_numbers(dataset: Dataset) -> list[int]:
+    """Return a number for each image, which is the same for the images that a split would keep together."""
+    groups = find_groups(dataset) if getattr(dataset, "image_info", None) else ()
+    firsts = {image_id: min(group.image_ids) for group in groups for image_id in group.image_ids}
+    return [firsts.get(image_id, image_id) for image_id in map(int, dataset.image_ids)]
 
 
 def _path(info: Mapping[str, object]) -> str:

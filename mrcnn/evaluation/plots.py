@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mrcnn.config import KEYPOINT_LOSS, LOSS_NAMES, VISIBILITY_LOSS
 from mrcnn.drawing.artists import literal
+from mrcnn.evaluation.counts import UNKNOWN
 from mrcnn.evaluation.result import Evaluation
 
 _MOST_CURVES, _MOST_CLASSES = 10, 40
@@ -38,6 +40,34 @@ def _commonest(evaluation: Evaluation, limit: int) -> list[int]:
     return sorted(sorted(evaluation.occurring(), key=lambda class_id: -counts[class_id])[:limit])
 
 
+def _add_legend(figure: Figure, artists: Sequence[Artist], labels: Sequence[str], title: str) -> None:
+    # The labels are filled in afterwards, since a legend hides labels that start with an underscore.
+    legend = figure.legend(artists, ["x"] * len(artists), loc="outside right upper", title=title)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, **literal(label))
+
+
+def found_against_true(evaluation: Evaluation) -> Figure:
+    """Plot each image's found count of the commonest classes against its true count. Equal images make a larger dot."""
+    figure = Figure((7, 5), layout="constrained")
+    ax, shown = figure.subplots(), _commonest(evaluation, _MOST_CURVES)
+    rows = evaluation.image_counts
+    rows, dots = rows[(rows[:, 2] != UNKNOWN) & np.isin(rows[:, 1], shown)], []
+    for class_id in shown:
+        points, images = np.unique(rows[rows[:, 1] == class_id, 2:], axis=0, return_counts=True)
+        dots.append(
+            ax.scatter(points[:, 0], points[:, 1], 30 * np.sqrt(images), alpha=0.6, linewidths=0, clip_on=False)
+        )
+    _add_legend(figure, dots, [evaluation.class_names[class_id] for class_id in shown], "Class")
+    most = 1.05 * rows[:, 2:].max(initial=1)
+    ax.plot((0, most), (0, most), color="grey", linewidth=1, zorder=0)
+    ax.set(title=f"Objects in an image, from a score of {evaluation.min_score:g}", xlabel="True", ylabel="Found")
+    ax.set(xlim=(0, most), ylim=(0, most), aspect="equal")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
 def precision_recall_curves(evaluation: Evaluation) -> Figure:
     figure = Figure((7, 5), layout="constrained")
     ax, recalls = figure.subplots(), np.linspace(0, 1, 101)
@@ -48,10 +78,7 @@ def precision_recall_curves(evaluation: Evaluation) -> Figure:
     if len(curves) > 1:
         mean = np.mean(list(curves.values()), 0)
         lines, labels = [*lines, *ax.plot(recalls, mean, "k", linewidth=2.5)], [*labels, f"all ({mean.mean():.2f})"]
-    # The labels are filled in afterwards, since a legend hides labels that start with an underscore.
-    legend = figure.legend(lines, ["x"] * len(lines), loc="outside right upper", title="AP50")
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, **literal(label))
+    _add_legend(figure, lines, labels, "AP50")
     shapes = "Masks" if "mask" in evaluation.kinds else "Boxes"
     ax.set(title=f"{shapes} at IoU 0.5", xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
     return figure

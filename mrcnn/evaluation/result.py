@@ -11,7 +11,9 @@ import numpy as np
 from mrcnn.datasets.problems import shortened
 from mrcnn.evaluation import coco
 from mrcnn.evaluation.analysis import Mistake
+from mrcnn.evaluation.counts import Count
 from mrcnn.evaluation.errors import KINDS
+from mrcnn.evaluation.intervals import FEWEST_GROUPS, CountIntervals, Interval, Intervals
 from mrcnn.evaluation.matching import MATCHING_IOU as MATCHING_IOU
 from mrcnn.evaluation.threshold import OperatingPoint
 from mrcnn.io import markup
@@ -45,6 +47,15 @@ class Evaluation:
         uncapped: AP, AP50 and AP75 for each kind in which every detection counted, because an image was crowded.
         unscored: by name, the images that could not be read or searched, with the cause. Their objects count as missed.
         left_out: a sentence for each listed image that the dataset's reader left out, in whichever split.
+        counts: by class name, the number of `true` and `found` objects from `min_score`, the `mean_error` and the
+            `bias` of an image's count, the `area_bias` of matched objects, and the median `true_area` and `found_area`.
+        total_count: the same for the objects of all classes together.
+        image_counts: int [N, (image's index, class id, true count, found count)], where either count is not 0. Class 0
+            is all classes together. The true count is -1 if the image has a crowd of the class or was not scored.
+        intervals: 95% intervals as [lower, upper]: "AP" and "AP50" by kind, and the "mean_error" and the "bias" in
+            "counts" and "total_count". It is None if there are too few images.
+        groups: for each image, the number of its group. Related images, such as a clip's frames, have the same one.
+        resampled_ap: by kind, float [(AP, AP50), resamples], from which the intervals come.
     """
 
     images: int
@@ -64,6 +75,12 @@ class Evaluation:
     uncapped: dict[str, coco.Metrics] = field(default_factory=dict)
     unscored: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    counts: dict[str, Count] = field(default_factory=dict)
+    total_count: Count | None = None
+    image_counts: np.ndarray = field(default_factory=lambda: np.zeros((0, 4), int))
+    intervals: Intervals | None = None
+    groups: list[int] = field(default_factory=list)
+    resampled_ap: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def label_errors(self) -> list[Mistake]:
@@ -102,7 +119,8 @@ class Evaluation:
         return (np.flatnonzero((self.confusion.sum(0) + self.confusion.sum(1))[1:]) + 1).tolist()
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("images", "box", "mask", *self.kinds, "min_score", "precision", "recall", "classes")
+        names: tuple[str, ...] = ("images", "box", "mask", *self.kinds, "min_score", "precision", "recall", "classes")
+        names += ("counts", "total_count", "intervals")
         notes = {name: getattr(self, name) for name in ("unscored", "left_out", "notes") if getattr(self, name)}
         confusion = {"classes": self.class_names, "true_by_detected": self.confusion.tolist()}
         found: dict[str, Any] = {"best_f1": self.best_f1 and self.best_f1._asdict(), "error_costs": self.error_costs}
@@ -121,12 +139,50 @@ class Evaluation:
         labels = ["(nothing)", *self.class_names[1:]]
         mistakes = [[labels[i], labels[j], int(count)] for count, i, j in sorted(wrong, reverse=True)[:10]]
         title = f"On {self.images} images; precision and recall at a score of {self.min_score:g}"
-        tables = {f"{title}:": scores}
+        tables = {f"{title}:": scores} | self._interval_table() | self._count_table()
         return tables | ({"The commonest mistakes:": [["true", "detected", "times"], *mistakes]} if mistakes else {})
+
+    def _interval_table(self) -> dict[str, list[list[object]]]:
+        if not self.intervals:
+            return {}
+        rows: list[list[object]] = [
+            [f"{kind} {metric}", getattr(self, kind)[metric], *(by_kind[kind] or (None, None))]
+            for kind in self.kinds
+            for metric, by_kind in (("AP", self.intervals["AP"]), ("AP50", self.intervals["AP50"]))
+        ]
+        return {"95% intervals, for other images of the same kind:": [["score", "value", "from", "to"], *rows]}
+
+    def _count_table(self) -> dict[str, list[list[object]]]:
+        if not self.total_count:
+            return {}
+
+        def row(name: str, count: Count, ends: CountIntervals | None) -> list[object]:
+            error, bias = ([interval_text(ends["mean_error"])], [interval_text(ends["bias"])]) if ends else ([], [])
+            areas = [area and round(area) for area in (count["true_area"], count["found_area"])]
+            errors = [count["mean_error"], *error, count["bias"], *bias]
+            return [name, count["true"], count["found"], *errors, *areas, count["area_bias"]]
+
+        ends, interval = self.intervals, ["95% interval"] * bool(self.intervals)
+        errors = ["mean error", *interval, "bias", *interval]
+        rows: list[list[object]] = [["class", "true", "found", *errors, "true area", "found area", "area bias"]]
+        names = [name for name, count in self.counts.items() if count["true"] or count["found"]]
+        rows += [row(name, self.counts[name], ends["counts"][name] if ends else None) for name in names]
+        rows += [row("all", self.total_count, ends["total_count"] if ends else None)]
+        return {f"Counts from a score of {self.min_score:g}, their error for an image, and median areas:": rows}
 
     def remarks(self) -> list[str]:
         """Sentences on the images that were not scored, the best threshold and doubtful labels, and the notes."""
         lines = []
+        if self.groups and not self.intervals:
+            lines.append(
+                f"{too_few(self.groups)} Other images could give very different scores. Label more, or score all "
+                "that you have with `mrcnn train --folds 5`."
+            )
+        if self.total_count and (uncounted := self.images - self.total_count["images"]):
+            lines.append(
+                f"The counts leave out {uncounted} image(s) that were not scored or have a crowd. A crowd does that "
+                'only for its own class and for "all".'
+            )
         if self.unscored:
             faults = [f"{name}: {cause}" for name, cause in self.unscored.items()]
             lines.append(_listing("image(s) could not be scored, so their objects count as missed", faults))
@@ -163,6 +219,22 @@ class Evaluation:
     def _repr_html_(self) -> str:
         tables = (markup.paragraph(title) + markup.table(rows) for title, rows in self._tables_with_costs().items())
         return "".join([*tables, *map(markup.paragraph, self.remarks())])
+
+
+def interval_text(ends: Interval | None) -> str | None:
+    return f"{ends[0]:.3f} to {ends[1]:.3f}" if ends else None
+
+
+def too_few(groups: Sequence[int]) -> str:
+    """Say why images with these `groups` get no interval."""
+    count = len(set(groups))
+    if count == len(groups):
+        subject = "One image is" if count == 1 else f"{count} images are"
+        return f"{subject} too few to say how far to trust the scores: an interval needs {FEWEST_GROUPS}."
+    return (
+        f"The {len(groups)} images are frames, planes or copies in {count} group(s), which is too few to say how far "
+        f"to trust the scores: an interval needs {FEWEST_GROUPS} unrelated images or groups."
+    )
 
 
 def _listing(subject: str, cases: Sequence[str]) -> str:

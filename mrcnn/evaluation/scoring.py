@@ -14,10 +14,19 @@ from mrcnn.drawing import sheets
 from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.coco import METRIC_NAMES, CocoScores, or_none
 from mrcnn.evaluation.collecting import Collected, collect
-from mrcnn.evaluation.ground_truth import Record
+from mrcnn.evaluation.counts import ALL, count_errors, count_images, counts_by_class
+from mrcnn.evaluation.ground_truth import Record, group_numbers
 from mrcnn.evaluation.html_report.page import write_errors, write_report
+from mrcnn.evaluation.intervals import (
+    FEWEST_GROUPS,
+    CountIntervals,
+    Intervals,
+    ap_interval,
+    jackknife_weights,
+    mean_intervals,
+)
 from mrcnn.evaluation.matching import confusion_of, count_labels, match_images
-from mrcnn.evaluation.plots import confusion_matrix, precision_recall_curves
+from mrcnn.evaluation.plots import confusion_matrix, found_against_true, precision_recall_curves
 from mrcnn.evaluation.records import Detect, Observe
 from mrcnn.evaluation.result import Evaluation
 from mrcnn.io.markup import cell_text
@@ -27,7 +36,7 @@ from mrcnn.loader.placement import tile_side
 from mrcnn.structures.tiles import tile_boxes
 
 METRICS_FILE, REPORT_FILE, ERRORS_FILE = "metrics.json", "report.html", "errors.csv"
-PICTURE_FILES = ("detections.png", "precision_recall.png", "confusion.png")
+PICTURE_FILES = ("detections.png", "precision_recall.png", "confusion.png", "counts.png")
 SCORE_FILES = (METRICS_FILE, *PICTURE_FILES, REPORT_FILE, ERRORS_FILE)
 _IMAGES_ON_THE_SHEET = 12
 
@@ -78,6 +87,8 @@ def score(
     collected = collect(dataset, detect, class_names, layout, note)
     if not (analyse or out):
         return evaluation_of(collected, min_score)
+    for image, group in zip(collected.records.images, group_numbers(dataset), strict=True):
+        image["group"] = group
     analysis = Analysis(*collected[:3], min_score, (config.DETECTION_MIN_CONFIDENCE if config else 0) or 0)
     result = evaluation_of(collected, min_score, analysis)
     result.notes += [*notes, *(_notes_on_slots(analysis, config, min_score) if config and any(capped) else ())]
@@ -88,14 +99,15 @@ def score(
             write_report(path, title, result, analysis, dataset.load_image)
         with out.writing(PICTURE_FILES[0]) as path:
             sheets.contact_sheet(pictures).save(path)
-        for name, plot in zip(PICTURE_FILES[1:], (precision_recall_curves, confusion_matrix), strict=True):
+        plots = precision_recall_curves, confusion_matrix, found_against_true
+        for name, plot in zip(PICTURE_FILES[1:], plots, strict=True):
             with out.writing(name) as path:
                 plot(result).savefig(path)
     return result
 
 
 def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | None = None) -> Evaluation:
-    """Compute the scores. With an `analysis`, the result also has the errors and the best threshold."""
+    """Compute the scores. With an `analysis`, the result also has errors, counts and intervals."""
     records, names, with_masks, layout, model_has_masks, left_out = collected
     main_kind, sigmas = "mask" if with_masks else "box", layout.oks_sigmas() if layout else ()
     images = analysis.images if analysis else match_images(records, main_kind)
@@ -129,6 +141,14 @@ def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | N
     if analysis:
         result.errors, result.error_costs = list(map(analysis.mistake, analysis.errors)), analysis.costs
         result.best_f1 = analysis.best_f1
+        result.image_counts = count_images(images, len(names), min_score)
+        counts = counts_by_class(images, result.image_counts, len(names), min_score, with_masks)
+        result.total_count, result.counts = counts[ALL], dict(zip(names[1:], counts[1:], strict=True))
+        result.groups = [each.image["group"] for each in images]
+        if len(set(result.groups)) >= FEWEST_GROUPS:
+            weights = jackknife_weights(result.groups)
+            result.resampled_ap = {kind: each.weighted_ap(weights) for kind, each in scores.items()}
+            result.intervals = _intervals(result, {kind: each.objects for kind, each in scores.items()})
     if crowded := {kind: each for kind, each in scores.items() if each.is_uncapped}:
         result.uncapped = {kind: {name: metrics[kind][name] for name in ("AP", "AP50", "AP75")} for kind in crowded}
         capped = (f"{kind} AP {cell_text(each.metrics(each.cap)['AP'])}" for kind, each in crowded.items())
@@ -138,6 +158,25 @@ def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | N
             f"With COCO's cap on the detections of a class in an image, it would be {', '.join(capped)}."
         )
     return result
+
+
+def _intervals(result: Evaluation, objects: Mapping[str, int]) -> Intervals:
+    """`objects` has the number of labels on which each kind of AP was measured."""
+    aps = (
+        {
+            kind: ap_interval(getattr(result, kind)[name], x[row], objects[kind])
+            for kind, x in result.resampled_ap.items()
+        }
+        for row, name in enumerate(("AP", "AP50"))
+    )
+    errors = count_errors(result.image_counts, result.images, len(result.class_names))
+    pairs = zip(
+        mean_intervals(abs(errors), result.groups, lowest=0), mean_intervals(errors, result.groups), strict=True
+    )
+    total, *counts = (CountIntervals(mean_error=error, bias=bias) for error, bias in pairs)
+    return Intervals(
+        AP=next(aps), AP50=next(aps), counts=dict(zip(result.counts, counts, strict=True)), total_count=total
+    )
 
 
 def write_metrics(out: OutputFolder, scores: Mapping[str, object]) -> None:

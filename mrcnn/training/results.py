@@ -90,7 +90,10 @@ def read_run(folder: Path) -> Run:
         best = fields.get("best_f1")
         fields.update(errors=[Mistake(*x) for x in fields.get("errors", ())], best_f1=best and OperatingPoint(*best))
         fields.update(curves=np.array(fields["curves"]), confusion=np.array(fields["confusion"]))
-        fields.update(kinds=tuple(fields["kinds"]))
+        fields.update(
+            kinds=tuple(fields["kinds"]), image_counts=np.array(fields.get("image_counts", ()), int).reshape(-1, 4)
+        )
+        fields.update(resampled_ap={kind: np.array(x) for kind, x in fields.get("resampled_ap", {}).items()})
         return Evaluation(**fields)
 
     try:
