@@ -1,14 +1,18 @@
 """Where a detector is wrong on a dataset: its errors, their costs, doubtful labels, and the best threshold."""
 
-from collections.abc import Sequence
+import functools
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mrcnn.evaluation.errors import Verdict, error_costs, judge
+from mrcnn.evaluation.errors import KINDS, MISSED, Verdict, error_costs, judge
 from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.label_errors import mark_label_errors
 from mrcnn.evaluation.matching import count_labels, match_images
 from mrcnn.evaluation.records import Records
 from mrcnn.evaluation.threshold import best_f1
+
+MOST_COMMONEST = 10
 
 
 class Mistake(NamedTuple):
@@ -47,6 +51,7 @@ class Analysis:
         floor: the lowest score that the detector returns.
 
     Attributes:
+        verdicts: one for each detection and each label. They do not depend on `min_score`.
         errors: the verdicts that are errors at `min_score`. Doubtful labels come first, by rank, and then the others
             by image.
         costs: the AP50 that each kind of error costs.
@@ -59,13 +64,20 @@ class Analysis:
         self.records, self.class_names, self.with_masks, self.floor = records, class_names, with_masks, floor
         kind = "mask" if with_masks else "box"
         self.images = match_images(records, kind)
-        self.verdicts = [verdict for matched in self.images for verdict in judge(matched, min_score)]
-        mark_label_errors(self.verdicts, kind, min_score)
+        self.verdicts = [verdict for matched in self.images for verdict in judge(matched)]
+        mark_label_errors(self.verdicts, kind)
         self.errors = sorted((x for x in self.verdicts if x.is_error(min_score)), key=lambda x: -(x.suspicion or 0))
+        self.min_score = min_score
         self.costs = error_costs(self.images, self.verdicts)
         self.outcomes = [outcome for matched in self.images for outcome in matched.outcomes()]
         self.labels = count_labels(self.images).total()
         self.best_f1 = best_f1(self.outcomes, self.labels, floor)
+
+    @functools.cached_property
+    def by_urgency(self) -> list[Verdict]:
+        """The `errors`, and then the verdicts that are errors at another threshold, the nearest threshold first."""
+        others = (x for x in self.verdicts if x.kind in KINDS and not x.is_error(self.min_score))
+        return [*self.errors, *sorted(others, key=lambda x: abs((x.score or 0) - self.min_score))]
 
     def mistake(self, verdict: Verdict) -> Mistake:
         label, image = verdict.label, verdict.matched.image
@@ -81,6 +93,18 @@ class Analysis:
             _rounded(verdict.suspicion),
             image["dataset_id"],
         )
+
+
+def commonest(errors: Iterable[Mistake], class_names: Sequence[str]) -> list[list[str | int]]:
+    """Return a table of the MOST_COMMONEST groups of `errors` by kind and classes, the largest first."""
+    ids = {name: class_id for class_id, name in enumerate(class_names)} | {None: 0}
+    times = Counter(
+        (KINDS.index(x.kind), ids[x.true_class], 0 if x.kind == MISSED else ids[x.class_name]) for x in errors
+    )
+    names = ["(nothing)", *class_names[1:]]
+    ranked = sorted(times.items(), key=lambda group: (-group[1], group[0]))[:MOST_COMMONEST]
+    table: list[list[str | int]] = [["kind", "true", "detected", "times"]]
+    return table + [[KINDS[kind], names[true], names[detected], count] for (kind, true, detected), count in ranked]
 
 
 def corners(record: Record) -> tuple[float, float, float, float]:

@@ -24,11 +24,15 @@ BACKGROUND_IOU = 0.1
 
 @dataclass(slots=True)
 class Verdict:
-    """Says whether a detection is right or which error it is, or says that a label was missed.
+    """Says whether a detection is right or which error it is, or says up to which score a label is accounted for.
+
+    A verdict is the same at every threshold, because detections are matched from the best score down. The threshold
+    only decides whether it counts as an error.
 
     Attributes:
-        kind: one of KINDS, RIGHT, or IGNORED for a detection on a crowd or a difficult object.
-        detection: the detection. For MISSED, it is the best one on the label, whose score is too low, or None.
+        kind: one of KINDS, RIGHT, or IGNORED for a detection on a crowd or a difficult object. Every label that is no
+            crowd has a verdict of MISSED.
+        detection: the detection. For MISSED, it is the best one that accounts for the label, or None.
         place: the label's index in its image, or None for BACKGROUND.
         iou: the detection's overlap with that label.
         label_error, suspicion: why the label is in doubt, and how much, from 0 to 1.
@@ -52,15 +56,16 @@ class Verdict:
 
     @property
     def subject(self) -> Record:
-        """The label if it was missed, and otherwise the detection."""
+        """The label for MISSED, and otherwise the detection."""
         return (self.label if self.kind == MISSED else self.detection) or {}
 
     def is_error(self, min_score: float) -> bool:
-        return self.kind == MISSED or (self.kind in KINDS and self.subject["score"] >= min_score)
+        is_kept = self.score is not None and self.score >= min_score
+        return not is_kept if self.kind == MISSED else is_kept and self.kind in KINDS
 
 
-def judge(matched: MatchedImage, min_score: float) -> list[Verdict]:
-    """Give a verdict on each detection, and then on each label that no detection from `min_score` accounts for."""
+def judge(matched: MatchedImage) -> list[Verdict]:
+    """Give a verdict on each detection, and then on each label that is no crowd."""
     verdicts = []
     for detection, overlaps, place in zip(matched.found, matched.overlaps, matched.matches, strict=True):
         if place is None:
@@ -70,8 +75,8 @@ def judge(matched: MatchedImage, min_score: float) -> list[Verdict]:
         verdicts.append(Verdict(matched, kind, detection, place, None if place is None else overlaps[place]))
     best = {each.place: each for each in reversed(verdicts)}
     for place, label in enumerate(matched.labels):
-        claim = best.get(place, Verdict(matched, MISSED, None))
-        if not label["iscrowd"] and (claim.score is None or claim.score < min_score):
+        if not label["iscrowd"]:
+            claim = best.get(place, Verdict(matched, MISSED, None))
             verdicts.append(Verdict(matched, MISSED, claim.detection, place, claim.iou))
     return verdicts
 

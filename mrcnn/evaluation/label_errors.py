@@ -12,17 +12,17 @@ from mrcnn.evaluation.matching import MATCHING_IOU, iou_table
 
 NO_LABEL, OTHER_CLASS, NO_OBJECT = "no label", "other class", "no object"
 _CONFIDENT, _LEAST_SUSPICION = 0.5, 0.25
-# A miss casts doubt on a label only if the model finds this share of the labels of that class and size.
+# A miss casts doubt on a label only if the model confidently finds this share of the labels of that class and size.
 _RELIABLE = 0.9
 _SIZE_LIMITS = (32**2, 96**2)  # These divide COCO's small, medium and large objects.
 
 
-def mark_label_errors(verdicts: Sequence[Verdict], kind: str, min_score: float) -> None:
-    """Set `label_error` and `suspicion` on those errors from `min_score` that cast doubt on the labels."""
+def mark_label_errors(verdicts: Sequence[Verdict], kind: str) -> None:
+    """Set `label_error` and `suspicion` on the verdicts that cast doubt on the labels, whatever the threshold."""
     # The model never saw an image that could not be scored, so its misses there say nothing about the labels.
     verdicts = [each for each in verdicts if "fault" not in each.matched.image]
     right = {id(each.label): each for each in verdicts if each.kind == RIGHT}
-    found = Counter(_group(x.label) for x in right.values() if x.label and x.subject["score"] >= min_score)
+    found = Counter(_group(x.label) for x in right.values() if x.label and x.subject["score"] >= _CONFIDENT)
     images = {id(each.matched): each.matched for each in verdicts}.values()
     labels = Counter(_group(label) for matched in images for label in matched.labels if not label["iscrowd"])
     touched = {id(x.labels[place]) for x in images for row in x.overlaps for place in row}
@@ -34,7 +34,7 @@ def mark_label_errors(verdicts: Sequence[Verdict], kind: str, min_score: float) 
             group = _group(each.subject)
             if id(label) not in touched and (share := found[group] / labels[group]) >= _RELIABLE:
                 _mark(each, NO_OBJECT, share / 2)
-        elif (score := each.subject["score"]) < max(min_score, _CONFIDENT):
+        elif (score := each.subject["score"]) < _CONFIDENT:
             continue
         elif each.kind == WRONG_CLASS and id(label) not in contradicted:
             contradicted.add(id(label))

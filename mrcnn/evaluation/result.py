@@ -10,7 +10,7 @@ import numpy as np
 
 from mrcnn.datasets.problems import shortened
 from mrcnn.evaluation import coco
-from mrcnn.evaluation.analysis import Mistake
+from mrcnn.evaluation.analysis import Mistake, commonest
 from mrcnn.evaluation.counts import Count
 from mrcnn.evaluation.errors import KINDS
 from mrcnn.evaluation.intervals import FEWEST_GROUPS, CountIntervals, Interval, Intervals
@@ -135,12 +135,10 @@ class Evaluation:
         scores: list[list[Any]] = [["class", "objects", *map(" ".join, columns), "precision", "recall"]]
         scores += [[self.class_names[i], *classes[self.class_names[i]].values()] for i in self.occurring()]
         scores += [["all", int(self.confusion[1:].sum()), *overall]]
-        wrong = [(self.confusion[i, j], i, j) for i, j in np.argwhere(self.confusion) if i != j]
-        labels = ["(nothing)", *self.class_names[1:]]
-        mistakes = [[labels[i], labels[j], int(count)] for count, i, j in sorted(wrong, reverse=True)[:10]]
+        mistakes = commonest(self.errors, self.class_names)
         title = f"On {self.images} images; precision and recall at a score of {self.min_score:g}"
         tables = {f"{title}:": scores} | self._interval_table() | self._count_table()
-        return tables | ({"The commonest mistakes:": [["true", "detected", "times"], *mistakes]} if mistakes else {})
+        return tables | ({"The commonest mistakes:": mistakes} if self.errors else {})
 
     def _interval_table(self) -> dict[str, list[list[object]]]:
         if not self.intervals:

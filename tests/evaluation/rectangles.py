@@ -52,8 +52,8 @@ class Rectangles(Dataset):
         return score(self.detect, self, **options)
 
 
-def random_images(seed, count=12, classes=3):
-    """Overlapping labels, and detections with every kind of error."""
+def random_images(seed, count=12, classes=3, crowds=False):
+    """Overlapping labels, and detections with every kind of error. With `crowds`, every fifth label is one."""
     rng = np.random.default_rng(seed)
 
     def box():
@@ -68,5 +68,6 @@ def random_images(seed, count=12, classes=3):
     for _ in range(count):
         labels = [(box(), rng.integers(1, classes + 1)) for _ in range(rng.integers(0, 7))]
         found = [near(label) for label in labels for _ in range(rng.integers(0, 3))]
+        labels = [(place, -key if crowds and at % 5 == 2 else key) for at, (place, key) in enumerate(labels)]
         images.append((labels, found + [near((box(), 1)) for _ in range(rng.integers(0, 3))]))
     return images

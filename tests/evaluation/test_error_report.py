@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mrcnn.evaluation.analysis import Analysis
-from mrcnn.evaluation.collecting import collect
 from mrcnn.evaluation.html_report import page as report
+from mrcnn.evaluation.html_report import pictures
 from mrcnn.evaluation.html_report.page import write_errors
-from mrcnn.evaluation.scoring import evaluation_of
 from tests.browser import browser_page
 from tests.evaluation.rectangles import SIZE, Rectangles, random_images, slot
+from tests.evaluation.reports import SCREENS, column, drawn, error_counts, write
 
 CLASSES = ["</script><script>alert(1)</script>", "=\"קטן\" 🎈 & 'co' $data <!--"]
 NAMES = ["<img src=x onerror=alert(2)>.png", os.fsdecode(b"caf\xe9.png"), "-__proto__"]
@@ -27,21 +26,14 @@ IMAGES = [
 
 @pytest.fixture(scope="module")
 def page():
-    with browser_page(viewport={"width": 1300, "height": 900}) as opened:
+    with browser_page(viewport=SCREENS["desktop"]) as opened:
         yield opened
 
 
 def show(page, data, folder):
-    collected = collect(data, data.detect)
-    analysis = Analysis(*collected[:3], 0.5)
-    result = evaluation_of(collected, 0.5, analysis)
-    report.write_report(folder / "report.html", CLASSES[0], result, analysis, data.load_image)
+    result = write(data, folder / "report.html", title=CLASSES[0])
     page.goto((folder / "report.html").as_uri())
     return result
-
-
-def column(page, number):
-    return page.locator(f"#errors tbody td:nth-child({number})").all_text_contents()
 
 
 def test_the_table_has_a_row_for_each_error_and_no_formula(tmp_path):
@@ -68,8 +60,8 @@ def test_awkward_names_stay_text_and_nothing_is_fetched(page, tmp_path):
     assert f"{result.mask['AP']:.3f}mask AP" in page.locator(".figure").all_text_contents()
     assert page.locator(".cost > b").all_text_contents() == [f"{x:.3f}" for x in result.error_costs.values()]
     assert f"2. Labelled {CLASSES[0]}, and the model sees {CLASSES[1]}" in page.text_content("#label-errors")
-    page.locator("#worst .card").first.click()
-    assert page.text_content("#viewer h2").strip() == NAMES[0]
+    page.locator("#worst .overlay").first.click()
+    assert page.text_content("#viewer h2 bdi") == NAMES[0]
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
 
@@ -82,7 +74,7 @@ def test_the_filters_narrow_every_list(page, tmp_path):
     show(page, Rectangles(IMAGES, CLASSES, NAMES), tmp_path)
     assert shown() == (["background", "wrong class", "poor outline", "duplicate", "missed"], 3, 2)
     page.fill("#score", "0.8")
-    assert shown() == (["background", "wrong class", "missed"], 2, 2)
+    assert shown() == (["background", "wrong class", "missed", "missed"], 3, 2)
     page.fill("#score", "0.1")
     page.select_option("#class", "1")
     assert shown() == (["wrong class", "poor outline", "duplicate", "background", "missed"], 3, 1)
@@ -98,9 +90,9 @@ def test_overlays_lie_on_their_objects_and_can_be_hidden(page, tmp_path, channel
     pixels[60:100, 120:180] = 900
     image = [((60, 120, 100, 180), 1)], [((10, 20, 50, 60), 1, 0.9)]
     show(page, Rectangles([image], pixels=pixels, with_masks=with_masks), tmp_path)
-    page.locator("#worst .card").click()
+    page.locator("#worst .overlay").click()
     extent = "(path) => { const box = path.getBBox(); return [box.y, box.x, box.y + box.height, box.x + box.width]; }"
-    truth, prediction = page.locator("#large .truth .error"), page.locator("#large .prediction .error")
+    truth, prediction = page.locator("#large path.truth.error"), page.locator("#large path.prediction.error")
     assert truth.evaluate(extent) == pytest.approx(image[0][0][0], abs=0.3)
     assert prediction.evaluate(extent) == pytest.approx(image[1][0][0], abs=0.3)
     page.uncheck("#viewer [data-overlay=truth]")
@@ -112,9 +104,9 @@ def test_overlays_lie_on_their_objects_and_can_be_hidden(page, tmp_path, channel
 
 @pytest.mark.slow
 def test_beyond_the_limit_of_pictures_every_error_is_still_listed(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "MOST_PICTURES", 5)
+    monkeypatch.setattr(pictures, "MOST_PICTURES", 5)
     result = show(page, Rectangles(random_images(0, 60), "abc"), tmp_path)
-    assert page.locator("#worst image").count() == 5
+    assert drawn(page, "#worst image").count() == 5
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 5
     names, following = column(page, 1), page.locator("#errors").get_by_role("button", name="Next")
     assert len(names) == 50
@@ -125,7 +117,17 @@ def test_beyond_the_limit_of_pictures_every_error_is_still_listed(page, tmp_path
 
 
 @pytest.mark.slow
+def test_beyond_the_limit_of_rows_every_error_is_still_counted(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(pictures, "MOST_PICTURES", 0)
+    monkeypatch.setattr(report, "MOST_ROWS", 20)
+    result = show(page, Rectangles(random_images(0), "abc"), tmp_path)
+    assert len(column(page, 1)) == 20
+    assert f"leave out {len(result.errors) - 20} more" in page.text_content("#errors")
+    assert error_counts(page) == result.error_counts
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("image", [([], []), ([(slot(0), 1)], [(slot(0), 1, 0.9)])], ids=["empty", "perfect"])
 def test_a_report_without_errors_says_so(page, tmp_path, image):
     show(page, Rectangles([image]), tmp_path)
-    assert page.locator("main .pager").all_text_contents() == ["None."] * 3
+    assert page.locator("main .pager").all_inner_texts() == ["None."] * 3

@@ -47,6 +47,28 @@ def test_a_lone_kind_costs_all_the_lost_ap(kind, others, cost):
     assert json.loads(json.dumps(result.to_dict()))["error_costs"][kind] == pytest.approx(cost)
 
 
+def test_the_commonest_mistakes_are_the_counted_errors():
+    labels = [(slot(0), CAT), (slot(1), CAT), (slot(2), CAT), (slot(3), DOG)]
+    found_as_both = [(slot(x), *guess) for x in (0, 1) for guess in ((CAT, 0.9), (DOG, 0.6))]
+    others = [(slot(0, 16), CAT, 0.8), (slot(2, 6), CAT, 0.7), (slot(9), DOG, 0.7)]
+    result = Rectangles([(labels, [*found_as_both, *others])]).evaluated()
+    rows = result.tables()["The commonest mistakes:"][1:]
+    assert rows == [
+        ["wrong class", "cat", "dog", 2],
+        ["missed", "dog", "(nothing)", 1],
+        ["background", "(nothing)", "dog", 1],
+        ["poor outline", "cat", "cat", 1],
+        ["duplicate", "cat", "cat", 1],
+    ]
+    assert {row[0]: row[-1] for row in rows} == result.error_counts
+
+
+def test_the_doubt_on_a_label_that_nothing_touches_is_the_same_at_every_threshold():
+    data = Rectangles([([(slot(x), CAT) for x in range(20)], [(slot(x), CAT, 0.6) for x in range(19)])])
+    doubts = [[(x.x1, x.y1, x.suspicion) for x in data.evaluated(min_score=t).label_errors] for t in (0.1, 0.5, 0.9)]
+    assert doubts == [[(75, 50, 0.475)]] * 3
+
+
 def test_a_model_that_finds_nothing_loses_all_to_misses_and_has_no_threshold():
     result = Rectangles([([(slot(0), CAT)], [])]).evaluated()
     assert (result.error_costs["missed"], result.best_f1, result.label_errors) == (1, None, [])

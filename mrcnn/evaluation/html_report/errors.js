@@ -1,17 +1,18 @@
-// The filters, and the three lists and the viewer that follow them.
-const errors = data.errors.map(([image, kind, classId, score, box, trueClass, iou, label, found, doubt, suspicion]) =>
-  ({ image, kind, classId, score, box, trueClass, iou, label, found, doubt, suspicion }));
-const imageName = (image) => data.images[image][0];
-const className = (id) => named(data.classes[id]);
+// The three lists of errors, and the viewer that opens from them.
+const TAP_ZOOM = 3;
 const withoutPicture = (image) => (data.pictures[image] ? [] : [html("span", { class: "quiet" }, "No picture in this report")]);
-let minScore = data.minScore;
-let byImage = new Map();
+const showDoubtful = pagedList(one("#label-errors"), 12, doubtCard);
+const showWorst = pagedList(one("#worst"), 12, imageCard);
+const showRows = pagedList(one("#errors"), 50, tableRow);
+const showOwn = pagedList(one("#own"), 50, viewerRow);
+let byImage = new Map(); // These are the errors that pass the filters.
+let viewed = { image: null, error: null, square: null };
 
 function described({ kind, classId, score, trueClass, iou }) {
   const head = [kindKey(kind), html("b", {}, data.kinds[kind]), ": ", className(classId)];
-  if (kind === MISSED) return score === null ? head : [...head, `, seen only at ${fixed(score, 2)}`];
+  if (kind === MISSED) return score === null ? head : [...head, `, seen only at ${fixed(score)}`];
   const label = trueClass && trueClass !== classId ? [", labelled ", className(trueClass)] : iou ? [`, IoU ${fixed(iou, 2)}`] : [];
-  return [...head, ` at ${fixed(score, 2)}`, ...label];
+  return [...head, ` at ${fixed(score)}`, ...label];
 }
 
 function doubted({ doubt, classId, score, trueClass }) {
@@ -20,32 +21,55 @@ function doubted({ doubt, classId, score, trueClass }) {
   return [...start, ", and the model sees ", className(classId), ` at ${fixed(score, 2)}`];
 }
 
-function view(image, first = null) {
-  const own = byImage.get(image);
-  const zoom = (error) => one("#large").replaceChildren(overlay(image, error ? [error] : own, minScore, { focus: error?.box, lines: 40 }));
-  one("#viewer h2").replaceChildren(named(imageName(image)), " ", ...withoutPicture(image));
-  one("#whole").onclick = () => zoom(null);
-  paged(one("#own"), own, 50, (error) => html("button", { click: () => zoom(error) }, described(error)));
-  zoom(first);
+function viewerRow(error) {
+  const row = html("button", { type: "button", "aria-current": error === viewed.error, click: () => zoom(error) }, described(error));
+  return Object.assign(row, { error });
+}
+
+// Shows one error close up, or else a square of the image, or else the whole image.
+function zoom(error = null, square = error && closeUpOf(error.box)) {
+  viewed = { image: viewed.image, error, square };
+  one("#large").replaceChildren(overlay(viewed.image, error ? [error] : byImage.get(viewed.image), square));
+  one("#large").classList.toggle("close", Boolean(square));
+  for (const row of all("#own .items button")) row.setAttribute("aria-current", row.error === error);
+}
+
+// A click on the whole image zooms in on that place, and the next click zooms out.
+function toggleZoom({ clientX, clientY }) {
+  if (viewed.square) return zoom();
+  const frame = one("#large").getBoundingClientRect();
+  const { box: [left, top], scale } = viewOf(viewed.image, frame, null);
+  const side = Math.min(frame.width, frame.height) / scale / TAP_ZOOM;
+  zoom(null, [left + (clientX - frame.x) / scale, top + (clientY - frame.y) / scale, side]);
+}
+
+function view(image, error = null) {
+  const [own, [, width, height]] = [byImage.get(image), data.images[image]];
+  viewed = { image, error, square: null };
+  one("#viewer h2").replaceChildren(copyable(imageName(image)), ...withoutPicture(image));
+  one("#large").style.setProperty("--aspect", width / height);
+  showOwn(own, Math.max(own.indexOf(error), 0));
+  zoom(error);
   one("#viewer").showModal();
+  one("#own").scrollTop = 0;
+  one("#own [aria-current=true]")?.scrollIntoView({ block: "nearest" });
 }
 
-function card(image, focus, picture, text) {
-  const name = html("span", { class: "name quiet" }, named(imageName(image)));
-  return html("button", { class: "card", click: () => view(image, focus) }, picture, text, name, withoutPicture(image));
+// The name lies outside the button, since the text of a button cannot be selected.
+function card(image, error, picture, text) {
+  const opener = html("button", { type: "button", class: "opener", click: () => view(image, error) }, picture, text);
+  return html("div", { class: "card" }, opener, copyable(imageName(image)), withoutPicture(image));
 }
 
-function closeUp(error, rank) {
-  const picture = overlay(error.image, [error], minScore, { focus: error.box });
+function doubtCard(error, rank) {
+  const picture = overlay(error.image, [error], closeUpOf(error.box));
   return card(error.image, error, picture, html("span", {}, html("b", {}, `${rank + 1}. `), doubted(error)));
 }
 
 function imageCard([image, own]) {
-  const counts = data.kinds.flatMap((name, kind) => {
-    const count = own.filter((error) => error.kind === kind).length;
-    return count ? [html("span", {}, kindKey(kind), `${count} ${name}`)] : [];
-  });
-  return card(image, null, overlay(image, own, minScore, { lines: 20 }), html("span", { class: "legend" }, counts));
+  const byKind = [...grouped(own, (error) => error.kind)].sort(([a], [b]) => a - b);
+  const counts = byKind.map(([kind, { length }]) => html("span", {}, kindKey(kind), `${length} ${data.kinds[kind]}`));
+  return card(image, null, overlay(image, own), html("span", { class: "legend" }, counts));
 }
 
 function tableRow(error) {
@@ -59,68 +83,31 @@ function tableRow(error) {
     error.box.map(Math.round).join(", "),
     error.doubt ?? "",
   ];
-  const open = () => view(error.image, error);
-  const events = { click: open, keyup: (event) => event.key === "Enter" && open() };
-  return html("tr", { tabindex: 0, ...events }, cells.map((cell) => html("td", {}, cell)));
+  // Dragging across a name selects it, and does not open the viewer.
+  const click = ({ currentTarget: row }) => {
+    const selection = getSelection();
+    if (selection.isCollapsed || !row.contains(selection.anchorNode)) view(error.image, error);
+  };
+  const keydown = (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault(); // The same key press would otherwise reach the button that the viewer focuses.
+    view(error.image, error);
+  };
+  return html("tr", { tabindex: 0, click, keydown }, cells.map((cell) => html("td", {}, cell)));
 }
 
-function applyFilters() {
-  const chosenClass = Number(one("#class").value);
-  const kinds = [...document.querySelectorAll("#kinds input")].map((box) => box.checked);
-  const search = one("#search").value.toLowerCase();
-  const passing = errors.filter(
-    (error) =>
-      kinds[error.kind] &&
-      (error.kind === MISSED || error.score >= minScore) &&
-      (!chosenClass || error.classId === chosenClass || error.trueClass === chosenClass) &&
-      (!search || imageName(error.image).toLowerCase().includes(search)),
-  );
-  byImage = new Map();
-  for (const error of passing) {
-    if (!byImage.has(error.image)) byImage.set(error.image, []);
-    byImage.get(error.image).push(error);
-  }
+function showErrors(passing) {
+  const listed = passing.filter((error) => error.box);
+  byImage = grouped(listed, (error) => error.image);
   const hasPicture = (image) => Number(image in data.pictures);
   const worst = [...byImage].sort(([a, ofA], [b, ofB]) => hasPicture(b) - hasPicture(a) || ofB.length - ofA.length);
   const certainty = (error) => (error.kind === MISSED ? -1 : error.score);
-  one("#score-value").value = minScore;
-  paged(one("#label-errors"), passing.filter((error) => error.doubt), 12, closeUp);
-  paged(one("#worst"), worst, 12, imageCard);
-  paged(one("#errors"), passing.sort((a, b) => certainty(b) - certainty(a)), 50, tableRow);
-  showCurves(chosenClass);
+  showDoubtful(listed.filter((error) => error.doubt).sort((a, b) => b.suspicion - a.suspicion));
+  showWorst(worst);
+  showRows(listed.sort((a, b) => certainty(b) - certainty(a)));
+  const [unlisted, pictures] = [passing.length - listed.length, Object.keys(data.pictures).length];
+  one("#unlisted").textContent = unlisted ? `The lists leave out ${whole(unlisted)} more, which the figures above count.` : "";
+  one("#unpictured").textContent = worst.every(([image]) => hasPicture(image))
+    ? ""
+    : `The report holds ${counted(pictures, "picture")}. The images without one follow those, with their errors' boxes alone.`;
 }
-
-function setUpFilters() {
-  const used = new Set([...Object.keys(scores.curves).map(Number), ...errors.map((error) => error.classId)]);
-  one("#class").append(...[...used].sort((a, b) => a - b).map((id) => html("option", { value: id }, data.classes[id])));
-  one("#kinds").append(
-    ...data.kinds.map((name, kind) => html("label", {}, html("input", { type: "checkbox", checked: "" }), kindKey(kind), name)),
-  );
-  one("#score").value = minScore;
-  one("#score").addEventListener("input", (event) => (minScore = Number(event.target.valueAsNumber.toFixed(2))));
-  one("#filters").addEventListener("submit", (event) => event.preventDefault());
-  document.addEventListener("input", ({ target }) => {
-    const layer = target.dataset.overlay;
-    if (!layer) return applyFilters();
-    document.body.classList.toggle(`no-${layer}`, !target.checked);
-    document.querySelectorAll(`[data-overlay=${layer}]`).forEach((box) => (box.checked = target.checked));
-  });
-}
-
-function showLimits() {
-  const shown = Object.keys(data.pictures).length;
-  const sentences = [`errors.csv has those from a score of ${data.minScore}. Lower the filter to see less sure ones too.`];
-  if (data.unlisted) sentences.push(`This page lists ${counted(errors.length, "error")}, and leaves out ${data.unlisted.toLocaleString("en")} more.`);
-  one("#limits").append(sentences.join(" "));
-  if (errors.some((error) => !data.pictures[error.image])) {
-    one("#worst p").append(` The report holds ${counted(shown, "picture")}. The images without one follow those, with their errors' boxes alone.`);
-  }
-}
-
-showFigures();
-showCosts();
-showThresholds();
-showTables();
-showLimits();
-setUpFilters();
-applyFilters();

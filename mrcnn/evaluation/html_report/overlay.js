@@ -1,50 +1,100 @@
-// An image with its labels, its predictions and its errors drawn over it.
-const MISSED = data.kinds.indexOf("missed");
+// An image with its labels, its detections and its errors drawn over it.
+const CAPTION_SIZE = 13; // The captions have this height in the screen's pixels, however far the view is zoomed.
+const MOST_CAPTIONED = 0.15; // Captions cover at most this share of a view.
+const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: `600 ${CAPTION_SIZE}px system-ui, sans-serif` });
 
-// A square around a box, moved into the image as far as it fits.
-function around([x1, y1, x2, y2], width, height) {
-  const side = Math.min(Math.max(2.2 * Math.max(x2 - x1, y2 - y1), 48), Math.max(width, height));
-  const start = (middle, length) => (side > length ? (length - side) / 2 : Math.min(Math.max(middle - side / 2, 0), length - side));
-  return [start((x1 + x2) / 2, width), start((y1 + y2) / 2, height), side, side];
+const outlineOf = ({ outline, box: [x1, y1, x2, y2] }) => outline || `M${x1} ${y1}H${x2}V${y2}H${x1}Z`;
+const clamp = (value, most) => Math.max(Math.min(value, most), 0);
+const meet = (a, b) => a[0] < b[2] && b[0] < a[2] && a[1] < b[3] && b[1] < a[3];
+
+// Returns the square [middle x, middle y, side] that shows a box close up.
+function closeUpOf([x1, y1, x2, y2]) {
+  return [(x1 + x2) / 2, (y1 + y2) / 2, Math.max(data.closeUp.context * Math.max(x2 - x1, y2 - y1), data.closeUp.least)];
 }
 
-function outlineOf(error, picture) {
-  const shape = error.kind === MISSED ? picture?.labels[error.label] : picture?.found[error.found];
-  const [x1, y1, x2, y2] = error.box;
-  return shape?.[0] ?? `M${x1} ${y1}H${x2}V${y2}H${x1}Z`;
+// Returns the box of the image that fills a `frame` of the screen, and its scale. It shows `square`, or else everything.
+function viewOf(image, frame, square) {
+  const [, width, height] = data.images[image];
+  const [x, y, side] = square ?? [0, 0, Infinity];
+  const scale = Math.max(Math.min(frame.width, frame.height) / side, Math.min(frame.width / width, frame.height / height));
+  const span = (middle, seen, length) => {
+    const start = seen > length ? (length - seen) / 2 : clamp(middle - seen / 2, length - seen);
+    return [start, start + seen];
+  };
+  const [[left, right], [top, bottom]] = [span(x, frame.width / scale, width), span(y, frame.height / scale, height)];
+  return { box: [left, top, right, bottom], scale };
 }
 
-// `errors` are highlighted, and other detections drawn from `minScore`. `focus` is a box to zoom to.
-// Captions are sized for a view that is `lines` lines of text high, and left out where they would crowd it.
-function overlay(image, errors, minScore, { focus = null, lines = 0 } = {}) {
-  const [name, width, height] = data.images[image];
-  const picture = data.pictures[image];
-  const view = focus ? around(focus, width, height) : [0, 0, width, height];
-  // All shapes of one style share a path, so that a crowded image has no more elements than any other.
-  const joined = (shapes, style = "") => svg("path", { class: style, d: shapes.map(([path]) => path).join("") });
-  const [labels, found] = [picture?.labels ?? [], picture?.found ?? []];
-  const [missedLabels, falseDetections] = [true, false].map(
-    (isMissed) => new Set(errors.filter((x) => (x.kind === MISSED) === isMissed).map((x) => (isMissed ? x.label : x.found))),
-  );
-  const truth = svg(
-    "g",
-    { class: "truth" },
-    joined(labels.filter(([, isIgnored], at) => !isIgnored && !missedLabels.has(at))),
-    joined(labels.filter(([, isIgnored]) => isIgnored), "ignored"),
-  );
-  const prediction = svg("g", { class: "prediction" }, joined(found.filter(([, score], at) => score >= minScore && !falseDetections.has(at))));
-  const layerOf = (kind) => (kind === MISSED ? truth : prediction);
-  data.kinds.forEach((_, kind) => {
-    const shapes = errors.filter((error) => error.kind === kind).map((error) => [outlineOf(error, picture)]);
-    if (shapes.length) layerOf(kind).append(joined(shapes, `error kind-${kind}`));
+// The photo, and those of its sharper tiles that the view is close enough to need.
+function backdrop(image, view, isClose) {
+  const [, width, height] = data.images[image];
+  if (!data.pictures[image]) return [svg("rect", { width, height })];
+  const tiles = data.pictures[image].tiles.slice(0, isClose ? undefined : 1);
+  return tiles
+    .filter(([, x, y, width, height]) => meet([x, y, x + width, y + height], view.box))
+    .map(([href, x, y, width, height]) => svg("image", { href, x, y, width, height, preserveAspectRatio: "none" }));
+}
+
+// An error always has the colour of its kind, and is filled if it is among the `chosen`.
+function styleOf(verdict, chosen) {
+  const layer = verdict.kind === MISSED ? "truth" : "prediction";
+  if (isError(verdict)) return `${layer} error kind-${verdict.kind}${chosen.has(verdict) ? " chosen" : ""}`;
+  return verdict.kind === IGNORED ? `${layer} ignored` : layer;
+}
+
+// Returns the objects that get a caption, with the errors first. A right detection's caption also serves its label.
+function captioned(shown, chosen) {
+  const matched = new Set(shown.filter(({ kind }) => kind === RIGHT).map(({ label }) => label));
+  const rank = (verdict) => chosen.has(verdict) + isError(verdict);
+  return shown.filter(({ kind, label }) => kind !== IGNORED && !(kind === MISSED && matched.has(label))).sort((a, b) => rank(b) - rank(a));
+}
+
+// Returns [text, box in the frame] for each place of a caption: above or below its object, or else the name alone on it.
+function placesOf({ kind, classId, score, box }, view, frame) {
+  const [x1, y1, x2, y2] = box.map((value, at) => (value - view.box[at % 2]) * view.scale);
+  const name = `\u2068${data.classes[classId]}\u2069`;
+  const full = kind === MISSED ? name : `\u2066${name} ${fixed(score, 2)}\u2069`;
+  const height = CAPTION_SIZE + 3;
+  return [[full, y1 - height], [full, y2], [name, (y1 + y2 - height) / 2]].map(([text, top]) => {
+    const width = ruler.measureText(text).width + 4;
+    const [x, y] = [clamp((x1 + x2 - width) / 2, frame.width - width), clamp(top, frame.height - height)];
+    return [text, [x, y, x + width, y + height]];
   });
-  const size = Math.max(view[3], 0.75 * view[2]) / lines;
-  for (const { kind, box, classId, score } of errors.length <= (lines / 11) ** 2 ? errors : []) {
-    const isRight = box[0] > view[0] + 0.6 * view[2];
-    const place = { x: isRight ? box[2] : box[0], y: Math.max(box[1] - size / 3, view[1] + size), "text-anchor": isRight ? "end" : "start" };
-    const text = `\u2066\u2068${data.classes[classId]}\u2069${kind === MISSED ? "" : ` ${fixed(score, 2)}`}\u2069`;
-    layerOf(kind).append(svg("text", { ...place, class: `kind-${kind}`, "font-size": size, "stroke-width": size / 5 }, text));
+}
+
+// A caption that would cover another, or crowd the view, is left out until the user zooms in.
+function captions(shown, chosen, view, frame) {
+  const [taken, texts] = [[], []];
+  let room = MOST_CAPTIONED * frame.width * frame.height;
+  for (const verdict of captioned(shown, chosen)) {
+    const [text, box] = placesOf(verdict, view, frame).find(([, place]) => !taken.some((other) => meet(place, other))) ?? [];
+    if (!box) continue;
+    const style = verdict.kind === RIGHT ? "right" : styleOf(verdict, chosen);
+    taken.push(box);
+    texts.push(svg("text", { class: style, x: box[0] + 2, y: box[3] - 4, "font-size": CAPTION_SIZE }, text));
+    if ((room -= (box[2] - box[0]) * (box[3] - box[1])) < 0) break;
   }
-  const photo = picture ? svg("image", { href: picture.address, width, height, preserveAspectRatio: "none" }) : svg("rect", { width, height });
-  return svg("svg", { class: "overlay", viewBox: view.join(" "), role: "img", "aria-label": name }, photo, truth, prediction);
+  return texts;
+}
+
+function drawing(image, frame, chosen, square) {
+  const view = viewOf(image, frame, square);
+  const picture = data.pictures[image];
+  const isDrawn = (verdict) => (picture ? verdict.kind === MISSED || isKept(verdict) : verdict.box && isError(verdict));
+  const shown = verdictsOf.get(image).filter((verdict) => isDrawn(verdict) && meet(verdict.box, view.box));
+  // All shapes of one style share a path, so that a crowded image has no more elements than any other.
+  const styles = [["truth ignored", picture?.crowds ?? []], ...grouped(shown, (verdict) => styleOf(verdict, chosen))];
+  const paths = styles
+    .sort(([a], [b]) => a.includes("error") - b.includes("error"))
+    .map(([style, shapes]) => svg("path", { class: style, d: shapes.map(outlineOf).join("") }));
+  const transform = `scale(${view.scale}) translate(${-view.box[0]} ${-view.box[1]})`;
+  return [svg("g", { transform }, backdrop(image, view, Boolean(square)), paths), ...captions(shown, chosen, view, frame)];
+}
+
+// Returns a picture that fills in the `chosen` errors and zooms to `square`. It is drawn whenever it gets a new size.
+function overlay(image, chosen, square = null) {
+  const element = svg("svg", { class: "overlay", role: "img", "aria-label": imageName(image) });
+  const draw = ([{ contentRect: frame }]) => frame.height && element.replaceChildren(...drawing(image, frame, new Set(chosen), square));
+  new ResizeObserver(draw).observe(element);
+  return element;
 }
