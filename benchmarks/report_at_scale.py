@@ -1,6 +1,7 @@
 """Time and memory of the error report on many images, its size, and how quickly it answers in a browser.
 
     python benchmarks/report_at_scale.py [--images 5000] [--classes 80] [--out DIR]
+    python benchmarks/report_at_scale.py --open report.html
 
 A stand-in detector makes every kind of error on generated images of 640 x 480 pixels, with 7 labels and about 25
 detections each. It needs Playwright, and Chromium or Chrome on PATH.
@@ -27,6 +28,14 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.browser import browser_page
 
 SIZE, LABELS, STRAYS = (480, 640), 7, 16
+NEXT_FRAME = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
+CHANGES = [
+    ("#score", "value", 0.6),
+    ("#score", "value", 0),
+    ("#kinds input", "checked", False),
+    ("#search", "value", "00"),
+    ("#class", "value", 1),
+]
 # Runs the handler, and waits until the result is on the screen.
 TIMED_INPUT = """async ([selector, property, value]) => {
     const started = performance.now(), control = document.querySelector(selector);
@@ -95,14 +104,22 @@ def measure(images: int, classes: int, out: Path) -> None:
     print(f"analysis {analysed - started:.1f} s, COCO's metrics {scored - analysed:.1f} s, ", end="")
     print(f"writing {time.perf_counter() - scored:.1f} s")
     print(f"peak memory after each: {after:.0f}, {with_coco:.0f} and {peak():.0f} MiB, from {before:.0f}")
-    print(f"report.html: {(out / 'report.html').stat().st_size / 1e6:.1f} MB")
+
+
+def time_in_browser(report: Path) -> None:
+    print(f"{report.name}: {report.stat().st_size / 1e6:.1f} MB")
     with browser_page() as page:
+        session = page.context.new_cdp_session(page)
+        session.send("Performance.enable")
         started = time.perf_counter()
-        page.goto((out / "report.html").resolve().as_uri())
-        print(f"opens in {time.perf_counter() - started:.1f} s, with {page.locator('*').count()} elements")
-        changes = [("#score", "value", 0), ("#kinds input", "checked", False), ("#search", "value", "00")]
-        slowest = max(page.evaluate(TIMED_INPUT, change) for change in [*changes, ("#class", "value", 1)])
-        print(f"the slowest of four filters answers in {slowest:.0f} ms")
+        page.goto(report.resolve().as_uri())
+        page.evaluate(NEXT_FRAME)
+        waited = time.perf_counter() - started
+        busy = next(x["value"] for x in session.send("Performance.getMetrics")["metrics"] if x["name"] == "ThreadTime")
+        print(f"opens in {waited:.2f} s, in which the page's thread works for {busy:.2f} s")
+        print(f"it has {page.locator('*').count()} elements")
+        for change in CHANGES:
+            print(f"{change[0]} = {change[2]} answers in {page.evaluate(TIMED_INPUT, change):.0f} ms")
 
 
 if __name__ == "__main__":
@@ -110,6 +127,10 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=int, default=5000)
     parser.add_argument("--classes", type=int, default=80)
     parser.add_argument("--out", type=Path, help="keep the report here")
+    parser.add_argument("--open", type=Path, help="only time this report in the browser")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        measure(arguments.images, arguments.classes, arguments.out or Path(scratch))
+        folder = arguments.out or Path(scratch)
+        if not arguments.open:
+            measure(arguments.images, arguments.classes, folder)
+        time_in_browser(arguments.open or folder / "report.html")

@@ -1,7 +1,7 @@
 """How far a detector's counts and its objects' areas are from the labels'."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -89,32 +89,43 @@ def counts_by_class(
     return counts
 
 
-def _areas(
-    images: Sequence[MatchedImage], min_score: float, with_masks: bool
-) -> tuple[dict[int, list[float]], dict[int, list[float]], dict[int, list[tuple[float, float]]]]:
-    """Return by class id the areas of the labels, of the detections, and of both sides of each match.
+def detection_areas(matched: MatchedImage, with_masks: bool) -> Iterator[tuple[Record, float, float | None]]:
+    """Yield each detection whose size is measured, its area, and the area of the label that it matches, if any.
 
     If masks are measured, a label that has only a box has no area, and is left out together with its match.
     """
+    for detection, match in zip(matched.found, matched.matches, strict=True):
+        if match is None:
+            yield detection, _area(detection, with_masks), None
+        elif _has_area(label := matched.labels[match], with_masks):
+            yield detection, _area(detection, with_masks), _area(label, with_masks)
 
-    def area(record: Record) -> float:
-        # A file's own "area" is passed over, since some tools write that of the box there.
-        return float(rle.area(record["segmentation"]) if with_masks else record["bbox"][2] * record["bbox"][3])
 
-    def has_area(label: Record) -> bool:
-        return not (_is_crowd(label) or (with_masks and label.get("only_box")))
+def _area(record: Record, with_masks: bool) -> float:
+    # A file's own "area" is passed over, since some tools write that of the box there.
+    return float(rle.area(record["segmentation"]) if with_masks else record["bbox"][2] * record["bbox"][3])
 
+
+def _has_area(label: Record, with_masks: bool) -> bool:
+    return not (_is_crowd(label) or (with_masks and label.get("only_box")))
+
+
+def _areas(
+    images: Sequence[MatchedImage], min_score: float, with_masks: bool
+) -> tuple[dict[int, list[float]], dict[int, list[float]], dict[int, list[tuple[float, float]]]]:
+    """Return by class id the areas of the labels, of the detections, and of both sides of each match."""
     true, found = defaultdict[int, list[float]](list), defaultdict[int, list[float]](list)
     pairs = defaultdict[int, list[tuple[float, float]]](list)
     for matched in (each for each in images if "fault" not in each.image):
-        of_labels = {index: area(label) for index, label in enumerate(matched.labels) if has_area(label)}
-        for index, size in of_labels.items():
-            true[matched.labels[index]["category_id"]].append(size)
-        for detection, match in zip(matched.found, matched.matches, strict=True):
-            if detection["score"] >= min_score and (match is None or match in of_labels):
-                found[detection["category_id"]].append(size := area(detection))
-                if match is not None:
-                    pairs[detection["category_id"]].append((of_labels[match], size))
+        for label in matched.labels:
+            if _has_area(label, with_masks):
+                true[label["category_id"]].append(_area(label, with_masks))
+        for detection, area, true_area in detection_areas(matched, with_masks):
+            if detection["score"] < min_score:
+                break
+            found[detection["category_id"]].append(area)
+            if true_area is not None:
+                pairs[detection["category_id"]].append((true_area, area))
     true[ALL], found[ALL] = ([size for sizes in side.values() for size in sizes] for side in (true, found))
     pairs[ALL] = [pair for own in pairs.values() for pair in own]
     return true, found, pairs

@@ -2,12 +2,15 @@
 
 import io
 import re
+from collections import Counter
+from string import ascii_lowercase
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
+from mrcnn.evaluation.counts import UNKNOWN
 from mrcnn.io.markup import cell_text
 from mrcnn.structures.patches import Patches
 from tests.browser import browser_page
@@ -16,7 +19,7 @@ from tests.evaluation.reports import SCREENS, cells, column, drawn, error_counts
 
 pytestmark = pytest.mark.slow
 
-CAT, DOG = 1, 2
+CAT, DOG, SCORED_AT = 1, 2, 0.304
 LONG_NAME = "survey_2026/north_transect/camera_2/IMG_20260814_103212_cropped_and_straightened_final.png"
 # The labels are a cat that is found, a cat that is found only at 0.2, and a cat that is taken for a dog.
 NEIGHBOURS = (
@@ -25,7 +28,8 @@ NEIGHBOURS = (
 )
 SCENES = {
     "neighbours": Rectangles([NEIGHBOURS, ([(slot(0), DOG)], [])], names=[LONG_NAME, "dog.png"]),
-    "many": Rectangles(random_images(0, 24, crowds=True), "abc"),
+    # Numbered names would be taken for a clip's frames, which get no intervals.
+    "many": Rectangles(random_images(0, 26, crowds=True), "abc", [f"{x}.png" for x in ascii_lowercase]),
     "few": Rectangles(random_images(1, 8, classes=4, crowds=True), "abcd", with_masks=False),
 }
 
@@ -59,7 +63,7 @@ def browser():
 def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
     for name, data in (SCENES | {"large": LargePhoto()}).items():
-        write(data, folder / f"{name}.html", min_score=0.304)
+        write(data, folder / f"{name}.html", min_score=SCORED_AT)
     return folder
 
 
@@ -102,6 +106,19 @@ def texts(rows):
     return [["\u2013" if value is None else cell_text(value) for value in row] for row in rows]
 
 
+def assert_page_counts(page, result):
+    heading, *rows = texts(next(table for title, table in result.tables().items() if title.startswith("Counts")))
+    is_blank = [name == "95% interval" and result.min_score != SCORED_AT for name in heading]
+    rows = [["\u2013" if blank else x for x, blank in zip(row, is_blank, strict=True)] for row in rows]
+    assert cells(panel(page, "Counts and sizes")) == [heading, *rows]
+    assert page.get_by_text(f"The intervals are known only for a score of {SCORED_AT}").is_visible() == any(is_blank)
+    images = Counter(tuple(row[1:]) for row in result.image_counts.tolist() if row[1] and row[2] != UNKNOWN)
+    assert sorted(x.removesuffix("s") for x in page.locator("circle").all_text_contents()) == sorted(
+        f"{result.class_names[class_id]}: {true} true, {found} found, in {times} image"
+        for (class_id, true, found), times in images.items()
+    )
+
+
 def assert_page_shows(page, result):
     at, tables = f"{result.min_score:g}", result.tables()
     figures = page.locator(".figure").all_text_contents()
@@ -111,6 +128,7 @@ def assert_page_shows(page, result):
     assert page.locator(".cost > b").all_text_contents() == [f"{x:.3f}" for x in result.error_costs.values()]
     assert cells(panel(page, "Each class")) == texts(next(iter(tables.values())))
     assert cells(panel(page, "The commonest mistakes")) == texts(tables["The commonest mistakes:"])
+    assert_page_counts(page, result)
     doubts = [x for x in result.remarks() if "may be at fault" in x]
     assert re.findall(r"In \d+ of the \d+ errors the label may be at fault\.", page.inner_text("body")) == doubts
     assert sorted([*row[:3], *row[6:]] for row in listed_errors(page)) == sorted(
@@ -123,7 +141,7 @@ def assert_page_shows(page, result):
 @pytest.mark.parametrize("scene", ["many", "few"])
 def test_every_number_is_that_of_evaluate_at_the_threshold_that_is_set(opened, scene):
     page, data = opened(scene), SCENES[scene]
-    assert_page_shows(page, data.evaluated(min_score=0.304))
+    assert_page_shows(page, data.evaluated(min_score=SCORED_AT))
     for threshold in (0.9, 0.12):
         page.fill("#score", str(threshold))
         assert_page_shows(page, data.evaluated(min_score=threshold))
@@ -134,6 +152,16 @@ def test_every_number_is_that_of_evaluate_at_the_threshold_that_is_set(opened, s
     threshold = max(score for _, _, score in data.images[data.evaluated().label_errors[0].image_id][1])
     page.fill("#score-value", str(threshold))
     assert error_counts(page) == data.evaluated(min_score=threshold).error_counts
+
+
+def test_the_intervals_are_shown_or_else_the_reason_for_none(opened):
+    result, figures = SCENES["many"].evaluated(), opened("many").locator(".figure").all_text_contents()
+    for kind, metric in (("box", "AP"), ("mask", "AP"), ("mask", "AP50")):
+        value, (lower, upper) = getattr(result, kind)[metric], result.intervals[metric][kind]
+        assert f"{value:.3f}{kind} {metric}95% interval: {lower:.3f} to {upper:.3f}" in figures
+    text = opened("few").inner_text("main")
+    assert "8 images are too few" in text
+    assert "95%" not in text
 
 
 def test_a_tie_is_rounded_as_evaluate_prints_it(browser, tmp_path):
@@ -156,7 +184,7 @@ def test_the_threshold_can_be_set_to_the_recommended_one_and_back(opened):
         page.fill("#score-value", unusable)
         page.keyboard.press("Tab")
         assert page.input_value("#score-value") == "0.304"
-    assert error_counts(page) == data.evaluated(min_score=0.304).error_counts
+    assert error_counts(page) == data.evaluated(min_score=SCORED_AT).error_counts
 
 
 def test_a_label_is_missed_only_while_its_match_is_not_drawn(opened):

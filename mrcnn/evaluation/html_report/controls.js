@@ -11,6 +11,7 @@ function applyFilters() {
     (!search || imageName(error.image).toLowerCase().includes(search));
   showErrors(errors.filter(passes));
   showPrecisionAndRecall(chosenClass);
+  showFoundAgainstTrue(chosenClass);
 }
 
 // `source` is the control that the user is changing, which keeps its own text.
@@ -22,6 +23,7 @@ function setThreshold(value, source = null) {
   one("#moved").hidden = value === data.minScore;
   errors = verdicts.filter(isError);
   showScores(errors);
+  showCounts();
   applyFilters();
 }
 

@@ -29,6 +29,8 @@ function fixed(value, digits = 3) {
   return (isTie ? (2 * Math.round((value * 10 ** digits) / 2)) / 10 ** digits : value).toFixed(digits);
 }
 
+const interval = (ends) => (ends ? `${fixed(ends[0])} to ${fixed(ends[1])}` : fixed(null));
+
 // A name in full, with a button that copies it.
 function copyable(text) {
   const name = named(text);
@@ -67,7 +69,7 @@ function pagedList(section, size, render) {
 }
 
 // Returns a function that shows rows, and a last row of totals, in a table whose headings sort it.
-// `columns` are [heading, a function from a number to its text]. A column of text has no function.
+// `columns` are [heading, a function from a number or an interval to its text]. A column of text has no function.
 function sortedTable(section, columns) {
   let [rows, sortedBy, direction] = [[], null, 1];
   const [body, foot] = [html("tbody"), html("tfoot")];
@@ -78,7 +80,8 @@ function sortedTable(section, columns) {
 
   function inOrder({ [sortedBy]: a }, { [sortedBy]: b }) {
     if (a === null || b === null) return (a === null) - (b === null);
-    return direction * (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
+    if (typeof a === "string") return direction * a.localeCompare(b, "en", { numeric: true });
+    return direction * (Array.isArray(a) ? a[0] - b[0] : a - b);
   }
 
   function sort(column) {

@@ -68,8 +68,8 @@ function doubtCard(error, rank) {
 
 function imageCard([image, own]) {
   const byKind = [...grouped(own, (error) => error.kind)].sort(([a], [b]) => a - b);
-  const counts = byKind.map(([kind, { length }]) => html("span", {}, kindKey(kind), `${length} ${data.kinds[kind]}`));
-  return card(image, null, overlay(image, own), html("span", { class: "legend" }, counts));
+  const legend = byKind.map(([kind, { length }]) => html("span", {}, kindKey(kind), `${length} ${data.kinds[kind]}`));
+  return card(image, null, overlay(image, own), html("span", { class: "legend" }, legend));
 }
 
 function tableRow(error) {

@@ -49,14 +49,15 @@ function captioned(shown, chosen) {
   return shown.filter(({ kind, label }) => kind !== IGNORED && !(kind === MISSED && matched.has(label))).sort((a, b) => rank(b) - rank(a));
 }
 
-// Returns [text, box in the frame] for each place of a caption: above or below its object, or else the name alone on it.
+// Returns [text, box in the frame] for each place of a caption: above or below its object, or the name alone inside it.
 function placesOf({ kind, classId, score, box }, view, frame) {
   const [x1, y1, x2, y2] = box.map((value, at) => (value - view.box[at % 2]) * view.scale);
   const name = `\u2068${data.classes[classId]}\u2069`;
   const full = kind === MISSED ? name : `\u2066${name} ${fixed(score, 2)}\u2069`;
-  const height = CAPTION_SIZE + 3;
-  return [[full, y1 - height], [full, y2], [name, (y1 + y2 - height) / 2]].map(([text, top]) => {
-    const width = ruler.measureText(text).width + 4;
+  const [height, widthOf] = [CAPTION_SIZE + 3, (text) => ruler.measureText(text).width + 4];
+  const inside = widthOf(name) <= x2 - x1 ? [[name, (y1 + y2 - height) / 2]] : [];
+  return [[full, y1 - height], [full, y2], ...inside].map(([text, top]) => {
+    const width = widthOf(text);
     const [x, y] = [clamp((x1 + x2 - width) / 2, frame.width - width), clamp(top, frame.height - height)];
     return [text, [x, y, x + width, y + height]];
   });

@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import json
 import string
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
@@ -16,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from mrcnn.evaluation.analysis import MOST_COMMONEST, Analysis, Mistake, corners
+from mrcnn.evaluation.counts import UNKNOWN, detection_areas
 from mrcnn.evaluation.errors import IGNORED, KINDS, RIGHT
 from mrcnn.evaluation.html_report.pictures import CONTEXT, LEAST_CLOSE_UP, Picture, pictures_of
 from mrcnn.evaluation.result import Evaluation
@@ -26,7 +28,7 @@ from mrcnn.io.markup import csv_text
 MOST_ROWS = 200_000  # Further errors are counted, but are listed only if their image has a picture.
 _THRESHOLDS = np.linspace(0, 1, 201)
 _VERDICTS = (*KINDS, RIGHT, IGNORED)
-_SCRIPTS = ("elements.js", "verdicts.js", "charts.js", "scores.js", "overlay.js", "errors.js", "controls.js")
+_SCRIPTS = [f"{x}.js" for x in ("elements", "verdicts", "charts", "scores", "counts", "overlay", "errors", "controls")]
 COLUMNS = tuple("class" if name == "class_name" else name for name in Mistake._fields)
 
 
@@ -56,6 +58,7 @@ def write_report(
         "images": {
             x.image["id"]: [_text(x.image["name"]), x.image["width"], x.image["height"]] for x in analysis.images
         },
+        "counts": _counts(result, analysis),
         "verdicts": list(_rows(analysis, pictures)),
         "pictures": dict(_backdrops(analysis, pictures)),
     }
@@ -83,6 +86,7 @@ def _scores(result: Evaluation, analysis: Analysis) -> dict[str, object]:
         "shape": "mask" if analysis.with_masks else "box",
         "metrics": {kind: getattr(result, kind) for kind in result.kinds},
         "byClass": result.class_scores,
+        "intervals": result.intervals and {"AP": result.intervals["AP"], "AP50": result.intervals["AP50"]},
         "best": result.best_f1 and result.best_f1._asdict(),
         "costs": result.error_costs,
         # The page counts the doubtful labels itself.
@@ -93,13 +97,30 @@ def _scores(result: Evaluation, analysis: Analysis) -> dict[str, object]:
     }
 
 
+def _counts(result: Evaluation, analysis: Analysis) -> dict[str, object]:
+    """Return the labels' side of the counts, and the intervals. Lists go by class id, with all classes first."""
+    true_counts = defaultdict[int, list[tuple[int, int]]](list)
+    for index, class_id, true, _ in result.image_counts.tolist():
+        if true:
+            true_counts[analysis.images[index].image["id"]].append((class_id, true))
+    ends = result.intervals
+    return {
+        "byImage": true_counts,
+        "unknown": UNKNOWN,
+        "byClass": [result.total_count, *result.counts.values()],
+        "intervals": ends and [ends["total_count"], *ends["counts"].values()],
+    }
+
+
 def _rows(analysis: Analysis, pictures: Mapping[int, Picture]) -> Iterator[list[object]]:
     """Yield each verdict's fields in the order of verdicts.js. One that is only counted ends before its box."""
     listed = set(map(id, analysis.by_urgency[:MOST_ROWS]))
+    areas = {id(x): both for each in analysis.images for x, *both in detection_areas(each, analysis.with_masks)}
     for each in analysis.verdicts:
         image, subject, label = each.matched.image["id"], each.subject, each.label
         true_class = label["category_id"] if label else 0
         row = [image, _VERDICTS.index(each.kind), subject["category_id"], true_class, each.score]
+        row += areas.get(id(subject), (None, None))
         extras: dict[str, object] = {"doubt": each.label_error, "suspicion": each.suspicion} if each.label_error else {}
         if picture := pictures.get(image):
             extras |= {"outline": picture.outlines.get(id(subject)), "label": each.place}

@@ -21,13 +21,13 @@ function showSubject() {
 }
 
 function showFigures({ labels, found, right }) {
-  const figures = Object.entries(scores.metrics).map(([kind, values]) => [values.AP, `${kind} AP`]);
-  figures.push([scores.metrics[scores.shape].AP50, `${scores.shape} AP50`]);
+  const aps = AP_COLUMNS.filter(([kind, metric]) => metric === "AP" || kind === scores.shape);
+  const figures = aps.map(([kind, metric]) => [scores.metrics[kind][metric], `${kind} ${metric}`, scores.intervals?.[metric][kind]]);
   figures.push([share(right, found), `precision from ${threshold}`], [share(right, labels), `recall from ${threshold}`]);
   if (scores.best) figures.push([scores.best.f1, `best F1, from ${scores.best.threshold}`]);
-  one("#figures").replaceChildren(
-    ...figures.map(([value, name]) => html("div", { class: "figure" }, html("b", {}, fixed(value)), html("span", { class: "quiet" }, name))),
-  );
+  const figure = ([value, name, ends]) =>
+    html("div", { class: "figure" }, html("b", {}, fixed(value)), name, ends ? html("small", {}, `95% interval: ${interval(ends)}`) : []);
+  one("#figures").replaceChildren(...figures.map(figure));
 }
 
 function showCosts(errors) {
@@ -47,9 +47,9 @@ function showCosts(errors) {
   one("#costs").replaceChildren(html("p", { class: "quiet" }, method), ...rows);
 }
 
-// `rowOf` gives the cells of a class id, and those of all classes for 0. Classes without labels or detections get no row.
-function showByClass(showRows, byClass, rowOf) {
-  const occurring = [...byClass.keys()].filter((id) => id && byClass[id].labels + byClass[id].found);
+// `rowOf` gives the cells of a class id, and those of all classes for 0.
+function showByClass(showRows, occurs, rowOf) {
+  const occurring = [...data.classes.keys()].filter((id) => id && occurs(id));
   showRows(occurring.map((id) => [data.classes[id], ...rowOf(id)]), ["all", ...rowOf(0)]);
 }
 
@@ -58,7 +58,7 @@ function showScores(errors) {
   showFigures(byClass[0]);
   showCosts(errors);
   showThresholds();
-  showByClass(showClassRows, byClass, (id) => {
+  showByClass(showClassRows, (id) => byClass[id].labels + byClass[id].found, (id) => {
     const { labels, found, right } = byClass[id];
     const aps = AP_COLUMNS.map(([kind, metric]) => (id ? scores.byClass[`${kind}_${metric}`][id - 1] : scores.metrics[kind][metric]));
     return [labels, ...aps, share(right, found), share(right, labels)];

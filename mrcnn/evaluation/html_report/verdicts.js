@@ -2,8 +2,10 @@
 // A detection counts from its score down. A label has a verdict of "missed", which counts above its score.
 const [MISSED, RIGHT, IGNORED] = ["missed", "right", "ignored"].map((name) => data.kinds.indexOf(name));
 const ERROR_KINDS = data.kinds.slice(0, RIGHT);
-const verdicts = data.verdicts.map(([image, kind, classId, trueClass, score, box, iou, { doubt, suspicion, outline, label } = {}]) =>
-  ({ image, kind, classId, trueClass, score, box, iou, doubt, suspicion, outline, label }));
+const verdicts = data.verdicts.map(
+  ([image, kind, classId, trueClass, score, area, trueArea, box, iou, { doubt, suspicion, outline, label } = {}]) =>
+    ({ image, kind, classId, trueClass, score, area, trueArea, box, iou, doubt, suspicion, outline, label }),
+);
 const verdictsOf = grouped(verdicts, (verdict) => verdict.image);
 let threshold = data.minScore;
 
