@@ -38,6 +38,9 @@ FORMATS = {
     "BMP": rb"BM....\0\0\0\0",
 }
 SIGNATURE_BYTES = 16
+_SNIFFED_BYTES = 1024
+_HEIC = rb"....ftyp(....){0,8}he[iv][cxms]"  # Any of the brands that the file lists may be HEIC's.
+_JSON_OR_ONE_LINE = rb"\s*[{\[]|[^\0-\x1f]+\s*\Z"
 _NAME = "in this request"
 _DEFLATE = (8, 32946)
 # These are Deflate, none, LZW, JPEG, PackBits and CCITT's. tifffile would unpack others, such as LZMA, to any size.
@@ -60,8 +63,7 @@ def check_image(upload: io.BytesIO, config: Config, limits: Limits) -> None:
     """Raise an HTTPException that gives the reason, if the model may not be given this file."""
     data = upload.getvalue()
     if (name := format_of(data)) is None:
-        formats = ", ".join(FORMATS)
-        raise HTTPException(415, f"The upload is none of {formats}. Send the image itself, not a URL, a path or JSON.")
+        raise HTTPException(415, _unknown_format(data[:_SNIFFED_BYTES]))
     with _refusing(limits), explaining(_NAME), io.BytesIO(data) as file:
         if name == "TIFF":
             _check_tiff(file, config, limits)
@@ -77,6 +79,19 @@ def check_image(upload: io.BytesIO, config: Config, limits: Limits) -> None:
         # A phone's JPEG may carry a second picture, such as a depth map.
         if name != "JPEG" and getattr(picture, "is_animated", False):
             raise HTTPException(422, f"The {name} is an animation. Send one frame in each request.")
+
+
+def _unknown_format(start: bytes) -> str:
+    """Return the refusal for an upload that begins with `start`, and is in none of the formats."""
+    if re.match(_HEIC, start, re.DOTALL):
+        return (
+            "The upload is a HEIC photo, which is not read. Export it as JPEG or PNG. "
+            "An iPhone takes JPEGs with Settings > Camera > Formats > Most Compatible."
+        )
+    cause = f"The upload is none of {', '.join(FORMATS)}."
+    if re.match(_JSON_OR_ONE_LINE, start):
+        return f"{cause} Send the image itself, not a URL, a path or JSON."
+    return f"{cause} If it is a picture, save it as JPEG or PNG."
 
 
 def decode(upload: io.BytesIO, limits: Limits) -> np.ndarray:

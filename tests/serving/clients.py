@@ -18,6 +18,7 @@ from mrcnn.datasets import Shapes
 # Not square, and in no way symmetric.
 PIXELS = np.pad(Shapes([3], 96).load_image(0), [(0, 0), (0, 32), (0, 0)], "edge")
 NAMES = ["<img src=x onerror=alert(1)>", 'a "b"\r\nX-Injected: 1', "円 & co"]
+HEIC = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(64)
 FORM = {"Content-Type": "multipart/form-data; boundary=cut"}
 
 

@@ -25,6 +25,7 @@ from mrcnn.serving import Limits, create_app
 from mrcnn.serving.images import check_image
 from tests.serving.clients import (
     FORM,
+    HEIC,
     NAMES,
     PIXELS,
     assert_refused,
@@ -116,7 +117,11 @@ def test_min_score_keeps_the_surer_objects(port):
 
 ONE = ('name="image"; filename="a.png"', PNG)
 REFUSED = {
-    "empty": (b"", {}, 400, "empty"),
+    "empty": (b"", {}, 400, "empty. Send an image, as in curl"),
+    "HEIC": (HEIC, {}, 415, "HEIC photo, which is not read. Export it as JPEG"),
+    "HEIC as a second brand": (HEIC.replace(b"ftypheic", b"ftypmif1"), {}, 415, "HEIC photo"),
+    "a video": (b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom", {}, 415, "If it is a picture, save it as JPEG"),
+    "JSON": (b'{\n  "image": "photo.jpg"\n}', {}, 415, "not a URL, a path or JSON"),
     "junk": (bytes(range(256)), {}, 415, "JPEG, PNG"),
     "EPS": (encoded("EPS"), {}, 415, "JPEG, PNG"),
     "a path": (str(ROOT / "docs/pictures/coins.jpg").encode(), {}, 415, "not a URL, a path"),
