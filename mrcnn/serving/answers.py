@@ -10,6 +10,7 @@ from mrcnn.config import SIZE_MULTIPLE
 from mrcnn.detections import Detections
 from mrcnn.drawing.images import viewable
 from mrcnn.inference.model import Model
+from mrcnn.io.markup import cell_text
 from mrcnn.loader.contract import depth_warning, range_warning
 from mrcnn.loader.placement import tile_side
 from mrcnn.outlining.outliner import outline
@@ -27,7 +28,7 @@ def answer_for(model: Model, pixels: np.ndarray, min_score: float | None = None,
     # Each mask becomes run lengths at once, so that only one is in pixels at a time.
     source = found.mask_source
     masks = [run_lengths(source.size, *each) for each in source.placed()] if source else [None] * len(found)
-    every = [_object(found, row, mask) for row, mask in enumerate(masks)]
+    every = [_object(found, row, mask, preview) for row, mask in enumerate(masks)]
     objects = [each for each in every if each.score >= (min_score or 0)]
     # If `min_score` drops any object, the objects beyond the limit score lower still. That does not hold across tiles.
     is_capped = found.capped and (len(objects) == len(every) or tile_side(model.config) is not None)
@@ -51,11 +52,13 @@ def warm_up(model: Model) -> None:
         outline(noise, np.array([[0, 0, side // 2, side // 2]]), exact=False, device=config.DEVICE)
 
 
-def _object(found: Detections, row: int, mask: object) -> Object:
+def _object(found: Detections, row: int, mask: object, preview: bool) -> Object:
     (y1, x1, y2, x2), outputs = found.boxes[row].tolist(), found.outputs
     class_id, score = int(found.class_ids[row]), round(float(found.scores[row]), 5)
     record = {"class": found.class_names[class_id], "class_id": class_id, "score": score}
     record |= {"box": (x1, y1, x2, y2), "mask": mask}
+    if preview:  # Rounding `score` once more would make 0.876496 into 0.8765, and that into 0.877.
+        record["score_text"] = cell_text(float(found.scores[row]))
     record |= {key: outputs[key][row].astype(float).round(3).tolist() for key in _POINT_KEYS if key in outputs}
     if own := sorted(outputs.keys() - {"rois", "class_ids", "scores", *_POINT_KEYS}):
         record["outputs"] = {key: outputs[key][row].tolist() for key in own}

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import io
 import reprlib
+import string
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
@@ -49,6 +50,7 @@ _REFUSALS = {
     503: "The queue is full.",
 }
 _RETRY_AFTER = {"headers": {"Retry-After": {"description": "Seconds to wait.", "schema": {"type": "integer"}}}}
+_PAGE_FILES = ("page.html", "page.css", "overlay.js", "result.js", "upload.js")
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'"
 )
@@ -63,7 +65,7 @@ def build_app(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_pu
         )
     warm_up(model)
     lowest_score = float(model.config.DETECTION_MIN_CONFIDENCE or 0)
-    page = resources.files("mrcnn.serving").joinpath("page.html").read_text("utf-8")
+    page = _page()
     # FastAPI's documentation pages are turned off, because they load their scripts from a CDN.
     app = FastAPI(title="Mask R-CNN", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(OwnSiteOnly, allowed=allowed_hosts, is_public=is_public)
@@ -87,7 +89,7 @@ def build_app(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_pu
     async def detect(
         request: Request,
         min_score: Annotated[float, Query(ge=lowest_score, le=1, description="The lowest score kept.")] = lowest_score,
-        preview: Annotated[bool, Query(description="Also return a picture to draw the objects on.")] = False,
+        preview: Annotated[bool, Query(description="Also return a picture, and the scores as text.")] = False,
     ) -> Response:
         """Find the objects in one image."""
         _check_parameter_names(request)
@@ -111,6 +113,13 @@ def build_app(model: Model, limits: Limits, allowed_hosts: frozenset[str], is_pu
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     return app
+
+
+def _page() -> str:
+    """Return the upload page as one document, with its styles and scripts inside it."""
+    folder = resources.files("mrcnn.serving") / "page"
+    html, style, *scripts = ((folder / name).read_text("utf-8") for name in _PAGE_FILES)
+    return string.Template(html).substitute(style=style, script="\n".join(['"use strict";', *scripts]))
 
 
 def _check_parameter_names(request: Request) -> None:

@@ -22,6 +22,7 @@ class Object(BaseModel):
     class_name: str = Field(alias="class")
     class_id: int
     score: float
+    score_text: str = Field(default="", description="With the preview: the score to three decimals, for display.")
     box: tuple[int, int, int, int] = Field(description="x1, y1, x2, y2. The far corner lies just outside the box.")
     mask: Mask | None = Field(description="Null for a model without a mask head.")
     keypoints: list[tuple[float, float, float]] = Field(
