@@ -11,6 +11,7 @@ nav:
   - Tasks:
       - Train on your photos: training.md
       - Find where a model is wrong: mistakes.md
+      - How far to trust a score: trust.md
       - Correct labels: labelling.md
       - Count and measure: measuring.md
       - Video and tracking: video.md

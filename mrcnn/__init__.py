@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from mrcnn.version import __version__ as __version__
 
 __all__ = [
+    "Comparison",
     "Detected",
     "Detections",
     "Evaluation",
@@ -21,6 +22,7 @@ __all__ = [
     "Report",
     "Run",
     "check",
+    "compare",
     "detect",
     "evaluate",
     "load",
@@ -31,7 +33,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from mrcnn.detections import Detections
+    from mrcnn.evaluation.comparison import Comparison
     from mrcnn.evaluation.result import Evaluation
+    from mrcnn.inference.compare import compare
     from mrcnn.inference.detect.job import detect
     from mrcnn.inference.detect.request import Detected
     from mrcnn.inference.evaluate import evaluate
@@ -56,6 +60,8 @@ else:
         "Model": "inference.model",
         "load": "inference.loading",
         "evaluate": "inference.evaluate",
+        "compare": "inference.compare",
+        "Comparison": "evaluation.comparison",
         "quantise": "inference.export.quantising",
         "Run": "training.results",
     }

@@ -20,8 +20,8 @@ _INTRODUCTION = """\
 <!-- Generated from the docstrings by `python -m docs.tools.api_page`. Edit those, and not this page. -->
 
 In Python, `help(mrcnn.train)` shows the same text with each argument's type."""
-_FUNCTIONS = ("train", "load", "detect", "evaluate", "check", "outline", "quantise")
-_RESULTS = ("Run", "Model", "Detections", "Detected", "Evaluation", "Report")
+_FUNCTIONS = ("train", "load", "detect", "evaluate", "compare", "check", "outline", "quantise")
+_RESULTS = ("Run", "Model", "Detections", "Detected", "Evaluation", "Comparison", "Report")
 # Users get these objects from the functions and do not construct them, so their constructors are left out.
 _RETURNED = (*_RESULTS, "Mistake", "Written")
 # The brief lists show only these members. The other public ones serve the package itself, and may change.

@@ -11,7 +11,19 @@ from mrcnn.inference.onnx_file import is_onnx
 from mrcnn.scripting.options import import_user_code
 from mrcnn.scripting.printing import run_reporting_errors
 
-_COMMANDS = ("demo", "check", "train", "evaluate", "detect", "dataset", "serve", "export", "convert", "doctor")
+_COMMANDS = (
+    "demo",
+    "check",
+    "train",
+    "evaluate",
+    "compare",
+    "detect",
+    "dataset",
+    "serve",
+    "export",
+    "convert",
+    "doctor",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,8 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(words)
 
     def job() -> int:
+        models = getattr(arguments, "models", [getattr(arguments, "checkpoint", "")])
         for name in getattr(arguments, "imports", ()):
-            import_user_code(name, with_tensorflow=not is_onnx(Path(getattr(arguments, "checkpoint", ""))))
+            import_user_code(name, with_tensorflow=not all(is_onnx(Path(each)) for each in models))
         return modules[arguments.command].run(arguments)
 
     return run_reporting_errors(job, f"mrcnn {arguments.command}")

@@ -22,9 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--min-score",
         type=float,
-        default=0.5,
         metavar="X",
-        help="for precision, recall, confusion and errors.csv (default: 0.5)",
+        help="for precision, recall, confusion, counts and errors.csv (default: the model's threshold)",
     )
     parser.add_argument(
         "--include-trained", action="store_true", help="also score the images that the model was trained on"

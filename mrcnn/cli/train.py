@@ -9,7 +9,7 @@ from mrcnn.scripting import options
 from mrcnn.scripting.settings import add_settings_option, parse_settings
 from mrcnn.training import recipe
 
-_PASSED_ON = "config out resume model weights size epochs patience layers flips seed replicas device"
+_PASSED_ON = "config out resume model weights size epochs patience folds layers flips seed replicas device"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.positive_int,
         metavar="N",
         help="stop once the validation AP has not risen for this many epochs (default: train all the epochs)",
+    )
+    parser.add_argument(
+        "--folds",
+        type=int,
+        metavar="K",
+        help="also cross-validate: train K more models, so that every image is scored by one that never saw it",
     )
     parser.add_argument(
         "--flips",

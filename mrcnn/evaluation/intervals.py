@@ -19,8 +19,8 @@ _TAIL = 0.025
 # The jackknife leaves out one block of groups at a time, and more blocks than this would add only time.
 _MOST_BLOCKS = 50
 _DRAWS, _DRAWS_AT_ONCE = 2000, 100
-# The imagined group lies this many standard deviations beyond the most extreme one that was seen.
-_BEYOND = 1.0
+# With n groups, the imagined one lies _BEYOND / n standard deviations beyond the most extreme one that was seen.
+_BEYOND = 30
 
 
 class CountIntervals(TypedDict):
@@ -50,19 +50,26 @@ def jackknife_weights(groups: Sequence[int]) -> np.ndarray:
     return blocks != np.arange(-1, blocks.max() + 1)[:, None]
 
 
-def ap_interval(ap: float, resampled: np.ndarray, objects: int) -> Interval | None:
-    """Return the interval of `ap`, which was measured on `objects`. `resampled` is the AP by `jackknife_weights`.
+def ap_intervals(aps: Sequence[float], resampled: np.ndarray, objects: int) -> list[Interval | None]:
+    """Return the intervals of AP and AP50 on `objects`. `resampled` [2, rows] has both by `jackknife_weights`."""
+    # An object is one trial for AP50. AP judges it at ten IoUs, which agree so often that they count as two.
+    return [_ap_interval(ap, row, objects, each) for ap, row, each in zip(aps, resampled, (2, 1), strict=True)]
+
+
+def _ap_interval(ap: float, resampled: np.ndarray, objects: int, trials_each: int) -> Interval | None:
+    """Return the interval of one AP, or None if leaving out one block leaves no object.
 
     It is Wilson's interval for a share of n trials, with the n at which such a share has the jackknife's variance. So
     it stays between 0 and 1, and has a width even for a perfect score. AP tends to be too high on few images, and the
-    interval is therefore extended by the jackknife's estimate of that bias.
+    interval is therefore extended by that bias. The jackknife takes a bias to fall as 1 / images, and so finds only half
+    of one that falls as 1 / sqrt(images).
     """
     if np.isnan(resampled).any():
         return None
     bias, variance, t = _jackknife(resampled)
-    trials = min(ap * (1 - ap) / variance, objects) if variance and 0 < ap < 1 else objects
+    trials = min(ap * (1 - ap) / variance, objects * trials_each) if variance and 0 < ap < 1 else objects
     ends, spread = [], t**2 / trials
-    for share in (ap, min(max(ap - bias, 0), 1)):
+    for share in (ap, min(max(ap - 2 * bias, 0), 1)):
         half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
         ends += [(share + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1)]
     return [max(min(*ends, ap), 0.0), min(max(*ends, ap), 1.0)]
@@ -90,7 +97,8 @@ def mean_intervals(values: np.ndarray, groups: Sequence[int], lowest: float = -m
     columns = np.flatnonzero(np.count_nonzero(sizes, 0) >= FEWEST_GROUPS)
     totals, sizes = totals[:, columns], sizes[:, columns]
     means = totals / np.where(sizes, sizes, np.nan)
-    usual_size, beyond = sizes.sum(0) / np.count_nonzero(sizes, 0), _BEYOND * np.nanstd(means, 0)
+    seen = np.count_nonzero(sizes, 0)
+    usual_size, beyond = sizes.sum(0) / seen, _BEYOND / seen * np.nanstd(means, 0)
     # Where no image has an error, the imagined group is off by one object.
     low = np.maximum(np.minimum(np.nanmin(means, 0) - beyond, -1), lowest)
     high = np.maximum(np.nanmax(means, 0) + beyond, 1)
@@ -108,11 +116,14 @@ def mean_intervals(values: np.ndarray, groups: Sequence[int], lowest: float = -m
 def _jackknife(resampled: np.ndarray) -> tuple[float, float, float]:
     """Return a score's bias and variance, and the multiple of its standard error that leaves _TAIL on each side."""
     whole, parts = resampled[0], resampled[1:]
-    degrees = len(parts) - 1
-    return float(degrees * (parts.mean() - whole)), float(degrees * parts.var()), student_quantile(degrees)
+    count, spread = len(parts), parts.var()
+    # A variance that rests on a few blocks is less sure, so it gets fewer degrees of freedom, by Satterthwaite's rule.
+    kurtosis = max(((parts - parts.mean()) ** 4).mean() / spread**2 - 3, 0) if spread else 0
+    degrees = 2 / (2 / (count - 1) + kurtosis / count)
+    return float((count - 1) * (parts.mean() - whole)), float((count - 1) * spread), student_quantile(degrees)
 
 
-def student_quantile(degrees: int) -> float:
+def student_quantile(degrees: float) -> float:
     """Return the 97.5% point of Student's t by Fisher's series, as an installation for exports has no SciPy."""
     z = NormalDist().inv_cdf(1 - _TAIL)
     terms = (z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)

@@ -15,6 +15,8 @@ from mrcnn.evaluation.counts import UNKNOWN
 from mrcnn.evaluation.result import Evaluation
 
 _MOST_CURVES, _MOST_CLASSES = 10, 40
+# Counts are whole numbers, so dots often coincide. Hollow ones of different shapes do not hide each other.
+_MARKERS = "os^vD<>ph*"
 
 
 def training_curves(epochs: Sequence[Mapping[str, Any]]) -> Figure:
@@ -53,15 +55,14 @@ def found_against_true(evaluation: Evaluation) -> Figure:
     ax, shown = figure.subplots(), _commonest(evaluation, _MOST_CURVES)
     rows = evaluation.image_counts
     rows, dots = rows[(rows[:, 2] != UNKNOWN) & np.isin(rows[:, 1], shown)], []
-    for class_id in shown:
+    for class_id, marker in zip(shown, _MARKERS, strict=False):
         points, images = np.unique(rows[rows[:, 1] == class_id, 2:], axis=0, return_counts=True)
-        dots.append(
-            ax.scatter(points[:, 0], points[:, 1], 30 * np.sqrt(images), alpha=0.6, linewidths=0, clip_on=False)
-        )
+        dots.append(ax.scatter(points[:, 0], points[:, 1], 50 * np.sqrt(images), marker=marker, clip_on=False))
+        dots[-1].set(facecolor="none", edgecolor=f"C{len(dots) - 1}")
     _add_legend(figure, dots, [evaluation.class_names[class_id] for class_id in shown], "Class")
     most = 1.05 * rows[:, 2:].max(initial=1)
     ax.plot((0, most), (0, most), color="grey", linewidth=1, zorder=0)
-    ax.set(title=f"Objects in an image, from a score of {evaluation.min_score:g}", xlabel="True", ylabel="Found")
+    ax.set(title=f"Objects in an image, from {evaluation.threshold_text}", xlabel="True", ylabel="Found")
     ax.set(xlim=(0, most), ylim=(0, most), aspect="equal")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
@@ -99,5 +100,5 @@ def confusion_matrix(evaluation: Evaluation) -> Figure:
     ax.set_xticks(range(len(ids)), names, rotation=90, **literal("".join(names)))
     ax.set_yticks(range(len(ids)), names, **literal("".join(names)))
     part = f", the {_MOST_CLASSES} commonest classes" if len(evaluation.occurring()) > _MOST_CLASSES else ""
-    ax.set(title=f"From a score of {evaluation.min_score:g}{part}", xlabel="Detected", ylabel="True")
+    ax.set(title=f"From {evaluation.threshold_text}{part}", xlabel="Detected", ylabel="True")
     return figure

@@ -18,8 +18,6 @@ from mrcnn.evaluation.matching import MATCHING_IOU as MATCHING_IOU
 from mrcnn.evaluation.threshold import OperatingPoint
 from mrcnn.io import markup
 
-# Only a class with more than half of the probability is sure to be its ROI's likeliest.
-SURELY_LIKELIEST = 0.5
 _PRINTED_IMAGES = 20
 
 
@@ -56,6 +54,8 @@ class Evaluation:
             "counts" and "total_count". It is None if there are too few images.
         groups: for each image, the number of its group. Related images, such as a clip's frames, have the same one.
         resampled_ap: by kind, float [(AP, AP50), resamples], from which the intervals come.
+        fold_thresholds: in a cross-validation, the score from which each fold's model detected. `min_score` is the
+            lowest of them.
     """
 
     images: int
@@ -81,6 +81,12 @@ class Evaluation:
     intervals: Intervals | None = None
     groups: list[int] = field(default_factory=list)
     resampled_ap: dict[str, np.ndarray] = field(default_factory=dict)
+    fold_thresholds: list[float] = field(default_factory=list)
+
+    @property
+    def threshold_text(self) -> str:
+        """The threshold in words, such as "a score of 0.3"."""
+        return "each fold's own threshold" if self.fold_thresholds else f"a score of {self.min_score:g}"
 
     @property
     def label_errors(self) -> list[Mistake]:
@@ -121,7 +127,11 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         names: tuple[str, ...] = ("images", "box", "mask", *self.kinds, "min_score", "precision", "recall", "classes")
         names += ("counts", "total_count", "intervals")
-        notes = {name: getattr(self, name) for name in ("unscored", "left_out", "notes") if getattr(self, name)}
+        notes = {
+            name: getattr(self, name)
+            for name in ("fold_thresholds", "unscored", "left_out", "notes")
+            if getattr(self, name)
+        }
         confusion = {"classes": self.class_names, "true_by_detected": self.confusion.tolist()}
         found: dict[str, Any] = {"best_f1": self.best_f1 and self.best_f1._asdict(), "error_costs": self.error_costs}
         found |= {"error_counts": self.error_counts} | ({"uncapped": self.uncapped} if self.uncapped else {})
@@ -136,7 +146,7 @@ class Evaluation:
         scores += [[self.class_names[i], *classes[self.class_names[i]].values()] for i in self.occurring()]
         scores += [["all", int(self.confusion[1:].sum()), *overall]]
         mistakes = commonest(self.errors, self.class_names)
-        title = f"On {self.images} images; precision and recall at a score of {self.min_score:g}"
+        title = f"On {self.images} images; precision and recall at {self.threshold_text}"
         tables = {f"{title}:": scores} | self._interval_table() | self._count_table()
         return tables | ({"The commonest mistakes:": mistakes} if self.errors else {})
 
@@ -166,16 +176,14 @@ class Evaluation:
         names = [name for name, count in self.counts.items() if count["true"] or count["found"]]
         rows += [row(name, self.counts[name], ends["counts"][name] if ends else None) for name in names]
         rows += [row("all", self.total_count, ends["total_count"] if ends else None)]
-        return {f"Counts from a score of {self.min_score:g}, their error for an image, and median areas:": rows}
+        return {f"Counts from {self.threshold_text}, their error for an image, and median areas:": rows}
 
     def remarks(self) -> list[str]:
         """Sentences on the images that were not scored, the best threshold and doubtful labels, and the notes."""
         lines = []
         if self.groups and not self.intervals:
-            lines.append(
-                f"{too_few(self.groups)} Other images could give very different scores. Label more, or score all "
-                "that you have with `mrcnn train --folds 5`."
-            )
+            fix = "" if self.fold_thresholds else ", or score all that you have with `mrcnn train --folds K`"
+            lines.append(f"{too_few(self.groups)} Other images could give very different scores. Label more{fix}.")
         if self.total_count and (uncounted := self.images - self.total_count["images"]):
             lines.append(
                 f"The counts leave out {uncounted} image(s) that were not scored or have a crowd. A crowd does that "
@@ -188,9 +196,8 @@ class Evaluation:
             subject = "image(s) of this split or another were left out when the data was read, and are in no score"
             lines.append(_listing(subject, self.left_out))
         if best := self.best_f1:
-            how = ", with DETECTION_CLASSES=every" if best.threshold < SURELY_LIKELIEST else ""
             lines.append(
-                f"The best F1 is {best.f1:.3f}, from a score of {best.threshold}{how}: "
+                f"The best F1 is {best.f1:.3f}, from a score of {best.threshold}: "
                 f"precision {best.precision:.3f}, recall {best.recall:.3f}."
             )
         if doubtful := self.label_errors:
@@ -200,7 +207,7 @@ class Evaluation:
     def _tables_with_costs(self) -> dict[str, list[list[Any]]]:
         counts = self.error_counts
         rows = [[kind, counts[kind], cost] for kind, cost in self.error_costs.items()]
-        title = f"Errors from a score of {self.min_score:g}, and the AP50 that each kind costs at all scores:"
+        title = f"Errors from {self.threshold_text}, and the AP50 that each kind costs at all scores:"
         return self.tables() | ({title: [["kind", "errors", "cost"], *rows]} if rows else {})
 
     def __str__(self) -> str:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mrcnn.evaluation.matching import Outcome
+from mrcnn.evaluation.collecting import Collected
+from mrcnn.evaluation.matching import Outcome, count_labels, match_images
 
 
 class OperatingPoint(NamedTuple):
@@ -24,6 +25,11 @@ def f1_curve(outcomes: Sequence[Outcome], labels: int, thresholds: np.ndarray) -
     kept, hits = (len(each) - np.searchsorted(each, thresholds) for each in (scores, right_scores))
     precision = np.where(kept, hits / np.maximum(kept, 1), 1)
     return np.column_stack([2 * hits / np.maximum(kept + labels, 1), precision, hits / max(labels, 1)])
+
+
+def best_f1_of(collected: Collected, floor: float) -> OperatingPoint | None:
+    images = match_images(collected.records, "mask" if collected.with_masks else "box")
+    return best_f1([outcome for image in images for outcome in image.outcomes()], count_labels(images).total(), floor)
 
 
 def best_f1(outcomes: Sequence[Outcome], labels: int, floor: float = 0) -> OperatingPoint | None:

@@ -13,7 +13,7 @@ LIMITS = ("DETECTION_MAX_INSTANCES", "POST_NMS_ROIS_INFERENCE", "PRE_NMS_LIMIT")
 # Detectron's rules for AP keep every class of an ROI from this score.
 _AP_MIN_SCORE = 0.05
 # Under those rules unsure detections always fill the slots, so a limit is exceeded only from this score.
-_AP_ROOM_SCORE = 0.25
+AP_ROOM_SCORE = 0.25
 
 
 class Rules(NamedTuple):
@@ -38,26 +38,29 @@ class Counting:
         unset: the limits that the user did not set, with their values. A limit whose value has changed since holds.
         trained_side: the longest side of the training images in pixels, if it is known.
         for_ap: whether the detections are going to be scored, and so stay as the network gives them.
-        always_tidy: tidy the scored detections all the same, as choosing a score threshold for users needs.
+        imitated_score: the threshold of the user's detection that a scored model imitates. The model then makes room
+            and tidies as that detection does, although it also returns less sure detections.
     """
 
     unset: Mapping[str, int]
     trained_side: int | None = None
     for_ap: bool = False
-    always_tidy: bool = False
+    imitated_score: float | None = None
 
     @classmethod
     def of(cls, config: Config, given: Collection[str], trained_side: int | None = None) -> "Counting":
         """`given` has the names of the settings that the user set."""
         return cls({name: getattr(config, name) for name in LIMITS if name not in given}, trained_side)
 
-    def for_scoring(self, given: Collection[str], tidy: bool = False) -> "Counting":
+    def for_scoring(self, given: Collection[str]) -> "Counting":
         """Return the Counting of a copy that is scored. `given` names the settings that the user set for that copy."""
         unset = {name: value for name, value in self.unset.items() if name not in given}
-        return Counting(unset, self.trained_side, for_ap=True, always_tidy=tidy)
+        return Counting(unset, self.trained_side, for_ap=True)
 
     def rules(self, config: Config) -> Rules:
         free = frozenset(name for name, value in self.unset.items() if getattr(config, name) == value)
-        score = config.DETECTION_MIN_CONFIDENCE or 0
-        for_ap = self.for_ap or (config.DETECTION_CLASSES == "every" and score <= _AP_MIN_SCORE)
-        return Rules(free, max(score, _AP_ROOM_SCORE) if for_ap else score, tidy=self.always_tidy or not for_ap)
+        score, for_ap = config.DETECTION_MIN_CONFIDENCE or 0, self.for_ap
+        if self.imitated_score is not None:
+            score, for_ap = self.imitated_score, False
+        for_ap = for_ap or (config.DETECTION_CLASSES == "every" and score <= _AP_MIN_SCORE)
+        return Rules(free, max(score, AP_ROOM_SCORE) if for_ap else score, tidy=not for_ap)

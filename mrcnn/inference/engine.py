@@ -58,5 +58,8 @@ class Engine(Protocol):
     def memory_errors(self) -> tuple[type[Exception], ...]:
         """The exceptions that mean that an image needs more memory than there is."""
 
+    def with_threshold(self, config: Config) -> "Engine":
+        """Return an engine on the same network, with the DETECTION_MIN_CONFIDENCE and DETECTION_CLASSES of `config`."""
+
     def run(self, images: Sequence[Molded], rules: Rules | None) -> list[Prediction]:
         """Run the network on `images`, which may differ in size. `rules` say which limits may be exceeded."""

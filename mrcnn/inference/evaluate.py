@@ -18,7 +18,7 @@ from mrcnn.inference.loading import detection_defaults, devices_for
 from mrcnn.inference.model import HasModel, Model
 from mrcnn.inference.onnx_engine import OnnxEngine
 from mrcnn.inference.provenance import trained_on, without_seen
-from mrcnn.inference.scoring_model import SCORING, scoring_model
+from mrcnn.inference.scoring_model import SCORING, as_detect_runs, scoring_model, threshold_of
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored_config import config_to_json, pixel_defaults
@@ -37,18 +37,20 @@ def evaluate(
     *,
     split: str | None = None,
     include_trained: bool = False,
-    min_score: float = 0.5,
+    min_score: float | None = None,
     out: FilePath | OutputFolder | None = None,
     class_names: Sequence[str] | None = None,
     **settings: Any,
 ) -> Evaluation:
     """Score a model: COCO's box, mask and keypoint AP, for each class too, precision, recall and a confusion matrix.
 
-    The result also has the `errors`, the AP that each kind of them costs, likely `label_errors` and the `best_f1`.
+    The result also has each class's `counts`, 95% `intervals`, the `errors`, the AP that each kind of them costs,
+    likely `label_errors` and the `best_f1`.
 
     The same weights get the same scores as a checkpoint and as a model. AP needs the unsure detections too, so every
     class of every ROI counts from a score of 0.05, whatever the model's own DETECTION_MIN_CONFIDENCE and
-    DETECTION_CLASSES are. If another setting that moves scores is not the checkpoint's, the result's `notes` say so.
+    DETECTION_CLASSES are. All other scores are of the objects that `detect` gives. If a setting that moves scores is
+    not the checkpoint's, the result's `notes` say so.
 
     Args:
         model: what `load` returns, a MaskRCNN in either mode, or a checkpoint. A model is left as it is.
@@ -56,7 +58,8 @@ def evaluate(
         split: "train", "val", "test" or "all". By default a path's validation images are scored, as after `train`.
         include_trained: also score the images that the model was trained on. They are left out by default, unless the
             split is "train" or "all", or `data` is a Dataset of nothing else. The result's `notes` name them.
-        min_score: the lowest score that counts for precision, recall, confusion and the list of errors.
+        min_score: the lowest score that counts for precision, recall, confusion, counts and the list of errors. By
+            default it is the model's own DETECTION_MIN_CONFIDENCE, or 0.5 if that is 0.
         out: a folder for report.html, errors.csv, metrics.json, the plots, and a picture of detections.
         class_names: for a checkpoint that has none, as for `load`.
         settings: any of Config's, in capitals, for this evaluation alone.
@@ -90,9 +93,12 @@ def evaluate(
             notes.append(f"The model was trained on {seen}, which were left out. --include-trained scores them too.")
         if predicted := unchanged_predictions(dataset, range(dataset.num_images)):
             notes.append(f"The labels of {len(predicted)} image(s) are a model's own outlines, and nobody's truth.")
+        own_score, classes = threshold_of(model, settings)
+        min_score = own_score if min_score is None else min_score
         result = score(
             detector,
             dataset,
+            as_used=as_detect_runs(detector, min_score, classes),
             class_names=detector.known_names,
             config=detector.config,
             min_score=min_score,

@@ -291,7 +291,7 @@ class Model:
             parts = self._search_tiles(scaled_once(found.image, self.config, "the image"), tiles, paste=False)
             return [each.boxes[each.scores >= SURE] for each in parts]
 
-        if not (self.counting and self._tidies):
+        if not (self.counting and self._tidies) or self.counting.for_ap:
             return None
         borders, sure = molded.borders, found.boxes[found.scores >= SURE]
         return self.oversize.check(self.config, self.counting.trained_side, borders.size, borders.pixel, sure, search)

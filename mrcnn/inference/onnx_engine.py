@@ -64,6 +64,9 @@ class OnnxEngine:
     def with_settings(self, config: Config, given: Collection[str]) -> "OnnxEngine":
         """Return an engine with the same network and `config`, of which the user has set the names `given`."""
         check_open(config, given, self.description, self._source)
+        return self.with_threshold(config)
+
+    def with_threshold(self, config: Config) -> "OnnxEngine":
         engine = copy.copy(self)
         engine.config = config
         return engine

@@ -95,6 +95,13 @@ def trained_on(
     return ()
 
 
+def validation_of(checkpoint: FilePath) -> Dataset | None:
+    """Return the validation images of the run in whose folder `checkpoint` lies, or None if no run names any."""
+    if not ((run := _run_beside(checkpoint)) and run.split and (paths := _data_of_run(Path(checkpoint).parent))):
+        return None
+    return RunSplit(paths if len(paths) > 1 else paths[0], None, **run.data_options).keep_to(run.split)[0]["val"]
+
+
 def without_seen(dataset: Dataset, trained: Sequence[str]) -> tuple[Dataset | None, str | None]:
     """Return the images that are not among the `trained` ones, and a phrase that names those that are.
 

@@ -1,14 +1,20 @@
-"""A copy of a model that detects under the rules for AP. TensorFlow is imported by the first call."""
+"""Copies of a model for scoring: under the rules for AP, and as users run it. TensorFlow is imported when needed."""
 
 import copy
+import dataclasses
 import os
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 
+from mrcnn.arguments import FilePath
 from mrcnn.config import BUILT_IN_NAMES, REFINING_NAMES, SIZE_NAMES, Config, validate
 from mrcnn.inference.loading import counting_for, detection_defaults, load
 from mrcnn.inference.model import Model, as_model
 from mrcnn.inference.onnx_engine import OnnxEngine
+from mrcnn.inference.onnx_file import is_onnx, read_export
+from mrcnn.loader.placement import tile_side
+from mrcnn.weights.sources import open_weights
 from mrcnn.weights.stored_config import config_to_json, pixel_defaults, replaced_resizing
 
 # AP needs the unsure detections too. These are Detectron's and torchvision's rules.
@@ -19,7 +25,7 @@ _AROUND_THE_NETWORK = {*SIZE_NAMES, *REFINING_NAMES}
 _copies = weakref.WeakKeyDictionary[object, tuple[object, Model]]()
 
 
-def scoring_model(source: object, settings: Mapping[str, object], *, tidy: bool = False) -> Model:
+def scoring_model(source: object, settings: Mapping[str, object]) -> Model:
     """Return a Model with the present weights of `source`, whose settings are changed by SCORING and then `settings`.
 
     The result never warns of limits. A later call for the same source and settings reuses the result's network, and
@@ -29,17 +35,16 @@ def scoring_model(source: object, settings: Mapping[str, object], *, tidy: bool 
         source: a checkpoint's path, a Model, a MaskRCNN in either mode, or a NetworkModel that is being trained. It is
             left as it is. A NetworkModel is scored as its checkpoint would be.
         settings: any of Config's. With a path, they may also hold `class_names` for `load`.
-        tidy: drop repeats and extend objects to the borders, as the models of `load` do for users.
     """
     if isinstance(source, str | os.PathLike):
         model = load(source, **{**SCORING, **settings})  # type: ignore[arg-type]
-        model.counting = counting_for(model).for_scoring(settings, tidy)
+        model.counting = counting_for(model).for_scoring(settings)
         return model
     if isinstance(source, Model) and isinstance(engine := source.engine, OnnxEngine):
         model = source.with_config(config := _scoring_config(source, settings))
         validate(config)
         model.engine = engine.with_settings(config, settings)
-        model.counting = counting_for(source).for_scoring(settings, tidy)
+        model.counting = counting_for(source).for_scoring(settings)
         return model
 
     from mrcnn.inference.tensorflow_engine import weights_of
@@ -55,7 +60,44 @@ def scoring_model(source: object, settings: Mapping[str, object], *, tidy: bool 
     copy_weights(weights, weights_of(model.engine))
     weights_of(model.engine).provenance = weights.provenance
     model.known_names, model.checkpoint = original.known_names, original.checkpoint
-    model.counting = counting_for(original).for_scoring(settings, tidy)
+    model.counting = counting_for(original).for_scoring(settings)
+    return model
+
+
+def threshold_of(source: object, settings: Mapping[str, object]) -> tuple[float, str]:
+    """Return the lowest score that users get from `source` with these `settings`, and its DETECTION_CLASSES.
+
+    A model that keeps every score has no threshold of its own, and gets 0.5.
+    """
+    own = stored_settings(source) if isinstance(source, str | os.PathLike) else as_model(source).config.to_dict()
+    min_score, classes = ({**own, **settings}.get(name, getattr(Config, name)) for name in SCORING)
+    return float(str(min_score or 0)) or 0.5, str(classes)
+
+
+def stored_settings(checkpoint: FilePath) -> Mapping[str, object]:
+    """Return the settings in a checkpoint or an export. A file of matterport's code has none."""
+    path = os.path.expanduser(checkpoint)
+    return read_export(Path(path))[1].config if is_onnx(Path(path)) else open_weights(path).config or {}
+
+
+def as_detect_runs(scorer: Model, min_score: float, classes: str, *, exact: bool = True) -> Model:
+    """Return a model on the network of `scorer` whose detections from `min_score` are those of `mrcnn.detect`.
+
+    It also returns the less sure detections that `scorer` does, so that other thresholds can be judged. But joining
+    tiles, merging sizes and SAM all depend on the threshold itself. A model with one of those steps therefore returns
+    nothing below `min_score`, unless it need not be `exact`.
+
+    Args:
+        scorer: what `scoring_model` returns.
+        classes: the DETECTION_CLASSES with which users run the model.
+    """
+    config = copy.copy(scorer.config)
+    has_steps = tile_side(config) or len(config.DETECTION_EXTRA_SCALES) or config.OUTLINES
+    floor = min_score if has_steps and exact else min(config.DETECTION_MIN_CONFIDENCE or 0, min_score)
+    vars(config).update(DETECTION_MIN_CONFIDENCE=floor, DETECTION_CLASSES=classes)
+    model = scorer.with_config(config)
+    model.engine = scorer.engine.with_threshold(config)
+    model.counting = dataclasses.replace(counting_for(scorer), imitated_score=min_score)
     return model
 
 

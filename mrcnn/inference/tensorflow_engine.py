@@ -1,6 +1,7 @@
 """The engine that runs the network in TensorFlow, on one device or several."""
 
 import contextlib
+import copy
 import functools
 import threading
 from collections import ChainMap, defaultdict
@@ -20,12 +21,14 @@ from mrcnn.network.compat import all_variables
 from mrcnn.network.crowds import Outputs, Room, predict_crowded, predict_within_limits
 from mrcnn.network.distribute.replicas import local_replicas, place_on
 from mrcnn.network.model import NetworkModel, build_network
+from mrcnn.network.ops.detections import THRESHOLD, Threshold
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.replica_sums import SummingContext
 from mrcnn.structures.image_meta import CROWDED
 from mrcnn.weights.stored import Provenance
 
 Traced = Callable[..., Outputs]
+_Traces = dict[tuple[Rules | None, bool], list[Traced]]
 Arrays = dict[str, np.ndarray]
 # Reading, resizing and pasting an image take several times as long as a GPU's work on it.
 THREADS_FOR_A_GPU = 4
@@ -60,9 +63,12 @@ class TensorFlowEngine:
 
     def __init__(self, weights: NetworkModel) -> None:
         self.weights, self.network, self.replicas = weights, weights.network, weights.replicas
+        self.config = self.network.config
+        self._threshold: Threshold | None = None
+        self._traced_by_threshold = defaultdict[Threshold, _Traces](dict)
         self._anchors = functools.lru_cache(8 * self.replicas.count)(self._placed_anchors)
         self._lock = threading.Lock()
-        self._traced: dict[tuple[Rules | None, bool], list[Traced]] = {}
+        self._traced: _Traces = {}
         self._calls_under_way = [0] * len(self.replicas.devices)
         self._turns = [threading.Lock() for _ in self.replicas.devices]
         # A known batch size spares a GPU the loops over the images, in each turn of which it waits for the host.
@@ -76,9 +82,10 @@ class TensorFlowEngine:
         weights.detects = True
         return cls(weights)
 
-    @property
-    def config(self) -> Config:
-        return self.network.config
+    def with_threshold(self, config: Config) -> "TensorFlowEngine":
+        engine, threshold = copy.copy(self), Threshold.of(config)
+        engine.config, engine._threshold, engine._traced = config, threshold, self._traced_by_threshold[threshold]
+        return engine
 
     @property
     def provenance(self) -> Provenance | None:
@@ -103,7 +110,11 @@ class TensorFlowEngine:
         """Return `predict` as a graph function for each device."""
         with self._lock:
             if (rules, crowded) not in self._traced:
-                self._traced[rules, crowded] = self._trace(rules, crowded)
+                token = THRESHOLD.set(self._threshold)
+                try:
+                    self._traced[rules, crowded] = self._trace(rules, crowded)
+                finally:
+                    THRESHOLD.reset(token)
         return self._traced[rules, crowded]
 
     def _trace(self, rules: Rules | None, crowded: bool) -> list[Traced]:

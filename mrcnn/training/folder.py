@@ -266,9 +266,13 @@ class RunFolder:
     def write_results(self, run: Run) -> None:
         """Store the scores beside the pictures and the report, and copy all of those to the folder above."""
         write_metrics(self.results, summary_of(run, self.epoch))
+        self.store_results(run)
+        show_latest(self.results, SCORE_FILES)
+
+    def store_results(self, run: Run) -> None:
+        """Write the file from which `read_results` reads."""
         with self.results.writing(RESULT_FILE) as path:
             write_run(path, run)
-        show_latest(self.results, SCORE_FILES)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Run: a finished run's checkpoints and scores, and the form in which they are stored."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,19 +15,25 @@ from mrcnn.training.recipe import Recipe
 from mrcnn.training.run_record import read_record
 
 BEST_FILE, CURVES_FILE = "best.h5", "curves.png"
+# This holds each fold's run, and the scores of all folds together.
+FOLDS_FOLDER = "folds"
 # A finished run is read back from this file alone. metrics.json is a summary of it for the user.
 RESULT_FILE = "evaluations.json"
+_SCORES = ("metrics", "best_metrics", "cross_validation")
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. In a cluster only the first machine scores, so on the others the scores are None.
+    """A finished run. `print` shows the scores of `best`.
+
+    In a cluster only the first machine scores, so on the others the scores are None.
 
     Attributes:
         folder: holds the checkpoints, config.yaml, the scores, their pictures, report.html and TensorBoard's files.
         last: the last epoch's checkpoint.
         metrics, best_metrics: the scores of `last` and of `best` on the validation images, as `evaluate` gives them.
         best_epoch: the epoch of `best`, from 1.
+        cross_validation: with `folds`, the scores of all images, each by the model of the fold that held it out.
     """
 
     folder: Path
@@ -35,6 +41,7 @@ class Run:
     metrics: Evaluation | None = None
     best_epoch: int | None = None
     best_metrics: Evaluation | None = None
+    cross_validation: Evaluation | None = None
 
     @property
     def best(self) -> Path:
@@ -51,6 +58,8 @@ class Run:
         lines = [f"{METRICS_FILE} and the pictures are in {self.folder}"]
         if (report := self.folder / REPORT_FILE).exists():
             lines.append(f"Where it is wrong: {report}")
+        if self.cross_validation:
+            lines.append(f"Where the folds' models are wrong: {self.folder / FOLDS_FOLDER / REPORT_FILE}")
         lines.append(f"Checkpoint: {self.last}")
         if self.best_metrics:
             kind = self.best_metrics.kinds[-1]
@@ -58,25 +67,38 @@ class Run:
             lines.append(f"The best epoch was {self.best_epoch}, with a {kind} AP of {score:.3f}: {self.best}")
         return lines
 
+    def _scores(self) -> dict[str, Evaluation]:
+        """The scores that are shown, by their heading."""
+        best = self.best_metrics
+        if best and self.cross_validation:  # Without its groups, it does not advise a cross-validation.
+            best = replace(best, groups=[])
+        scores = {
+            f"{BEST_FILE}, on the validation images.": best,
+            "Cross-validation, in which each image was scored by a model that never saw it.": self.cross_validation,
+        }
+        return {heading: each for heading, each in scores.items() if each}
+
     def __str__(self) -> str:
-        return "\n".join([f"{self.metrics}\n", *self._places()] if self.metrics else self._places())
+        return "\n".join([*(f"{heading}\n\n{each}\n" for heading, each in self._scores().items()), *self._places()])
 
     def _repr_html_(self) -> str:
         files = (self.folder / name for name in (CURVES_FILE, PICTURE_FILES[0]))
         pictures = (markup.picture(file.read_bytes(), "png") for file in files if file.exists())
-        return "".join([markup.lines(self._places()), self.metrics._repr_html_() if self.metrics else "", *pictures])
+        scores = (markup.paragraph(heading) + each._repr_html_() for heading, each in self._scores().items())
+        return "".join([markup.lines(self._places()), *scores, *pictures])
 
 
 def summary_of(run: Run, epoch: int) -> dict[str, object]:
-    """Return the content of metrics.json. `epoch` is the last one."""
+    """Return the content of metrics.json, whose top level is of the best checkpoint. `epoch` is the last one."""
     if run.metrics is None or run.best_metrics is None:
         raise ValueError(f"The run in {run.folder} has no scores to write. Only the first machine has them.")
     best = {"epoch": run.best_epoch, "checkpoint": BEST_FILE, **run.best_metrics.to_dict()}
-    return {"epoch": epoch, "checkpoint": run.last.name, **run.metrics.to_dict(), "best": best}
+    last = {"epoch": epoch, "checkpoint": run.last.name, **run.metrics.to_dict()}
+    return best | {"best": best, "last": last}
 
 
 def write_run(file: Path, run: Run) -> None:
-    scores = {name: vars(getattr(run, name)) for name in ("metrics", "best_metrics")}
+    scores = {name: vars(getattr(run, name)) for name in _SCORES if getattr(run, name)}
     whole = {"last": run.last.name, "best_epoch": run.best_epoch, **scores}
     file.write_text(json.dumps(whole, default=lambda array: array.tolist()))
 
@@ -99,7 +121,8 @@ def read_run(folder: Path) -> Run:
     try:
         stored = json.loads((folder / RESULT_FILE).read_bytes())
         last, best = evaluation("metrics"), evaluation("best_metrics")
-        return Run(folder, folder / stored["last"], last, stored["best_epoch"], best)
+        folds = evaluation("cross_validation") if "cross_validation" in stored else None
+        return Run(folder, folder / stored["last"], last, stored["best_epoch"], best, folds)
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"{folder / RESULT_FILE} is damaged: {error!r}. Delete it, and resuming scores the run again."

@@ -72,6 +72,12 @@ def warn_of_unused(earlier: RunRecord, record: RunRecord, finished: bool) -> Non
         )
 
 
+def check_objects(folder: RunFolder, record: RunRecord, passed: Collection[str]) -> None:
+    """Raise a ValueError unless the Python objects that the run was given are among those `passed`."""
+    if missing := [name for name in record.python_objects if name not in passed]:
+        raise ValueError(f"The run in {folder.path} was given {', '.join(missing)} from Python. Pass the same again.")
+
+
 def take_over(
     folder: RunFolder,
     checkpoint: Path | None,
@@ -81,8 +87,7 @@ def take_over(
     settings: Mapping[str, object],
 ) -> None:
     """Make `record` that of the run from here on. This call `passed` some Python objects, and gave `settings`."""
-    if missing := [name for name in record.python_objects if name not in passed]:
-        raise ValueError(f"The run in {folder.path} was given {', '.join(missing)} from Python. Pass the same again.")
+    check_objects(folder, record, passed)
     if record.epochs != earlier.epochs:
         record.recipe.schedule = None
     if checkpoint:

@@ -16,11 +16,11 @@ from mrcnn.weights.sources import open_weights
 
 RECORD_FILE = "run.json"
 # Format 2 added `unlabelled`, `flips`, `patience`, `samples` and `recipe`, into which format 1's `schedule` moved.
-# Format 3 added `model`, and the recipe's defaults for long runs, several objects, outlines, tuning and batches.
-# Its `head_sizes` replaced `narrow_backbones` and `narrow_heads`.
+# Format 3 added `model`, `folds`, `fold_splits`, and the recipe's defaults for long runs, several objects, outlines,
+# tuning and batches. Its `head_sizes` replaced `narrow_backbones` and `narrow_heads`.
 FORMAT_VERSION = 3
 # These are not stored, as a run may continue on another machine. IMAGES_PER_GPU follows from the batch size.
-_OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
+OF_THE_MACHINE = ("DEVICE", "GPU_COUNT", "IMAGES_PER_GPU", "DATA_WORKERS", "DATA_START_METHOD")
 
 
 class ImageDigests(msgspec.Struct, array_like=True):
@@ -34,7 +34,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     """Enough to start the run again and, with its last checkpoint, to continue it.
 
     Attributes:
-        model, weights, size, seed, layers, epochs, patience, flips: the arguments of `mrcnn.train`.
+        model, weights, size, seed, layers, epochs, patience, folds, flips: the arguments of `mrcnn.train`.
         class_attribute, label_values, masks, run_order, stack, unlabelled: those that it passes to `datasets.load`.
         batch_size: the number of images in a step on one machine. It is None until the recipe has chosen it.
         least_images_in_an_epoch: an epoch repeats a small dataset until it has shown this many images.
@@ -43,6 +43,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
         finished_epochs: the epochs after which the final scores were written. It is 0 while the run is unfinished.
         recipe: the defaults with which the run began, and what was chosen from them.
         split: the names of the "train" and the "val" images, in order. It is None until the data has been read.
+        fold_splits: such a split for each fold, whose "val" images are the ones that it holds out.
         samples: by name, the images by which resuming recognises the data. A run that began in format 1 has None.
     """
 
@@ -54,6 +55,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     layers: str
     epochs: int
     patience: int | None = None
+    folds: int | None = None
     flips: str | None = None
     class_attribute: str | None = None
     label_values: str | None = None
@@ -68,6 +70,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
     finished_epochs: int = 0
     recipe: Recipe
     split: dict[str, list[str]] | None = None
+    fold_splits: list[dict[str, list[str]]] = []
     samples: dict[str, ImageDigests] | None = None
 
     def data_options(self) -> dict[str, str | None]:
@@ -80,7 +83,7 @@ class RunRecord(msgspec.Struct, kw_only=True):
 
     def add_settings(self, settings: Mapping[str, object]) -> None:
         for name, value in settings.items():
-            if name in _OF_THE_MACHINE:
+            if name in OF_THE_MACHINE:
                 continue
             try:
                 self.settings[name] = json.loads(json.dumps(value, default=_from_numpy))

@@ -7,13 +7,14 @@ TensorFlow is imported late, so that the run has its folder, its record and its 
 
 import contextlib
 import copy
+import dataclasses
+import gc
 import math
 import os
 import textwrap
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -30,9 +31,10 @@ from mrcnn.inference.provenance import trained_on, without_seen
 from mrcnn.outlining.datasets import for_training
 from mrcnn.startup import start_tensorflow
 from mrcnn.training import recipe, resuming, run_config
+from mrcnn.training.cross_validation import cross_validate
 from mrcnn.training.folder import RunFolder
-from mrcnn.training.results import Run
-from mrcnn.training.run_record import RunRecord
+from mrcnn.training.results import FOLDS_FOLDER, Run
+from mrcnn.training.run_record import OF_THE_MACHINE, RunRecord
 from mrcnn.training.tuning import trials_for
 from mrcnn.weights.h5 import read_training_state
 from mrcnn.weights.sources import is_local, open_weights
@@ -48,15 +50,20 @@ if TYPE_CHECKING:
 Callbacks = Sequence["keras.callbacks.Callback"]
 # On GPUs, an epoch of a small dataset is over sooner than the checkpoint and the scoring that follow it.
 _PAUSE_SHARE_ON_GPUS = 0.05
+_SHARED_WITH_FOLDS = (
+    *("model", "weights", "size", "seed", "layers", "flips"),
+    *("epochs", "patience", "batch_size", "least_images_in_an_epoch"),
+)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Call:
     """The arguments of one call of `train`.
 
     Attributes:
         arguments: those that the run's record holds, as far as they were given.
         settings: the Config settings that were given.
+        defaults: the recipe's defaults for a new run, in place of today's.
     """
 
     data: Dataset | Paths
@@ -69,6 +76,7 @@ class _Call:
     device: str | None = None
     augmentation: object = None
     callbacks: Callbacks = ()
+    defaults: recipe.Defaults | None = None
 
     @property
     def devices(self) -> dict[str, Any]:
@@ -79,6 +87,11 @@ class _Call:
     @property
     def replica_count(self) -> int:
         return max(self.devices["GPU_COUNT"], 1)
+
+    @property
+    def passed(self) -> set[str]:
+        """The names of the settings and the Python objects that were given."""
+        return {*self.settings, *(() if self.augmentation is None else ("augmentation",))}
 
     def unrecorded(self) -> dict[str, object]:
         """Return the arguments that config.yaml needs and the run's record does not hold."""
@@ -99,6 +112,7 @@ def train(
     size: int | None = None,
     epochs: int | None = None,
     patience: int | None = None,
+    folds: int | None = None,
     layers: str | None = None,
     flips: str | None = None,
     seed: int | None = None,
@@ -136,6 +150,8 @@ def train(
             and the one for detection by its AP.
         epochs: counted from the start of the run. By default 12, each of which repeats a small dataset.
         patience: stop once the validation AP has not risen for this many epochs.
+        folds: after the run, train this many more models, each without one part of the images, and score that part
+            with it. The result's `cross_validation` has the scores of all parts together.
         layers: "heads", "3+" (the default), "4+", "5+", "all", or a regular expression for whole layer names.
         flips: "none", "horizontal", "vertical" or "both". By default images are mirrored horizontally, unless that
             would turn one class into another.
@@ -160,7 +176,7 @@ def train(
         "device": device,
     }
     arguments |= {"model": model, "weights": weights, "size": size, "epochs": epochs, "layers": layers, "seed": seed}
-    arguments |= {"class_attribute": class_attribute, "label_values": label_values}
+    arguments |= {"folds": folds, "class_attribute": class_attribute, "label_values": label_values}
     arguments |= {"masks": masks, "run_order": run_order, "stack": stack, "unlabelled": unlabelled}
     arguments |= {"patience": patience, "flips": flips, "augmentation": augmentation, "callbacks": callbacks}
     given = {name: value for name, value in arguments.items() if value is not None} | settings
@@ -175,6 +191,8 @@ def train(
     if given.get("replicas") == "all":
         given["replicas"] = max(gpus_for(given.get("DEVICE", given.get("device"))), 1)
     check_counts(**{name: given.get(name) for name in ("size", "epochs", "patience", "replicas")})
+    if "folds" in given and (not isinstance(given["folds"], int | np.integer) or given["folds"] < 2):
+        raise ValueError(f"folds: expected a whole number, 2 or more, received {given['folds']!r}. 5 is usual.")
     if flips not in (None, *recipe.FLIPS):
         raise ValueError(f"flips: expected one of {', '.join(recipe.FLIPS)}, received {flips!r}.")
     if flips is not None and augmentation is not None:
@@ -196,17 +214,31 @@ def _fine_tune(call: _Call) -> Run:
         checkpoint = None if folder.is_new else folder.last_checkpoint()
         finished = resuming.is_finished(folder, checkpoint, earlier, record)
 
-        splits = _divide(call, record, has_begun=checkpoint is not None)
+        run_split = RunSplit(call.data, call.validation, **record.data_options())
+        splits = _divide(run_split, record, has_begun=checkpoint is not None)
+        if record.folds and cluster:
+            raise ValueError("Cross-validation runs on one machine. Leave --folds out, or start a single task.")
+        if record.folds and record.split and len(record.fold_splits) != record.folds:
+            record.fold_splits = run_split.fold_names(record.split, record.folds)
         resuming.check_data(folder, checkpoint, record, splits, finished, is_generated=not isinstance(call.data, PATHS))
         if call.resume:
             resuming.say_what_resumes(folder, checkpoint, finished)
         if finished:
             resuming.warn_of_unused(earlier, record, finished=True)
-            return folder.read_results()
+            run = folder.read_results()
+            if not record.folds or (run.cross_validation and len(run.cross_validation.fold_thresholds) == record.folds):
+                return run
+            # The folds have to train as the run did, so only its own arguments count.
+            earlier.folds, earlier.fold_splits = record.folds, record.fold_splits
+            resuming.check_objects(folder, earlier, call.passed)
+            with folder.claiming_results():
+                folder.write_record(earlier)
+                if folder.has_config():
+                    folder.write_config(earlier, call.unrecorded())
+                return _with_folds(run, folder, earlier, run_split, call)
         if earlier.split is None and checkpoint is None:
             record.samples = resuming.samples_of(splits)
-        passed = {*call.settings, *(() if call.augmentation is None else ("augmentation",))}
-        resuming.take_over(folder, checkpoint, earlier, record, passed, call.settings)
+        resuming.take_over(folder, checkpoint, earlier, record, call.passed, call.settings)
 
         is_chief = cluster is None or cluster.is_chief
         with folder.claiming_results() if is_chief else contextlib.nullcontext():
@@ -221,8 +253,30 @@ def _fine_tune(call: _Call) -> Run:
             else:
                 _train(trainer, record, data, call.augmentation, call.callbacks)
                 run = Run(Path(folder.path), Path(folder.last_good_checkpoint or folder.path))
+            replicas = trainer.model.replicas
+            if record.folds:
+                del trainer
+                run = _with_folds(run, folder, record, run_split, call)
     # A scheduler may kill a job's other tasks soon after one has ended, and the first machine has still to score.
-    trainer.model.replicas.wait_for_all_machines()
+    replicas.wait_for_all_machines()
+    return run
+
+
+def _with_folds(run: Run, folder: RunFolder, record: RunRecord, run_split: RunSplit, call: _Call) -> Run:
+    """Cross-validate the finished `run`. Each fold is a run of its own with the same arguments, and resumes as one."""
+    arguments = {name: getattr(record, name) for name in _SHARED_WITH_FOLDS}
+    objects = {name: value for name, value in call.settings.items() if name in record.python_objects}
+    of_machine = {name: value for name, value in call.settings.items() if name in OF_THE_MACHINE}
+    settings, defaults = record.config_settings() | objects | of_machine, record.recipe.defaults
+
+    def train_fold(images: Dataset, out: Path) -> Path:
+        gc.collect()  # Keras models are full of reference cycles, so the network before this one is still in memory.
+        fold = _Call(images, True, arguments, settings, None, out, call.replicas, call.device, defaults=defaults)
+        return _fine_tune(dataclasses.replace(fold, augmentation=call.augmentation, callbacks=call.callbacks)).best
+
+    folds = [run_split.keep_to(split)[0] for split in record.fold_splits]
+    scores = cross_validate(folds, train_fold, folder.file(FOLDS_FOLDER), objects | {"DEVICE": call.devices["DEVICE"]})
+    folder.store_results(run := dataclasses.replace(run, cross_validation=scores))
     return run
 
 
@@ -347,7 +401,7 @@ def _new_record(call: _Call) -> RunRecord:
         epochs=recipe.EPOCHS,
         batch_size=None,
         least_images_in_an_epoch=0 if "epochs" in call.arguments else recipe.LEAST_IMAGES_IN_AN_EPOCH,
-        recipe=recipe.Recipe(defaults=recipe.DEFAULTS),
+        recipe=recipe.Recipe(defaults=call.defaults or recipe.DEFAULTS),
     )
     default_weights = recipe.NO_WEIGHTS if callable(call.settings.get("BACKBONE")) else None
     if call.arguments.get("weights", default_weights) == recipe.NO_WEIGHTS:
@@ -393,9 +447,8 @@ def _mention_idle_gpus(call: _Call) -> None:
         print(f"Using {call.replica_count} of {gpus} GPUs. --replicas all takes every one.", flush=True)
 
 
-def _divide(call: _Call, record: RunRecord, has_begun: bool) -> dict[str, Dataset]:
+def _divide(run_split: RunSplit, record: RunRecord, has_begun: bool) -> dict[str, Dataset]:
     """Return the record's "train" and "val" images. A record without a split gets one."""
-    run_split = RunSplit(call.data, call.validation, **record.data_options())
     is_first = record.split is None
     record.split = record.split or run_split.names(has_begun=has_begun)
     splits, changes = run_split.keep_to(record.split)

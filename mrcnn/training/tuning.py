@@ -11,7 +11,7 @@ import numpy as np
 from mrcnn.config import Config
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.splits.stored import spread
-from mrcnn.evaluation.scoring import score
+from mrcnn.evaluation.scoring import score_ap
 from mrcnn.inference.model import Model
 from mrcnn.loader.placement import resized_by, tile_side
 from mrcnn.structures.tiles import tile_boxes
@@ -119,7 +119,7 @@ def _ap(model: Model, dataset: Dataset, kind: str) -> float | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Scoring the run gives the same warnings.
         try:
-            result = score(model, dataset, class_names=model.class_names, config=model.config, analyse=False)
+            result = score_ap(model, dataset, model.class_names)
         except MemoryError:  # No image fits at this size, so the trial has lost.
             return 0
     return getattr(result, kind)["AP"] if kind in result.kinds else None

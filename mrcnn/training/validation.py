@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,12 +17,15 @@ from mrcnn.datasets.splits.stored import subset
 from mrcnn.datasets.true_masks import true_mask_share
 from mrcnn.detections import Detections
 from mrcnn.drawing import sheets
+from mrcnn.evaluation.collecting import collect
 from mrcnn.evaluation.plots import training_curves
-from mrcnn.evaluation.result import SURELY_LIKELIEST, Evaluation
-from mrcnn.evaluation.scoring import score, show_latest
+from mrcnn.evaluation.result import Evaluation
+from mrcnn.evaluation.scoring import score, score_ap, show_latest
+from mrcnn.evaluation.threshold import best_f1_of
+from mrcnn.inference.counting import AP_ROOM_SCORE
 from mrcnn.inference.loading import gpus_to_use
 from mrcnn.inference.model import Model
-from mrcnn.inference.scoring_model import scoring_model
+from mrcnn.inference.scoring_model import as_detect_runs, scoring_model, threshold_of
 from mrcnn.inference.tensorflow_engine import weights_of
 from mrcnn.io.outputs.folder import OutputFolder
 from mrcnn.network.model import NetworkModel
@@ -36,6 +40,8 @@ from mrcnn.weights.h5 import read_h5, read_training_state
 from mrcnn.weights.stored_config import config_to_json
 
 THRESHOLD, CLASSES = "DETECTION_MIN_CONFIDENCE", "DETECTION_CLASSES"
+# Only a class with more than half of the probability is sure to be its ROI's likeliest.
+_SURELY_LIKELIEST = 0.5
 _TRACKED_IMAGES = 200
 _TINY_SIDE = 128
 _IMAGES_IN_TENSORBOARD = 4
@@ -129,8 +135,7 @@ class Validation(keras.callbacks.Callback):
             if len(pictures) < _IMAGES_IN_TENSORBOARD:
                 pictures.append(sheets.tile(np.asarray(found[found.scores >= _LOWEST_SCORE_DRAWN].plot())))
 
-        names, config = model.class_names, model.config
-        result = score(model, self.tracked, class_names=names, config=config, analyse=False, observe=draw)
+        result = score_ap(model, self.tracked, model.class_names, draw)
         with contextlib.closing(TensorBoardLog(folder.file("pictures"))) as log:
             # Keras's callback, which logs the epoch's losses and AP, counts epochs from 0.
             log.add_pictures(epoch - 1, {f"detections/{number}": each for number, each in enumerate(pictures)})
@@ -153,6 +158,7 @@ class Validation(keras.callbacks.Callback):
         """Choose how the last and the best checkpoint detect, and score both on all images in that way.
 
         The `trials` are made with the best weights. Each checkpoint gets its own threshold, unless one was `asked`.
+        The report and the pictures are of the best checkpoint.
         """
         folder = self.folder
         self.catch_up()
@@ -166,68 +172,88 @@ class Validation(keras.callbacks.Callback):
             # The trials start from the training values, since a run that has finished before has stored tuned ones.
             tuned = {name: getattr(self.network.settings, name) for name in TUNED_NAMES}
             tuned |= tune(self._model_of(best, tuned), trials, self.criterion, self.dataset, training)
-        metrics = best_metrics = self._score(self._model_of(last, tuned), notes, folder.results, last.name)
-        if is_earlier := self.best_epoch != folder.epoch:
-            best_metrics = self._score(self._model_of(best, tuned), notes)
-        # The thresholds come after both scores, as choosing one builds another model in place of the one for scoring.
-        last_settings = self.detection_settings(last, metrics, asked, tuned)
-        best_settings = self.detection_settings(best, best_metrics, asked, tuned) if is_earlier else last_settings
-        # A run of the first release may have been given a threshold, of which only its checkpoints know.
-        if folder.has_config():
-            folder.store_settings(last, last_settings)
-            folder.store_settings(best, best_settings)
+        is_earlier, results = self.best_epoch != folder.epoch, folder.results
+        best_settings, best_metrics = self._finish(best, asked, tuned, notes, results)
+        last_settings, metrics = (
+            self._finish(last, asked, tuned, notes) if is_earlier else (best_settings, best_metrics)
+        )
+        folder.store_settings(last, last_settings)
+        folder.store_settings(best, best_settings)
         return Run(Path(folder.path), last, metrics, self.best_epoch, best_metrics)
 
+    def _finish(
+        self,
+        checkpoint: Path,
+        asked: Mapping[str, object],
+        tuned: Mapping[str, object],
+        notes: Sequence[str],
+        out: OutputFolder | None = None,
+    ) -> tuple[dict[str, object], Evaluation]:
+        """Return the settings to store in `checkpoint`, and the scores that it has with them."""
+        # A run of the first release may have been given a threshold, of which only its checkpoints know.
+        settings = self.detection_settings(checkpoint, asked, tuned) if self.folder.has_config() else {}
+        chosen = {
+            "epoch": checkpoint.name == BEST_FILE and len(self.history) > 1,
+            "way of detecting": bool(tuned),
+            "threshold": THRESHOLD in settings.keys() - asked.keys(),
+        }
+        if names := [name for name, is_chosen in chosen.items() if is_chosen]:
+            subject = f"{', '.join(names[:-1])} and {names[-1]} were" if names[1:] else f"{names[0]} was"
+            notes = [*notes, f"The model's {subject} chosen on these images, so new images may score a little lower."]
+        scorer, (min_score, classes) = self._model_of(checkpoint, tuned), threshold_of(checkpoint, settings)
+        result = score(
+            scorer,
+            self.dataset,
+            as_used=as_detect_runs(scorer, min_score, classes),
+            class_names=scorer.class_names,
+            config=scorer.config,
+            min_score=min_score,
+            out=out,
+            title=checkpoint.name,
+            notes=notes,
+        )
+        return settings, result
+
     def detection_settings(
-        self, checkpoint: Path, scores: Evaluation, asked: Mapping[str, object], tuned: Mapping[str, object]
+        self, checkpoint: Path, asked: Mapping[str, object], tuned: Mapping[str, object]
     ) -> dict[str, object]:
         """Return the settings with which `checkpoint` detects at its best F1. Those that were `asked` for win."""
         settings = {**tuned, **{name: asked[name] for name in (THRESHOLD, CLASSES) if name in asked}}
-        best = scores.best_f1
-        if best is None or THRESHOLD in settings:
+        if THRESHOLD in settings:
             return settings
         # The threshold applies to the network's scores, before SAM changes them.
-        own = {**tuned, "OUTLINES": None}
-        if tuned.get("OUTLINES", self.network.settings.OUTLINES):
-            best = self._score(self._model_of(checkpoint, own)).best_f1 or best
-        # Scoring keeps every class of an ROI. Below a score of 0.5, that finds more than keeping the likeliest does.
-        if best.threshold < SURELY_LIKELIEST:
+        scorer = self._model_of(checkpoint, {**tuned, "OUTLINES": None})
+        model = as_detect_runs(scorer, AP_ROOM_SCORE, str(settings.get(CLASSES, "every")), exact=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Scoring gives the same warnings.
+            best = best_f1_of(collect(self.dataset, model, model.class_names), model.config.DETECTION_MIN_CONFIDENCE)
+        if best and best.threshold < _SURELY_LIKELIEST:
             settings.setdefault(CLASSES, "every")
-        # Detection returns an object under one class only, and scoring does not. That moves the best threshold.
-        classes = settings.get(CLASSES, "best")
-        if self.network.settings.NUM_CLASSES > 2 or (best.threshold < SURELY_LIKELIEST and classes != "every"):
-            best = self._score(self._model_of(checkpoint, {**own, CLASSES: classes}, tidy=True)).best_f1
         return settings | ({THRESHOLD: best.threshold} if best else {})
 
-    def _score(
-        self, model: Model, notes: Sequence[str] = (), out: OutputFolder | None = None, title: str = "The model"
-    ) -> Evaluation:
-        names, config = model.class_names, model.config
-        return score(model, self.dataset, class_names=names, config=config, out=out, title=title, notes=notes)
-
-    def _model_of(self, checkpoint: Path, settings: Mapping[str, object] | None = None, tidy: bool = False) -> Model:
+    def _model_of(self, checkpoint: Path, settings: Mapping[str, object]) -> Model:
         """Return a model that scores one of the run's checkpoints."""
-        stored, config, settings = read_h5(checkpoint), self.network.settings, dict(settings or {})
+        stored, config, settings = read_h5(checkpoint), self.network.settings, dict(settings)
         if stored.config != config_to_json(config):
             # The run has been resumed with other settings. Parts may be Python objects, which no checkpoint holds.
             own = {
                 name: getattr(config, name) for name in ("BACKBONE", "COMPUTE_BACKBONE_SHAPE", "DEVICE", *PART_NAMES)
             }
-            return scoring_model(checkpoint, own | settings, tidy=tidy)
+            return scoring_model(checkpoint, own | settings)
         # The model that scores the epochs is built and traced already.
-        model = self._present_model(settings, tidy)
+        model = self._present_model(settings)
         variables = flat_variables(weights_of(model.engine))
         for group in stored.groups.values():
             for key, array in group.items():
                 variables[key].assign(array)
         return model
 
-    def _present_model(self, settings: Mapping[str, object], tidy: bool = False) -> Model:
+    def _present_model(self, settings: Mapping[str, object]) -> Model:
         """Return a model that scores the network's present weights."""
         replicas = self.network.replicas
         gpus = replicas.count if self.network.network.target == "gpu" and replicas.machines == 1 else 1
         count = min(gpus_to_use(self.dataset.num_images, gpus), self.network.settings.GPU_COUNT)
-        return scoring_model(self.network, {"GPU_COUNT": count, **settings}, tidy=tidy)
+        return scoring_model(self.network, {"GPU_COUNT": count, **settings})
 
 
 def _finite(losses: Mapping[str, float]) -> EpochLogs:

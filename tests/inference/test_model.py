@@ -122,6 +122,6 @@ def test_a_network_in_training_is_scored_as_its_checkpoint_is():
     found = scoring_model(network, {})(IMAGE)
     assert len(found)
     np.testing.assert_equal(found.to_dict(), scoring_model(TRAINED, {"DEVICE": "cpu"})(IMAGE).to_dict())
-    assert scoring_model(network, {}, tidy=True).engine is scoring_model(network, {}).engine
+    assert scoring_model(network, {}).engine is scoring_model(network, {}).engine
     unpasted = scoring_model(network, {}).find([IMAGE], paste=False)[0]
     np.testing.assert_equal(pickle.loads(pickle.dumps(unpasted))[:2].masks, found.masks[:2])

@@ -97,6 +97,8 @@ def compare_evaluate(folder, out):
     for kind in ("box", "mask"):
         assert want[kind]["AP"] > 0.1
         assert abs(got[kind]["AP"] - want[kind]["AP"]) < 0.01, (got[kind], want[kind])
+    assert (got["min_score"], got["total_count"]["found"]) == (0.6, want["total_count"]["found"])
+    run("compare", *[folder / "model.onnx"] * 2, "--data", folder / "data", "--split", "all")
 
 
 def compare_serve(folder, _):

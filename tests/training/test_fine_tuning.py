@@ -1,7 +1,6 @@
 """`mrcnn.train` from Python, on a run whose first epoch is its best."""
 
 import csv
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -40,8 +39,22 @@ def test_the_best_weights_scores_stand_beside_the_last_epochs(run):
     assert run.best_metrics.mask == pytest.approx(want.mask)
     assert want.mask["AP"] > run.metrics.mask["AP"] + 0.05
     written = json.loads((run.folder / "metrics.json").read_text())
-    assert (written["epoch"], written["mask"]) == (2, run.metrics.mask)
-    assert (written["best"]["epoch"], written["best"]["mask"]) == (1, run.best_metrics.mask)
+    assert (written["last"]["epoch"], written["last"]["mask"]) == (2, run.metrics.mask)
+    for best in (written, written["best"]):
+        assert (best["epoch"], best["checkpoint"], best["mask"]) == (1, "best.h5", run.best_metrics.mask)
+
+
+def test_the_printed_figures_are_those_of_best_at_its_stored_threshold(run):
+    model, printed = load(run.best, DEVICE="cpu"), run.best_metrics
+    threshold = model.config.DETECTION_MIN_CONFIDENCE
+    as_users_get_it = score(model, Data(4), min_score=0)
+    for result in (printed, evaluate(run.best, Data(4), DEVICE="cpu")):
+        assert result.min_score == threshold != 0.5
+        assert (result.precision, result.recall) == (as_users_get_it.precision, as_users_get_it.recall)
+        assert result.counts == as_users_get_it.counts
+    assert str(printed) in str(run)
+    assert f"at a score of {threshold}" in str(run)
+    assert "epoch and threshold were chosen on these images" in str(run)
 
 
 def f1_of_detect(model, min_score=0):
@@ -57,18 +70,20 @@ def test_the_best_checkpoint_detects_with_its_best_f1(run):
     assert len(thresholds) == 2
 
 
-def test_settings_that_were_asked_for_win_and_the_threshold_suits_them(run):
+def test_settings_that_were_asked_for_win_and_the_threshold_suits_them(run, monkeypatch):
     network = MaskRCNN.from_checkpoint(run.best, "training", DEVICE="cpu").inner_model
     validation, low = Validation(network, Data(4), RunFolder(str(run.folder), "train")), OperatingPoint(0.0625, 1, 1, 1)
 
-    def chosen(best, **asked):
-        return validation.detection_settings(run.best, dataclasses.replace(run.best_metrics, best_f1=best), asked, {})
+    def chosen(**asked):
+        return validation.detection_settings(run.best, asked, {})
 
-    assert chosen(None) == {}
-    assert chosen(low, DETECTION_MIN_CONFIDENCE=0.9) == {"DETECTION_MIN_CONFIDENCE": 0.9}
-    assert chosen(low)["DETECTION_CLASSES"] == "every"
-    stored = read_h5(run.best).config["DETECTION_MIN_CONFIDENCE"]
-    assert chosen(low, DETECTION_CLASSES="best") == {"DETECTION_MIN_CONFIDENCE": stored, "DETECTION_CLASSES": "best"}
+    assert chosen(DETECTION_MIN_CONFIDENCE=0.9) == {"DETECTION_MIN_CONFIDENCE": 0.9}
+    own = evaluate(run.best, Data(4), DEVICE="cpu", DETECTION_CLASSES="best").best_f1.threshold
+    assert chosen(DETECTION_CLASSES="best") == {"DETECTION_MIN_CONFIDENCE": own, "DETECTION_CLASSES": "best"}
+    monkeypatch.setattr("mrcnn.training.validation.best_f1_of", lambda *_: low)
+    assert chosen() == {"DETECTION_MIN_CONFIDENCE": low.threshold, "DETECTION_CLASSES": "every"}
+    monkeypatch.setattr("mrcnn.training.validation.best_f1_of", lambda *_: None)
+    assert chosen() == {}
 
 
 def test_storing_a_threshold_keeps_the_weights_and_the_training_state(run, tmp_path):
@@ -84,8 +99,8 @@ def test_storing_a_threshold_keeps_the_weights_and_the_training_state(run, tmp_p
 def test_a_run_leaves_its_report_and_an_earlier_versions_results_still_open(run, tmp_path):
     for folder in (run.folder, run.folder.parent):
         with open(folder / "errors.csv", newline="") as file:
-            assert [row["kind"] for row in csv.DictReader(file)] == [each.kind for each in run.metrics.errors] != []
-        assert run.last.name in (folder / "report.html").read_text()
+            assert [row["kind"] for row in csv.DictReader(file)] == [x.kind for x in run.best_metrics.errors] != []
+        assert '"title":"best.h5"' in (folder / "report.html").read_text()
     stored = json.loads((run.folder / "evaluations.json").read_text())
     # The last release stored the errors under a key of their own.
     stored["metrics_analysis"] = {name: stored["metrics"].pop(name) for name in ("errors", "error_costs", "best_f1")}

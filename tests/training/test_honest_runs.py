@@ -70,7 +70,7 @@ def as_the_last_release_left_it(folder):
 
 def test_patience_ends_a_run_with_all_its_results_and_two_checkpoints(run, data):
     assert sorted(file.name for file in run.folder.glob("*.h5")) == ["best.h5", "mask_rcnn_train_0003.h5"]
-    assert json.loads((run.folder / "metrics.json").read_text())["epoch"] == 3
+    assert json.loads((run.folder / "metrics.json").read_text())["last"]["epoch"] == 3
     assert (run.folder.parent / "metrics.json").read_text() == "my own"
     assert (run.folder.parent / "report.html").read_bytes() == (run.folder / "report.html").read_bytes()
     assert "patience: 2\n" in (run.folder / "config.yaml").read_text()
@@ -141,7 +141,7 @@ def test_an_earlier_releases_run_resumes_and_replaces_its_own_files(copy, data, 
         shutil.copy(copy / name, copy.parent)
     as_the_last_release_left_it(copy)
     mrcnn.train(data, out=copy.parent, resume=True, epochs=10, device="cpu")
-    assert [json.loads((x / "metrics.json").read_text())["epoch"] for x in (copy, copy.parent)] == [10, 10]
+    assert [json.loads((x / "metrics.json").read_text())["last"]["epoch"] for x in (copy, copy.parent)] == [10, 10]
     assert not [each for each in recwarn if "keeps its own" in str(each.message)]
 
 

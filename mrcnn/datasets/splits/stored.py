@@ -16,6 +16,7 @@ from mrcnn.datasets.file_search import fold
 from mrcnn.datasets.loading import PATHS, Paths, has_validation, load_splits, pooled, sides_of
 from mrcnn.datasets.problems import some
 from mrcnn.datasets.splits.dividing import TrainValSplit, divide
+from mrcnn.datasets.splits.folds import make_folds
 from mrcnn.datasets.splits.names import file_of
 
 _SIDES = {"train": "training", "val": "validation"}
@@ -98,6 +99,18 @@ class RunSplit:
             names = _image_names(dataset)
             split |= {side: [names[image_id] for image_id in image_ids] for side, image_ids in offered.items()}
         return split
+
+    def fold_names(self, split: Mapping[str, Sequence[str]], count: int) -> list[dict[str, list[str]]]:
+        """Divide all the images of a stored split into `count` folds, and return a split to store for each."""
+        if len(self._pools) > 1:
+            raise ValueError("folds= divides one dataset. Pass all the images as the data, without validation=.")
+        dataset = self._pools[0].dataset
+        names = _image_names(dataset)
+        ids = sorted(_match([name for side in _SIDES for name in split[side]], names).values())
+        return [
+            {"train": [names[ids[x]] for x in fold.train], "val": [names[ids[x]] for x in fold.val]}
+            for fold in make_folds(subset(dataset, ids), count)
+        ]
 
     def keep_to(self, split: Mapping[str, Sequence[str]]) -> tuple[dict[str, Dataset], list[str]]:
         """Return the "train" and "val" datasets of a stored split, and sentences on how the data now differs."""

@@ -20,7 +20,7 @@ from mrcnn.config import UNREFINED
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.datasets.loading import Paths
 from mrcnn.datasets.splits.stored import RunSplit, spread
-from mrcnn.evaluation.scoring import score
+from mrcnn.evaluation.scoring import score_ap
 from mrcnn.inference.counting import Rules
 from mrcnn.inference.engine import Prediction
 from mrcnn.inference.loading import load, model_of_export
@@ -94,7 +94,7 @@ def quantise(
 
 def _scores(model: Model, images: Dataset) -> dict[str, float | None]:
     model = scoring_model(model, {})
-    result = score(model, images, class_names=model.known_names, config=model.config, analyse=False)
+    result = score_ap(model, images, model.known_names)
     return {f"{kind} AP": getattr(result, kind)["AP"] for kind in result.kinds}
 
 

@@ -42,13 +42,17 @@ class Threshold(NamedTuple):
     min_score: float | tf.Tensor
     every_class: bool | tf.Tensor
 
+    @classmethod
+    def of(cls, config: Config) -> "Threshold":
+        return cls(config.DETECTION_MIN_CONFIDENCE or 0, config.DETECTION_CLASSES != "best")
 
-# An export sets this while it is traced, so that its threshold is an input of the graph.
+
+# While this is set, a trace takes it in place of the config's. An export thus makes its threshold an input.
 THRESHOLD: contextvars.ContextVar[Threshold | None] = contextvars.ContextVar("threshold", default=None)
 
 
 def _threshold(config: Config) -> Threshold:
-    return THRESHOLD.get() or Threshold(config.DETECTION_MIN_CONFIDENCE or 0, config.DETECTION_CLASSES != "best")
+    return THRESHOLD.get() or Threshold.of(config)
 
 
 def refine_detections_graph(
