@@ -61,8 +61,8 @@ def _ap_interval(ap: float, resampled: np.ndarray, objects: int, trials_each: in
 
     It is Wilson's interval for a share of n trials, with the n at which such a share has the jackknife's variance. So
     it stays between 0 and 1, and has a width even for a perfect score. AP tends to be too high on few images, and the
-    interval is therefore extended by that bias. The jackknife takes a bias to fall as 1 / images, and so finds only half
-    of one that falls as 1 / sqrt(images).
+    interval is therefore extended by that bias. The jackknife takes a bias to fall as 1 / images, and so finds only
+    half of one that falls as 1 / sqrt(images).
     """
     if np.isnan(resampled).any():
         return None

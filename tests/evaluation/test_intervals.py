@@ -24,7 +24,7 @@ def test_the_intervals_hold_the_truth_about_95_times_in_100():
     benchmark = runpy.run_path(str(ROOT / "benchmarks/intervals.py"))
     setting = benchmark["Setting"](classes=2, objects=4, spread=0.5, skill=1.5, unevenness=1, jitter=0.07, false=0.5)
     (shares,) = benchmark["coverage"](setting, [20], trials=150, images=400)
-    # Of 150 intervals that are right 95 times in 100, fewer than 134 hold the truth once in 1,500 seeds.
+    # Of 150 intervals that are right 95 times in 100, fewer than 134 hold the truth once in 700 seeds.
     assert shares.min() >= 134 / 150
     assert shares.mean() < 0.985
 
