@@ -8,10 +8,12 @@ detections each. It needs Playwright, and Chromium or Chrome on PATH.
 """
 
 import argparse
+import contextlib
 import resource
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
@@ -36,13 +38,10 @@ CHANGES = [
     ("#search", "value", "00"),
     ("#class", "value", 1),
 ]
-# Runs the handler, and waits until the result is on the screen.
-TIMED_INPUT = """async ([selector, property, value]) => {
-    const started = performance.now(), control = document.querySelector(selector);
+SET_CONTROL = """([selector, property, value]) => {
+    const control = document.querySelector(selector);
     control[property] = value;
     control.dispatchEvent(new Event("input", { bubbles: true }));
-    await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
-    return performance.now() - started;
 }"""
 
 
@@ -93,33 +92,44 @@ def measure(images: int, classes: int, out: Path) -> None:
 
     dataset = Discs(images, classes)
     collected = collect(dataset, dataset.detect)
-    started, before = time.perf_counter(), peak()
+    started, before = time.process_time(), peak()
     analysis = Analysis(*collected[:3], 0.5)
-    analysed, after = time.perf_counter(), peak()
+    analysed, after = time.process_time(), peak()
     result = evaluation_of(collected, 0.5, analysis)
-    scored, with_coco = time.perf_counter(), peak()
+    scored, with_coco = time.process_time(), peak()
     write_errors(out / "errors.csv", result.errors)
     write_report(out / "report.html", "A stand-in", result, analysis, dataset.load_image)
     print(f"{images} images, {len(collected.records.detections)} detections, {len(result.errors)} errors from 0.5")
-    print(f"analysis {analysed - started:.1f} s, COCO's metrics {scored - analysed:.1f} s, ", end="")
-    print(f"writing {time.perf_counter() - scored:.1f} s")
+    print(f"processor time: analysis {analysed - started:.1f} s, COCO's metrics {scored - analysed:.1f} s, ", end="")
+    print(f"writing {time.process_time() - scored:.1f} s")
     print(f"peak memory after each: {after:.0f}, {with_coco:.0f} and {peak():.0f} MiB, from {before:.0f}")
 
 
 def time_in_browser(report: Path) -> None:
+    """Print the wait for each action, and the processor time of all the browser's processes, which load moves less."""
     print(f"{report.name}: {report.stat().st_size / 1e6:.1f} MB")
     with browser_page() as page:
-        session = page.context.new_cdp_session(page)
-        session.send("Performance.enable")
-        started = time.perf_counter()
-        page.goto(report.resolve().as_uri())
-        page.evaluate(NEXT_FRAME)
-        waited = time.perf_counter() - started
-        busy = next(x["value"] for x in session.send("Performance.getMetrics")["metrics"] if x["name"] == "ThreadTime")
-        print(f"opens in {waited:.2f} s, in which the page's thread works for {busy:.2f} s")
-        print(f"it has {page.locator('*').count()} elements")
+        session = page.context.browser.new_browser_cdp_session()
+
+        def clocks() -> np.ndarray:
+            processes = session.send("SystemInfo.getProcessInfo")["processInfo"]
+            return np.array([time.perf_counter(), sum(each["cpuTime"] for each in processes)])
+
+        @contextlib.contextmanager
+        def timed(action: str) -> Iterator[None]:
+            page.wait_for_timeout(2000)  # The browser finishes its earlier work.
+            before = clocks()
+            yield
+            page.evaluate(NEXT_FRAME)
+            waited, worked = clocks() - before
+            print(f"{action}: {waited:.2f} s, with {worked:.2f} s of processor time")
+
+        with timed("opening"):
+            page.goto(report.resolve().as_uri())
+        print(f"{page.locator('*').count()} elements")
         for change in CHANGES:
-            print(f"{change[0]} = {change[2]} answers in {page.evaluate(TIMED_INPUT, change):.0f} ms")
+            with timed(f"{change[0]} = {change[2]}"):
+                page.evaluate(SET_CONTROL, change)
 
 
 if __name__ == "__main__":

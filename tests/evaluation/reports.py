@@ -8,10 +8,10 @@ from mrcnn.evaluation.scoring import evaluation_of
 SCREENS = {"phone": {"width": 390, "height": 720}, "desktop": {"width": 1300, "height": 900}}
 
 
-def write(data, path, min_score=0.5, title="The model"):
+def write(data, path, min_score=0.5, title="The model", floor=0):
     """Write the report alone, without the plots that `score` adds, and return the Evaluation."""
     collected = collect(data, data.detect)
-    analysis = Analysis(*collected[:3], min_score)
+    analysis = Analysis(*collected[:3], min_score, floor)
     result = evaluation_of(collected, min_score, analysis)
     write_report(path, title, result, analysis, data.load_image)
     return result

@@ -187,6 +187,15 @@ def test_the_threshold_can_be_set_to_the_recommended_one_and_back(opened):
     assert error_counts(page) == data.evaluated(min_score=SCORED_AT).error_counts
 
 
+def test_the_threshold_stops_at_the_lowest_score_that_the_detector_gave(browser, tmp_path):
+    write(SCENES["neighbours"], tmp_path / "report.html", floor=0.155)
+    browser.goto((tmp_path / "report.html").as_uri())
+    press(browser.locator("#score"), "Home")
+    assert "The report has no detections under 0.155" in browser.inner_text("main")
+    browser.keyboard.press("PageUp")
+    assert float(browser.input_value("#score-value")) > 0.2
+
+
 def test_a_label_is_missed_only_while_its_match_is_not_drawn(opened):
     page = opened("neighbours")
     for threshold, is_missed in (("0.21", True), ("0.2", False)):

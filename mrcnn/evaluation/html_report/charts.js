@@ -4,7 +4,6 @@ const chartX = (value) => 46 + 300 * value;
 const chartY = (value) => 238 - 228 * value;
 const chartPath = (points) => `M${points.map(([x, y]) => `${chartX(x)} ${chartY(y)}`).join(" ")}`;
 const guide = (from, to) => svg("path", { class: "guide", d: chartPath([from, to]) });
-const sum = (values) => values.reduce((total, value) => total + value, 0);
 const mean = (values) => sum(values) / values.length;
 
 // Shows `marks` between axes that run from 0 to `top`, under a sentence. `names` are those of LINE_COLOURS.

@@ -1,4 +1,5 @@
 // The threshold, which the whole page follows, and the filters, which the lists follow.
+const LOWEST = Math.min(data.scores.floor, data.minScore); // The report knows nothing about detections under this score.
 let errors = [];
 
 function applyFilters() {
@@ -14,12 +15,13 @@ function applyFilters() {
   showFoundAgainstTrue(chosenClass);
 }
 
-// `source` is the control that the user is changing, which keeps its own text.
+// `source` is a control in which the user is typing, and keeps its text.
 function setThreshold(value, source = null) {
   threshold = value;
   for (const control of all("#threshold input")) if (control !== source) control.value = value;
   for (const button of all("#threshold button")) button.setAttribute("aria-pressed", Number(button.value) === value);
   for (const place of all(".threshold")) place.textContent = value;
+  one("#lowest").hidden = value > LOWEST || !LOWEST;
   one("#moved").hidden = value === data.minScore;
   errors = verdicts.filter(isError);
   showScores(errors);
@@ -31,7 +33,9 @@ function setUpThreshold() {
   const preset = (name, value) => html("button", { type: "button", value, click: () => setThreshold(value) }, `${name} ${value}`);
   one("#presets").append(preset("As scored:", data.minScore), ...(scores.best ? [preset("Best F1:", scores.best.threshold)] : []));
   for (const place of all(".scored-at")) place.textContent = data.minScore;
-  one("#threshold").addEventListener("input", ({ target }) => target.validity.valid && setThreshold(target.valueAsNumber, target));
+  one("#score-value").min = LOWEST;
+  one("#score").addEventListener("input", ({ target }) => setThreshold(Math.max(target.valueAsNumber, LOWEST)));
+  one("#score-value").addEventListener("input", ({ target }) => target.validity.valid && setThreshold(target.valueAsNumber, target));
   // A number that is unfinished or out of range gives way to the threshold in force.
   one("#score-value").addEventListener("blur", ({ target }) => (target.value = threshold));
 }

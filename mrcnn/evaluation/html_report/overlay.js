@@ -43,10 +43,14 @@ function styleOf(verdict, chosen) {
 }
 
 // Returns the objects that get a caption, with the errors first. A right detection's caption also serves its label.
-function captioned(shown, chosen) {
+// An object that only reaches into the view gets none, since the caption would seem to belong to nothing.
+function captioned(shown, chosen, view) {
+  const isInView = ([x, y]) => meet([x, y, x, y], view.box);
   const matched = new Set(shown.filter(({ kind }) => kind === RIGHT).map(({ label }) => label));
   const rank = (verdict) => chosen.has(verdict) + isError(verdict);
-  return shown.filter(({ kind, label }) => kind !== IGNORED && !(kind === MISSED && matched.has(label))).sort((a, b) => rank(b) - rank(a));
+  return shown
+    .filter(({ kind, label, box }) => kind !== IGNORED && !(kind === MISSED && matched.has(label)) && isInView(closeUpOf(box)))
+    .sort((a, b) => rank(b) - rank(a));
 }
 
 // Returns [text, box in the frame] for each place of a caption: above or below its object, or the name alone inside it.
@@ -67,7 +71,7 @@ function placesOf({ kind, classId, score, box }, view, frame) {
 function captions(shown, chosen, view, frame) {
   const [taken, texts] = [[], []];
   let room = MOST_CAPTIONED * frame.width * frame.height;
-  for (const verdict of captioned(shown, chosen)) {
+  for (const verdict of captioned(shown, chosen, view)) {
     const [text, box] = placesOf(verdict, view, frame).find(([, place]) => !taken.some((other) => meet(place, other))) ?? [];
     if (!box) continue;
     const style = verdict.kind === RIGHT ? "right" : styleOf(verdict, chosen);

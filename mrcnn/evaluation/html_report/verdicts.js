@@ -13,6 +13,7 @@ const imageName = (image) => data.images[image][0];
 const className = (id) => named(data.classes[id]);
 const isKept = ({ score }) => score !== null && score >= threshold;
 const isError = (verdict) => (verdict.kind === MISSED ? !isKept(verdict) : verdict.kind < RIGHT && isKept(verdict));
+const sum = (values) => values.reduce((total, value) => total + value, 0);
 const share = (part, total) => (total ? part / total : null);
 
 function grouped(items, keyOf) {
@@ -29,13 +30,14 @@ function grouped(items, keyOf) {
 function tallies() {
   const byClass = data.classes.map(() => ({ labels: 0, found: 0, right: 0 }));
   for (const verdict of verdicts) {
-    const isFound = verdict.kind !== MISSED && verdict.kind !== IGNORED && isKept(verdict);
-    for (const tally of [byClass[0], byClass[verdict.classId]]) {
-      tally.labels += verdict.kind === MISSED;
-      tally.found += isFound;
-      tally.right += isFound && verdict.kind === RIGHT;
+    const tally = byClass[verdict.classId];
+    if (verdict.kind === MISSED) tally.labels += 1;
+    else if (verdict.kind !== IGNORED && isKept(verdict)) {
+      tally.found += 1;
+      if (verdict.kind === RIGHT) tally.right += 1;
     }
   }
+  for (const name of Object.keys(byClass[0])) byClass[0][name] = sum(byClass.map((tally) => tally[name]));
   return byClass;
 }
 
