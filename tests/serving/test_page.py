@@ -171,6 +171,25 @@ def test_a_score_is_rounded_only_once(page, cases, model, monkeypatch):
     assert page.text_content("#captions").endswith(" 0.812")
 
 
+def test_a_photo_without_objects_is_shown_without_a_list(page, cases, model, monkeypatch):
+    monkeypatch.setattr(model, "find", lambda *_, **__: [cases["few"].found[:0]])
+    show(page, cases["few"])
+    assert page.text_content("#status").startswith("0 objects in")
+    assert page.locator("#picture").evaluate(IS_IN_VIEW)
+    assert page.is_hidden("#list")
+
+
+def test_keypoints_keep_their_size_on_the_screen(page, cases, model, monkeypatch):
+    outputs = {"rois": [[0, 0, 96, 128]], "class_ids": [1], "scores": [0.9], "keypoint_scores": [[0.9, 0.1, 0.9]]}
+    outputs["keypoints"] = [[[40, 60, 1], [80, 60, 1], [100, 60, 0]]]  # The second is unsure, and the third absent.
+    monkeypatch.setattr(model, "find", lambda *_, **__: [mrcnn.Detections(PIXELS, outputs, model.class_names)])
+    show(page, cases["few"])
+    across = picture_at(overlay(page))[600, :, 3] / 255
+    across[:100] = across[-100:] = 0  # This clears the sides of the box.
+    assert np.average(np.arange(1280) + 0.5, weights=across) == pytest.approx(400, abs=1)
+    assert across.mean() * page.locator("#masks").bounding_box()["width"] == pytest.approx(6, abs=0.5)
+
+
 def test_captions_can_be_read_at_any_size(page, cases):
     show(page, cases["few"])
     captions, window = page.locator("#captions > *"), page.viewport_size
