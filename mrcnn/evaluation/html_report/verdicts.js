@@ -2,10 +2,11 @@
 // A detection counts from its score down. A label has a verdict of "missed", which counts above its score.
 const [MISSED, RIGHT, IGNORED] = ["missed", "right", "ignored"].map((name) => data.kinds.indexOf(name));
 const ERROR_KINDS = data.kinds.slice(0, RIGHT);
-const verdicts = data.verdicts.map(
-  ([image, kind, classId, trueClass, score, area, trueArea, box, iou, { doubt, suspicion, outline, label } = {}]) =>
-    ({ image, kind, classId, trueClass, score, area, trueArea, box, iou, doubt, suspicion, outline, label }),
-);
+// Reading the rows by index is faster than destructuring them, which shows when a large report opens.
+const verdicts = data.verdicts.map((row) => ({
+  image: row[0], kind: row[1], classId: row[2], trueClass: row[3], score: row[4], area: row[5], trueArea: row[6],
+  box: row[7], iou: row[8], doubt: row[9]?.doubt, suspicion: row[9]?.suspicion, outline: row[9]?.outline, label: row[9]?.label,
+}));
 const verdictsOf = grouped(verdicts, (verdict) => verdict.image);
 let threshold = data.minScore;
 
