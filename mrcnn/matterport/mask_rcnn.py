@@ -389,6 +389,10 @@ class MaskRCNN:
                 self._engine = TensorFlowEngine(self.inner_model)
             return self._engine
 
+    @engine.setter
+    def engine(self, engine: TensorFlowEngine) -> None:
+        self._engine = engine
+
     def overrides(self, method: str) -> bool:
         """Whether a subclass or a script has replaced one of the methods of detection."""
         return getattr(getattr(self, method), "__func__", None) is not _DETECTION_METHODS[method]

@@ -58,7 +58,7 @@ def test_train_takes_classes_from_the_data_and_the_network_from_the_weights(trai
 
 def test_train_tracks_ap_and_draws_its_curves(trained):
     assert [row["epoch"] for row in history_in(trained)] == [1, 2, 3]
-    assert history_in(trained)[-1]["val_box_AP50"] == results_in(trained)["box"]["AP50"]
+    assert history_in(trained)[-1]["val_box_AP50"] == results_in(trained)["last"]["box"]["AP50"]
     assert np.asarray(Image.open(trained / "curves.png")).std() > 10
 
 
@@ -78,7 +78,7 @@ def test_a_runs_config_repeats_it_and_a_flag_overrides_it(data, trained, tmp_pat
 def test_an_interrupted_run_resumes_to_the_same_weights_and_keeps_its_best(data, trained, tmp_path, monkeypatch):
     from mrcnn.training import validation as scoring
 
-    values, evaluate = iter([0.2, 0.7, 0.4, 0.4, 0.6]), scoring.score  # three epochs, then the last and best.h5
+    values, evaluate = iter([0.2, 0.7, 0.4]), scoring.score_ap
 
     def scripted(*arguments, **options):
         result = evaluate(*arguments, **options)
@@ -87,7 +87,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights_and_keeps_its_best(data,
             signal.raise_signal(signal.SIGINT)
         return result
 
-    monkeypatch.setattr(scoring, "score", scripted)
+    monkeypatch.setattr(scoring, "score_ap", scripted)
     assert train(data, tmp_path, "--epochs", 3) == 130
     assert train(data, tmp_path, "--resume") == 0
     (run,), (unbroken,) = tmp_path.glob("train*"), trained.glob("train*")

@@ -55,7 +55,9 @@ def test_bad_arguments_are_named(model):
 def test_a_model_scores_as_its_checkpoint_does_and_stays_as_it_is(model, scores):
     before = model(DATA.load_image(0)).to_dict()
     assert scores.mask["AP50"] > 0.3
-    assert mrcnn.evaluate(model, DATA).to_dict() == evaluate(model.mask_rcnn, DATA).to_dict() == scores.to_dict()
+    assert (scores.min_score, (own := mrcnn.evaluate(model, DATA)).min_score, own.mask) == (0.5, 0.6, scores.mask)
+    for each in (model, model.mask_rcnn):
+        assert evaluate(each, DATA, min_score=0.5).to_dict() == scores.to_dict()
     np.testing.assert_equal(model(DATA.load_image(0)).to_dict(), before)
     assert not [note for note in scores.notes if "in place of" in note]
 
@@ -78,7 +80,7 @@ def test_settings_that_move_the_scores_are_noted(scores):
 def test_reports_show_users_names_as_text(scores, tmp_path):
     data = Data(3, {0: "unreadable"})
     data.class_names = ["BG", "<i>a", "<i>b", "<i>c"]
-    report, renamed = mrcnn.check(data, size=64), dataclasses.replace(scores, class_names=data.class_names)
+    report, renamed = mrcnn.check(data, size=64), dataclasses.replace(scores, class_names=data.class_names, errors=[])
     assert (report.total.images, len(report.errors)) == (3, 1)
     assert "truncated file" in report._repr_html_()
     for shown in (report, renamed, mrcnn.Run(tmp_path / "<i>", tmp_path / "<i>.h5", renamed, 1, renamed)):

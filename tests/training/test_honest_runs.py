@@ -54,11 +54,11 @@ def copy(run, tmp_path):
 
 
 def as_the_last_release_left_it(folder):
-    """That release wrote no manifest, no samples and no provenance."""
+    """That release wrote no manifest, no samples, no provenance and no plot of the counts."""
     import h5py
 
-    for manifest in folder.parent.rglob(".written-by-mrcnn-*"):
-        manifest.unlink()
+    for file in [*folder.parent.rglob(".written-by-mrcnn-*"), *folder.parent.rglob("counts.png")]:
+        file.unlink()
     record = json.loads((folder / "run.json").read_text())
     new = ("unlabelled", "flips", "recipe", "patience", "samples")
     record["schedule"] = record["recipe"]["schedule"]
