@@ -55,9 +55,9 @@ def test_bad_arguments_are_named(model):
 def test_a_model_scores_as_its_checkpoint_does_and_stays_as_it_is(model, scores):
     before = model(DATA.load_image(0)).to_dict()
     assert scores.mask["AP50"] > 0.3
-    assert (scores.min_score, (own := mrcnn.evaluate(model, DATA)).min_score, own.mask) == (0.5, 0.6, scores.mask)
+    assert (scores.min_score, (own := mrcnn.evaluate(model, DATA)).min_score, own.mask) == (0.3, 0.6, scores.mask)
     for each in (model, model.mask_rcnn):
-        assert evaluate(each, DATA, min_score=0.5).to_dict() == scores.to_dict()
+        assert evaluate(each, DATA, min_score=0.3).to_dict() == scores.to_dict()
     np.testing.assert_equal(model(DATA.load_image(0)).to_dict(), before)
     assert not [note for note in scores.notes if "in place of" in note]
 

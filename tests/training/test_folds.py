@@ -1,8 +1,11 @@
 """Cross-validation scores every image once, with a model that has never seen it."""
 
+import dataclasses
 import json
+import shutil
 
 import keras
+import msgspec
 import pytest
 
 import mrcnn
@@ -10,6 +13,7 @@ from mrcnn import datasets
 from mrcnn.cli import main
 from mrcnn.datasets.splits.folds import make_folds
 from mrcnn.datasets.splits.stored import subset
+from mrcnn.training.folder import RunFolder
 from mrcnn.weights.h5 import read_h5
 from tests.support import Data
 from tests.training.test_honest_runs import QUICK, Photos, written
@@ -99,6 +103,18 @@ def test_a_finished_cross_validation_is_read_back(run, data, capsys):
     printed = capsys.readouterr().out
     assert str(run.cross_validation) in printed
     assert "Fold 1" not in printed
+
+
+@pytest.mark.slow
+def test_a_finished_run_is_cross_validated_without_training_again(run, data, tmp_path):
+    """The folds' own runs are kept here, so only their pooling is done again."""
+    folder = shutil.copytree(run.folder, tmp_path / run.folder.name)
+    with RunFolder.open(tmp_path, "train", None, resume=True) as opened, opened.claiming_results():
+        opened.store_results(dataclasses.replace(opened.read_results(), cross_validation=None))
+        opened.write_record(msgspec.structs.replace(opened.read_record(), folds=None, fold_splits=[]))
+    again = mrcnn.train(data, out=tmp_path, resume=True, folds=2, device="cpu")
+    assert (again.folder, again.best.read_bytes()) == (folder, run.best.read_bytes())
+    assert again.cross_validation.to_dict() == run.cross_validation.to_dict()
 
 
 @pytest.mark.slow
