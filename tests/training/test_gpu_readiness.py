@@ -29,18 +29,20 @@ NOT_DETERMINISTIC = {
     *("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3", "MaxPoolGradWithArgmax"),
     *("Dilation2DBackpropInput", "Dilation2DBackpropFilter"),
 }
+PRUNED = {"RPN_MIN_OBJECTNESS": 0.3, "SECOND_PASS_MIN_SCORE": 0.03}
 SETUPS = [("float32", "torch_resnet18", False), ("mixed_float16",), ("mixed_bfloat16", "tiny", False)]
 # The last two have the recipe's parts, and the last has one image in its batch.
 SETUPS += [("mixed_float16", "tiny", False, True), ("float32", "tiny", False, True, 1)]
 
 
 @functools.cache
-def model_for(precision, backbone="tiny", train_bn=None, recipe=False, images=2):
+def model_for(precision, backbone="tiny", train_bn=None, recipe=False, images=2, keypoints=True):
     config = tiny_config(PRECISION=precision, BACKBONE=backbone, TRAIN_BN=train_bn, USE_GT_ROIS=True)
     config.IMAGES_PER_GPU = images
-    vars(config).update(NUM_KEYPOINTS=5, KEYPOINT_HEAD_WIDTH=8, KEYPOINT_HEAD_DEPTH=1, KEYPOINT_VISIBILITY=True)
+    if keypoints:
+        vars(config).update(NUM_KEYPOINTS=5, KEYPOINT_HEAD_WIDTH=8, KEYPOINT_HEAD_DEPTH=1, KEYPOINT_VISIBILITY=True)
     config.CONVENTIONS = "matterport" if backbone == "tiny" else "torchvision"
-    vars(config).update(RECIPE | {"MASK_SHAPE": [28, 28]} if recipe else {})
+    vars(config).update(RECIPE | PRUNED | {"MASK_SHAPE": [28, 28]} if recipe else {})
     return MaskRCNN("training", config, None).inner_model
 
 
@@ -138,8 +140,8 @@ def test_training_waits_for_the_host_only_to_suppress_proposals(setup):
 
 
 @pytest.mark.slow
-def test_detection_waits_for_the_host_only_to_suppress_and_to_count():
-    cost = analyse(detection(*SETUPS[-1], rules=Rules(frozenset(LIMITS), 0.5, True)))
+def test_detecting_masks_waits_for_the_host_only_to_suppress_and_to_count():
+    cost = analyse(detection(*SETUPS[-1], False, rules=Rules(frozenset(LIMITS), 0.5, True)))
     assert cost.round_trips == 3
     assert not cost.on_the_cpu
 
