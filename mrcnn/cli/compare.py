@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DATA",
         help="the dataset to score on; repeat it for more (default: the runs' own validation images)",
     )
-    parser.add_argument("--split", help="train, val, test or all (default: val, or all of a lone val or test set)")
+    parser.add_argument("--split", help="train, val, test or all (default: val, or all of data without splits)")
     options.add_data_options(parser)
     options.add_device_option(parser)
     options.add_import_option(parser)

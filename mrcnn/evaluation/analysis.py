@@ -1,11 +1,11 @@
-"""Where a detector is wrong on a dataset: its errors, their costs, doubtful labels, and the best threshold."""
+"""Where a detector is wrong on a dataset: its errors, doubtful labels, and the best threshold."""
 
 import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mrcnn.evaluation.errors import KINDS, MISSED, Verdict, error_costs, judge
+from mrcnn.evaluation.errors import KINDS, MISSED, Verdict, judge
 from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.label_errors import mark_label_errors
 from mrcnn.evaluation.matching import count_labels, match_images
@@ -48,13 +48,12 @@ class Analysis:
     """Sorts the errors in `records`, matched by masks or else by boxes.
 
     Args:
-        floor: the lowest score that the detector returns.
+        floor: the lowest score from which `records` holds all detections.
 
     Attributes:
         verdicts: one for each detection and each label. They do not depend on `min_score`.
         errors: the verdicts that are errors at `min_score`. Doubtful labels come first, by rank, and then the others
             by image.
-        costs: the AP50 that each kind of error costs.
         labels: the number of labels, without crowds.
     """
 
@@ -68,10 +67,9 @@ class Analysis:
         mark_label_errors(self.verdicts, kind)
         self.errors = sorted((x for x in self.verdicts if x.is_error(min_score)), key=lambda x: -(x.suspicion or 0))
         self.min_score = min_score
-        self.costs = error_costs(self.images, self.verdicts)
         self.outcomes = [outcome for matched in self.images for outcome in matched.outcomes()]
         self.labels = count_labels(self.images).total()
-        self.best_f1 = best_f1(self.outcomes, self.labels, floor)
+        self.best_f1 = best_f1([x for x in self.outcomes if x.score >= floor], self.labels, floor)
 
     @functools.cached_property
     def by_urgency(self) -> list[Verdict]:

@@ -87,6 +87,9 @@ class Comparison:
             for name, result in self.evaluations.items()
             if result.unscored
         ]
+        lines += [f"{name}: {note}" for name, result in self.evaluations.items() for note in result.notes]
+        if self._first.left_out:
+            lines.append(f"{len(self._first.left_out)} image(s) were left out when the data was read.")
         if not self._first.intervals:
             advice = "So any of these differences may be noise. Compare the models on more images, with --data."
             return [f"{too_few(self._first.groups)} {advice}", *lines, *self.notes]

@@ -1,6 +1,8 @@
 """Findings: what a detector found on a dataset, once for AP and once as its users run it."""
 
+import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -35,8 +37,8 @@ class Findings(NamedTuple):
 
     Attributes:
         for_ap: the labels, and the detections that AP ranks.
-        as_used: the labels, and the detections that users get. Every score but AP comes from these.
-        floor: the lowest score that `as_used` could have.
+        as_used: the labels, and the detections that users get. Every score but AP and its costs comes from these.
+        floor: the lowest threshold for which `as_used` holds all that users would get.
         pictures: the first images, with their detections drawn.
         notes: sentences on whatever limited the detector.
         load_image: a function from an image's "dataset_id" to its pixels.
@@ -72,20 +74,17 @@ def find(
 
     layout = layout_of(config, dataset) if config else keypoint_layout
     for_ap = used = collect(dataset, detect, class_names, layout, None if as_used else note)
-    floor, notes = (config.DETECTION_MIN_CONFIDENCE if config else 0) or 0, []
+    floor = (config.DETECTION_MIN_CONFIDENCE if config else 0) or 0
     if as_used:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The first pass has given the same warnings.
             used = collect(dataset, as_used, class_names, observe=note)
-        if floor < (floor := as_used.config.DETECTION_MIN_CONFIDENCE or 0):
-            notes.append(
-                "Tiles, extra scales and SAM's outlines depend on the threshold, so only AP has seen the detections "
-                f"under {floor:g}. To judge a lower threshold, pass it as --min-score."
-            )
+        # A fixed limit cuts the detections off alike at every threshold. Any other is raised only from `min_score`.
+        full = 0 if any(capped) else _score_that_fills(as_used.config.DETECTION_MAX_INSTANCES, for_ap.records)
+        floor = max(as_used.config.DETECTION_MIN_CONFIDENCE or 0, min(full, min_score))
     for image, group in zip(used.records.images, group_numbers(dataset), strict=True):
         image["group"] = group
-    if config and any(capped):
-        notes += _notes_on_slots(used, config, min_score)
+    notes = _notes_on_slots(used, config, min_score) if config and any(capped) else []
     return Findings(for_ap, used.records, floor, pictures, notes, dataset.load_image)
 
 
@@ -111,6 +110,15 @@ def pooled(parts: Sequence[Findings]) -> Findings:
     pictures = [each for part in parts for each in part.pictures[: -(-_IMAGES_ON_THE_SHEET // len(parts))]]
     as_used, notes = joined([part.as_used for part in parts]), [note for part in parts for note in part.notes]
     return Findings(for_ap, as_used, min(x.floor for x in parts), pictures[:_IMAGES_ON_THE_SHEET], notes, load_image)
+
+
+def _score_that_fills(slots: int, records: Records) -> float:
+    """Return the least hundredth above the score from which some image has `slots` detections, or 0 if none has."""
+    scores = defaultdict[int, list[float]](list)
+    for each in records.detections:
+        scores[each["image_id"]].append(each["score"])
+    lowest = [sorted(own)[-slots] for own in scores.values() if len(own) >= slots]
+    return (math.floor(max(lowest) * 100) + 1) / 100 if lowest else 0
 
 
 def _notes_on_slots(used: Collected, config: Config, min_score: float) -> list[str]:

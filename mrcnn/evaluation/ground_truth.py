@@ -39,8 +39,8 @@ def list_images(dataset: Dataset) -> list[Record]:
 
 
 def group_numbers(dataset: Dataset) -> list[int]:
-    """Return a number for each image, which is the same for the images that a split would keep together."""
-    groups = find_groups(dataset) if getattr(dataset, "image_info", None) else ()
+    """Return a number for each image, which is the same for a clip's frames, a stack's planes and copies."""
+    groups = find_groups(dataset, whole_shots=True) if getattr(dataset, "image_info", None) else ()
     firsts = {image_id: min(group.image_ids) for group in groups for image_id in group.image_ids}
     return [firsts.get(image_id, image_id) for image_id in map(int, dataset.image_ids)]
 

@@ -98,8 +98,9 @@ def mean_intervals(values: np.ndarray, groups: Sequence[int], lowest: float = -m
     totals, sizes = totals[:, columns], sizes[:, columns]
     means = totals / np.where(sizes, sizes, np.nan)
     seen = np.count_nonzero(sizes, 0)
-    usual_size, beyond = sizes.sum(0) / seen, _BEYOND / seen * np.nanstd(means, 0)
-    # Where no image has an error, the imagined group is off by one object.
+    usual_size, spread = sizes.sum(0) / seen, np.nanstd(means, 0)
+    # The imagined group is off by one object at least, and differs by one from groups that are all alike.
+    beyond = np.where(spread, _BEYOND / seen * spread, 1)
     low = np.maximum(np.minimum(np.nanmin(means, 0) - beyond, -1), lowest)
     high = np.maximum(np.nanmax(means, 0) + beyond, 1)
 

@@ -11,6 +11,7 @@ from mrcnn.evaluation.analysis import Analysis
 from mrcnn.evaluation.coco import METRIC_NAMES, CocoScores, or_none
 from mrcnn.evaluation.collecting import Collected, collect
 from mrcnn.evaluation.counts import ALL, count_errors, count_images, counts_by_class
+from mrcnn.evaluation.errors import error_costs, judge
 from mrcnn.evaluation.findings import Detector, Findings, find
 from mrcnn.evaluation.ground_truth import Record
 from mrcnn.evaluation.html_report.page import write_errors, write_report
@@ -55,7 +56,7 @@ def score(
 
     Args:
         detect: a function from an image's pixels to its Detections, such as a Model.
-        as_used: the same detector as its users run it. If it is given, only AP comes from `detect`.
+        as_used: the same detector as its users run it. If it is given, only AP and its costs come from `detect`.
         class_names: the detector's, the background first. With them, classes are matched to the dataset's by name.
         config: the detector's settings, which give its lowest score, its limits and its keypoints.
         keypoint_layout: the keypoints of a detector that has no `config`.
@@ -74,6 +75,12 @@ def score(
         config=config,
         keypoint_layout=keypoint_layout,
     )
+    if config and findings.floor > (config.DETECTION_MIN_CONFIDENCE or 0):
+        note = (
+            f"The best F1 and the report cover the scores from {findings.floor:g}. Below that, the objects that are "
+            "found depend on the threshold itself, so try a lower one with `mrcnn evaluate --min-score`."
+        )
+        notes = [*notes, note]
     result, analysis = assess(findings, min_score, notes)
     if out:
         write_pages(out, title, result, analysis, findings)
@@ -96,13 +103,13 @@ def assess(findings: Findings, min_score: float, notes: Sequence[str] = ()) -> t
 
 
 def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | None = None) -> Evaluation:
-    """Compute the scores. With an `analysis`, all but AP come from that, and errors, counts and intervals are added."""
+    """Compute the scores. An `analysis` adds errors, counts and intervals, and gives all but AP and its costs."""
     records, names, with_masks, layout, model_has_masks, left_out = collected
     main_kind, sigmas = "mask" if with_masks else "box", layout.oks_sigmas() if layout else ()
     images = analysis.images if analysis else match_images(records, main_kind)
-    matched = {} if analysis and analysis.records is not records else {main_kind: images}
+    ranked = match_images(records, main_kind) if analysis and analysis.records is not records else images
     scores = {
-        kind: CocoScores(matched.get(kind) or match_images(records, kind, sigmas), len(names), kind)
+        kind: CocoScores(ranked if kind == main_kind else match_images(records, kind, sigmas), len(names), kind)
         for kind in ("box", *["mask"] * with_masks, *["keypoint"] * bool(layout))
     }
     precisions = {kind: each.curves()[0] for kind, each in scores.items()}
@@ -130,8 +137,8 @@ def evaluation_of(collected: Collected, min_score: float, analysis: Analysis | N
     if model_has_masks:
         result.notes += _notes_on_boxes(records.objects, with_masks)
     if analysis:
-        result.errors, result.error_costs = list(map(analysis.mistake, analysis.errors)), analysis.costs
-        result.best_f1 = analysis.best_f1
+        result.errors, result.best_f1 = list(map(analysis.mistake, analysis.errors)), analysis.best_f1
+        result.error_costs = error_costs(ranked, [verdict for matched in ranked for verdict in judge(matched)])
         _add_counts(result, analysis)
         result.groups = [each.image["group"] for each in images]
         if len(set(result.groups)) >= FEWEST_GROUPS:

@@ -7,10 +7,10 @@ from pathlib import Path
 from mrcnn import datasets
 from mrcnn.arguments import FilePath, check_setting_names
 from mrcnn.datasets.dataset import Dataset
-from mrcnn.datasets.loading import PATHS, Paths
+from mrcnn.datasets.loading import PATHS, UNSPLIT, Paths
 from mrcnn.evaluation.comparison import Comparison
 from mrcnn.evaluation.scoring import score
-from mrcnn.inference.evaluate import images_to_score
+from mrcnn.inference.evaluate import images_to_score, notes_on_labels
 from mrcnn.inference.model import HasModel, Model
 from mrcnn.inference.provenance import trained_on, validation_of, without_seen
 from mrcnn.inference.scoring_model import as_detect_runs, scoring_model, threshold_of
@@ -32,7 +32,7 @@ def compare(
         models: run folders, checkpoints, ONNX exports, or what `load` returns. A run's folder stands for its best.h5,
             and a folder of runs for the latest of them.
         data: as for `evaluate`. By default it is the validation images of the run that has the most to offer.
-        split: of `data`, "train", "val", "test" or "all".
+        split: of `data`, "train", "val", "test" or "all". By default it is "val", or all of data without splits.
         settings: any of Config's, in capitals, for all the models.
     """
     check_setting_names("compare", settings)
@@ -41,13 +41,16 @@ def compare(
     if split and data is None:
         raise ValueError(f"The split {split!r} is a part of a dataset. Name that dataset with --data (data=).")
     sources = [_checkpoint_in(each) if isinstance(each, str | os.PathLike) else each for each in models]
-    offered = {}
-    if data is not None:
-        offered[""] = images_to_score(datasets.load_splits(data) if isinstance(data, PATHS) else data, split)
+    splits = datasets.load_splits(data) if isinstance(data, PATHS) else data
     scorers = [scoring_model(each, settings) for each in sources]
     names = _names(models, scorers)
     trained = [trained_on(each.engine.provenance, each.checkpoint) for each in scorers]
-    dataset, notes = _unseen(offered or _validation_sets(names, scorers), [x for own in trained for x in own])
+    # Data without splits needs no part held out if the images that the models know can be left out.
+    if not split and all(trained) and isinstance(splits, Mapping) and set(splits) == {UNSPLIT}:
+        split = UNSPLIT
+    offered = _validation_sets(names, scorers) if splits is None else {"": images_to_score(splits, split)}
+    dataset, notes = _unseen(offered, [x for own in trained for x in own])
+    notes += notes_on_labels(dataset)
     if unknown := [name for name, own in zip(names, trained, strict=True) if not own]:
         notes.append(f"No training images are recorded for {', '.join(unknown)}, so none could be left out.")
 

@@ -49,8 +49,8 @@ def evaluate(
 
     The same weights get the same scores as a checkpoint and as a model. AP needs the unsure detections too, so every
     class of every ROI counts from a score of 0.05, whatever the model's own DETECTION_MIN_CONFIDENCE and
-    DETECTION_CLASSES are. All other scores are of the objects that `detect` gives. If a setting that moves scores is
-    not the checkpoint's, the result's `notes` say so.
+    DETECTION_CLASSES are. All other scores are of the objects that `mrcnn detect` gives with those weights. If a
+    setting that moves scores is not the checkpoint's, the result's `notes` say so.
 
     Args:
         model: what `load` returns, a MaskRCNN in either mode, or a checkpoint. A model is left as it is.
@@ -91,8 +91,7 @@ def evaluate(
         elif seen:
             dataset = unseen
             notes.append(f"The model was trained on {seen}, which were left out. --include-trained scores them too.")
-        if predicted := unchanged_predictions(dataset, range(dataset.num_images)):
-            notes.append(f"The labels of {len(predicted)} image(s) are a model's own outlines, and nobody's truth.")
+        notes += notes_on_labels(dataset)
         own_score, classes = threshold_of(model, settings)
         min_score = own_score if min_score is None else min_score
         result = score(
@@ -115,6 +114,11 @@ def images_to_score(data: Dataset | Mapping[str, Dataset], split: str | None) ->
     if split:
         return datasets.choose_split(data if isinstance(data, Mapping) else {UNSPLIT: data}, split)
     return datasets.held_out(data) if isinstance(data, Mapping) else data
+
+
+def notes_on_labels(dataset: Dataset) -> list[str]:
+    count = len(unchanged_predictions(dataset, range(dataset.num_images)))
+    return [f"The labels of {count} image(s) are a model's own outlines, and nobody's truth."] if count else []
 
 
 def _notes_on_settings(model: Model) -> list[str]:

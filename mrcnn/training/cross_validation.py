@@ -36,7 +36,8 @@ def cross_validate(
             thresholds.append(parts[-1].floor)
         note = (
             "Each fold's model chose its epoch, size and threshold without the images that it is scored on. The "
-            f"thresholds were {', '.join(f'{x:g}' for x in thresholds)}."
+            f"thresholds were {', '.join(f'{x:g}' for x in thresholds)}. In the report, a fold's own threshold holds "
+            "wherever it is higher than the page's."
         )
         result, analysis = assess(findings := pooled(parts), min(thresholds), [note])
         # The models' scores are not on one scale, so no single threshold can be recommended for them.

@@ -57,7 +57,9 @@ class Run:
     def _places(self) -> list[str]:
         lines = [f"{METRICS_FILE} and the pictures are in {self.folder}"]
         if (report := self.folder / REPORT_FILE).exists():
-            lines.append(f"Where it is wrong: {report}")
+            # The releases that stored no counts reported on the last epoch.
+            subject = "the last epoch" if self.best_metrics and not self.best_metrics.total_count else "it"
+            lines.append(f"Where {subject} is wrong: {report}")
         if self.cross_validation:
             lines.append(f"Where the folds' models are wrong: {self.folder / FOLDS_FOLDER / REPORT_FILE}")
         lines.append(f"Checkpoint: {self.last}")

@@ -65,7 +65,10 @@ def warn_of_unused(earlier: RunRecord, record: RunRecord, finished: bool) -> Non
         return source.settings.get(name) if name.isupper() else getattr(source, name)
 
     names = ("weights", "seed", *(("size", "layers", "flips", *record.settings) if finished else ()))
-    if changed := [name for name in names if value(earlier, name) != value(record, name)]:
+    changed = [name for name in names if value(earlier, name) != value(record, name)]
+    if finished and "augmentation" in {*record.python_objects} - {*earlier.python_objects}:
+        changed.append("augmentation")
+    if changed:
         reason = "is finished" if finished else "has begun"
         warnings.warn(
             f"The run {reason}, so the new {', '.join(changed)} will have no effect. {_NEW_RUN}.", stacklevel=3

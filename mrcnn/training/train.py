@@ -231,6 +231,8 @@ def _fine_tune(call: _Call) -> Run:
             # The folds have to train as the run did, so only its own arguments count.
             earlier.folds, earlier.fold_splits = record.folds, record.fold_splits
             resuming.check_objects(folder, earlier, call.passed)
+            if "augmentation" not in earlier.python_objects:
+                call = dataclasses.replace(call, augmentation=None)
             with folder.claiming_results():
                 folder.write_record(earlier)
                 if folder.has_config():

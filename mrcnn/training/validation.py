@@ -199,7 +199,7 @@ class Validation(keras.callbacks.Callback):
         }
         if names := [name for name, is_chosen in chosen.items() if is_chosen]:
             subject = f"{', '.join(names[:-1])} and {names[-1]} were" if names[1:] else f"{names[0]} was"
-            notes = [*notes, f"The model's {subject} chosen on these images, so new images may score a little lower."]
+            notes = [*notes, f"The model's {subject} chosen on these images, so new images may score lower."]
         scorer, (min_score, classes) = self._model_of(checkpoint, tuned), threshold_of(checkpoint, settings)
         result = score(
             scorer,

@@ -85,4 +85,4 @@ def refine(coder: BoxCoder, boxes: tf.Tensor, probs: tf.Tensor, deltas: tf.Tenso
 SETTINGS: dict[str, Any] = {"BOX_STAGE": "cascade"}
 
 if __name__ == "__main__":
-    print(mrcnn.train(Shapes(range(200), 128), size=128, epochs=2, out="runs/cascade", **SETTINGS).metrics)
+    print(mrcnn.train(Shapes(range(200), 128), size=128, epochs=2, out="runs/cascade", **SETTINGS).best_metrics)

@@ -25,4 +25,4 @@ class DeeperRPN(RPN):
 SETTINGS: dict[str, Any] = {"RPN_HEAD": "deeper_rpn"}
 
 if __name__ == "__main__":
-    print(mrcnn.train(Shapes(range(200), 128), size=128, epochs=2, out="runs/deeper_rpn", **SETTINGS).metrics)
+    print(mrcnn.train(Shapes(range(200), 128), size=128, epochs=2, out="runs/deeper_rpn", **SETTINGS).best_metrics)

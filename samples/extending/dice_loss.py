@@ -26,4 +26,4 @@ class DiceMaskHead(MaskHead):
 SETTINGS: dict[str, Any] = {"MASK_HEAD": "dice_mask"}
 
 if __name__ == "__main__":
-    print(mrcnn.train(Shapes(range(200), 128), size=128, epochs=2, out="runs/dice", **SETTINGS).metrics)
+    print(mrcnn.train(Shapes(range(200), 128), size=128, epochs=2, out="runs/dice", **SETTINGS).best_metrics)

@@ -70,11 +70,11 @@ def test_an_evaluation_has_its_intervals_and_they_narrow_with_more_images():
 
 def test_too_few_images_are_said_in_words_and_a_clip_counts_as_one():
     few = unrelated(random_images(0, 9)).evaluated()
-    clip = Rectangles(random_images(0, 20), "abc", names=[f"frame_{x:03}.png" for x in range(20)]).evaluated()
+    clip = Rectangles(random_images(0, 700), "abc", names=[f"frame_{x:03}.png" for x in range(700)]).evaluated()
     assert (few.to_dict()["intervals"], clip.intervals) == (None, None)
     assert "9 images are too few to say how far to trust the scores" in str(few)
     assert "--folds" in str(few)
-    assert "The 20 images are frames, planes or copies in 1 group(s)" in str(clip)
+    assert "The 700 images are frames, planes or copies in 1 group(s)" in str(clip)
 
 
 def test_a_small_steady_gain_is_clear_although_the_models_own_intervals_overlap():

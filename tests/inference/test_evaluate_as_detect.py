@@ -9,7 +9,10 @@ import pytest
 import mrcnn
 from mrcnn import datasets
 from mrcnn.cli import main
+from mrcnn.datasets.splits.fingerprints import fingerprints
+from mrcnn.inference.tensorflow_engine import weights_of
 from mrcnn.weights.h5 import copy_with_config, read_h5
+from mrcnn.weights.stored import Provenance
 from tests.support import TRAINED
 
 CLASSES = ("square", "circle", "triangle")
@@ -53,6 +56,26 @@ def test_the_counts_are_those_of_detect_at_the_stored_threshold(data, tmp_path, 
     total = sum(int(row["total"]) for row in rows)
     assert total == sum(sum(row[1:]) for row in written["confusion"]["true_by_detected"]) > 0
     assert (tmp_path / "scores/counts.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"DETECTION_MAX_INSTANCES": 2}, {"DETECTION_EXTRA_SCALES": [2]}], ids=str)
+def test_where_the_threshold_changes_what_is_found_the_costs_stay_and_the_best_f1_can_be_had(data, tmp_path, settings):
+    model = mrcnn.load(stored_with(tmp_path / "model.h5", **settings), DEVICE="cpu")
+    low, high = (mrcnn.evaluate(model, data, min_score=x) for x in (0.1, 0.35))
+    assert low.error_costs == high.error_costs
+    assert any("cover the scores from 0.35." in note for note in high.notes)
+    assert high.best_f1.threshold >= 0.35
+    again = mrcnn.evaluate(model, data, min_score=high.best_f1.threshold)
+    assert (again.precision, again.recall) == pytest.approx(high.best_f1[2:])
+
+
+@pytest.mark.slow
+def test_compare_scores_all_of_data_without_splits_that_no_model_trained_on(tmp_path):
+    photos = datasets.write(datasets.Shapes(range(100, 112), 64), tmp_path / "photos", "labelme").folder
+    model, every = mrcnn.load(TRAINED, DEVICE="cpu"), datasets.load(photos, split="all")
+    weights_of(model.engine).provenance = Provenance(tuple(fingerprints(every)[:2]), (), 64)
+    assert [each.images for each in mrcnn.compare(model, model, data=photos).evaluations.values()] == [10, 10]
 
 
 @pytest.mark.slow

@@ -120,8 +120,8 @@ class Group(NamedTuple):
     is_sequence: bool
 
 
-def find_groups(dataset: Dataset) -> list[Group]:
-    """Put each entry of `image_info` in one group."""
+def find_groups(dataset: Dataset, whole_shots: bool = False) -> list[Group]:
+    """Put each entry of `image_info` in one group. A long shot is cut into stretches, unless `whole_shots`."""
     from networkx.utils import UnionFind  # late, as it is slow to import
 
     infos = dataset.image_info
@@ -130,7 +130,7 @@ def find_groups(dataset: Dataset) -> list[Group]:
     # Each image proposes a split hash for its group, as the last item of its claim. The group's least claim wins, and a
     # sequence's claim is less than any single image's.
     claims = [(1, len(stem), stem, _split_hash(stem)) for stem in stems]
-    order, sequences = list(every), []
+    order, sequences, joined = list(every), [], UnionFind(every)
     stacks = sets_by(lambda x: _stack_of(names[x], file_of(infos[x]), infos[x].get("photo")), every)
     for ids in stacks:
         ids.sort(key=lambda image_id: names[image_id].page or 0)
@@ -142,7 +142,8 @@ def find_groups(dataset: Dataset) -> list[Group]:
         # Many videos have a folder each, in which the frames have the same names.
         prefix = f"{_folder_name(first)}_" if first.stem in shared else ""
         sequences += _stretches(shot._replace(before=prefix + shot.before), prefix + first.stem)
-    joined = UnionFind(every)
+        if whole_shots:
+            joined.union(*(image_id for frame in shot.frames for image_id in frame.image_ids))
     for ids, stem, split_hash in sequences:
         for place, image_id in enumerate(ids):
             claims[image_id], order[image_id] = (0, len(stem), stem, split_hash), place

@@ -61,8 +61,7 @@ class Selector:
             likely = tf.reduce_sum(tf.cast(scores >= lowest, tf.int32))
             return _best(scores, tf.minimum(limit, tf.maximum(likely, _FEWEST_ANCHORS)))
         scores, ids = _best(scores, limit)
-        ranks = tf.range(tf.size(scores), dtype=tf.int64)
-        return tf.where((scores >= lowest) | (ranks < _FEWEST_ANCHORS), scores, -1.0), ids
+        return tf.where((scores >= lowest) | (tf.range(tf.size(scores)) < _FEWEST_ANCHORS), scores, -1.0), ids
 
     def refine(self, anchors: tf.Tensor, deltas: tf.Tensor, window: Any = _WHOLE) -> tuple[tf.Tensor, tf.Tensor]:
         """Return `anchors` moved by the RPN's `deltas`, before and after clipping to `window`."""
