@@ -75,12 +75,8 @@ def score(
         config=config,
         keypoint_layout=keypoint_layout,
     )
-    if config and findings.floor > (config.DETECTION_MIN_CONFIDENCE or 0):
-        note = (
-            f"The best F1 and the report cover the scores from {findings.floor:g}. Below that, the objects that are "
-            "found depend on the threshold itself, so try a lower one with `mrcnn evaluate --min-score`."
-        )
-        notes = [*notes, note]
+    if config and as_used and findings.floor > (config.DETECTION_MIN_CONFIDENCE or 0):
+        notes = [*notes, _note_on_floor(findings.floor, config, as_used.config)]
     result, analysis = assess(findings, min_score, notes)
     if out:
         write_pages(out, title, result, analysis, findings)
@@ -201,6 +197,17 @@ def show_latest(out: OutputFolder, names: Sequence[str]) -> None:
             f"This run's are only in {out.path}.",
             stacklevel=1,
         )
+
+
+def _note_on_floor(floor: float, for_ap: Config, as_used: Config) -> str:
+    """Say why the threshold cannot be lowered past `floor` without detecting again."""
+    cause = "Below that, an image is too crowded for them to know all its detections."
+    if as_used.DETECTION_MIN_CONFIDENCE != for_ap.DETECTION_MIN_CONFIDENCE:
+        cause = "Above it they are estimates, as tiles, extra scales and SAM's outlines depend on the threshold."
+    return (
+        f"The best F1 and the report cover the scores from {floor:g}. {cause} "
+        "`mrcnn evaluate --min-score` scores any threshold exactly."
+    )
 
 
 def _notes_on_boxes(objects: Sequence[Record], with_masks: bool) -> list[str]:
