@@ -102,4 +102,4 @@ def test_runs_from_top_to_bottom(path, runs, tmp_path, monkeypatch):
 
     outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= LEAST_FIGURES[path.stem]
-    assert [file.name for file in folder.iterdir()] == ["shapes_model.py"]
+    assert {file.name for file in folder.iterdir()} - {"__pycache__"} == {"shapes_model.py"}
