@@ -114,7 +114,9 @@ class Optimizer:
         self._penalties, self._decays, self._rate_factors = map(self._column, (penalty, decay, rate_factor))
         self._whiten = Whitening(whitening, layout.shapes, self._variable)
         self._turned = FlatLayout({k: x for k, x in layout.shapes.items() if k in whitening or _is_hidden(k, x)})
-        self._owners, self._turned_owners = (self._variable(x.owners(), tf.int64) for x in (layout, self._turned))
+        self._owners = self._variable(layout.owners(), tf.int64)
+        # A cluster broadcasts each new variable, and TensorFlow 2.22 can crash in the broadcast of an empty one.
+        self._turned_owners = self._variable(self._turned.owners(), tf.int64) if self._turned.keys else None
 
     def _variable(self, value: np.ndarray | float, dtype: tf.DType = tf.float32) -> tf.Variable:
         self.variables.append(own_variable(value, dtype))

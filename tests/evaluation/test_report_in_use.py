@@ -191,7 +191,7 @@ def test_the_threshold_stops_at_the_lowest_score_that_the_detector_gave(browser,
     write(SCENES["neighbours"], tmp_path / "report.html", floor=0.155)
     browser.goto((tmp_path / "report.html").as_uri())
     press(browser.locator("#score"), "Home")
-    assert "The report has no detections under 0.155" in browser.inner_text("main")
+    assert "The report does not know all detections under 0.155" in browser.inner_text("main")
     browser.keyboard.press("PageUp")
     assert float(browser.input_value("#score-value")) > 0.2
 

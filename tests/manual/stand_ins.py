@@ -114,7 +114,8 @@ def shrink_training() -> None:
 
     @functools.wraps(train)
     def short_run(*arguments, **options):
-        small = {"size": SIZE, "epochs": 1, "replicas": min(options.get("replicas") or 1, 2)}
+        replicas = options.get("replicas") or 1
+        small = {"size": SIZE, "epochs": 1, "replicas": replicas if replicas == "all" else min(replicas, 2)}
         return train(*arguments, **options | small)
 
     @functools.wraps(train_model)

@@ -28,7 +28,7 @@ from mrcnn.structures.patches import Patches
 from mrcnn.training.recipe.keypoints import for_keypoints
 from mrcnn.training.renumbering import with_class_order
 from tests.outlining.discs import BOXES, SIDE, Discs, annotation, disc, iou, photo, write_coco
-from tests.support import tiny_config
+from tests.support import ROOT, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only a box", "ignore:Most of SAM")
 SETTINGS = {"IMAGE_MIN_DIM": SIDE, "IMAGE_MAX_DIM": SIDE, "USE_MINI_MASK": False, "IMAGE_RESIZE_MODE": "fit"}
@@ -248,7 +248,8 @@ def test_a_plain_detector_and_a_run_of_format_2_need_no_sam(tmp_path):
     data = Discs(2), Discs(first=2)
     run = mrcnn.train(*data, epochs=1, USE_MASKS=False, **options)
     record = json.loads((run.folder / "run.json").read_text())
-    del record["recipe"]["defaults"]["outlines_boxes"]
+    earlier = json.loads((ROOT / "tests/training/stored/record2/run.json").read_text())
+    record["recipe"]["defaults"] = earlier["recipe"]["defaults"]
     (run.folder / "run.json").write_text(json.dumps(record | {"format": 2}))
     resumed = mrcnn.train(*data, epochs=2, USE_MASKS=True, resume=True, **options)
     assert json.loads((resumed.folder / "history.json").read_text())["epochs"][-1]["mrcnn_mask_loss"] > 0

@@ -206,6 +206,7 @@ def test_such_a_run_is_scored_and_resumed_under_the_models_ids(tmp_path):
     np.testing.assert_equal(vars(data), untouched)
     assert read_h5(run.best).class_names == [*KNOWN, "arrow"]
     assert run.metrics.box["AP50"] > 0.5
+    assert read_h5(run.last).config["DETECTION_MIN_CONFIDENCE"] == run.metrics.best_f1.threshold
     split = json.loads((run.folder / "run.json").read_text())["split"]
 
     with pytest.raises(ValueError, match="has the classes"):
@@ -214,8 +215,7 @@ def test_such_a_run_is_scored_and_resumed_under_the_models_ids(tmp_path):
     resumed = mrcnn.train(reordered, out=tmp_path, resume=True, epochs=2, **options)
     assert (resumed.folder, read_h5(resumed.last).class_names) == (run.folder, [*KNOWN, "arrow"])
     assert json.loads((run.folder / "run.json").read_text())["split"] == split
-    for each in (run, resumed):
-        assert read_h5(each.last).config["DETECTION_MIN_CONFIDENCE"] == each.metrics.best_f1.threshold
+    assert read_h5(resumed.last).config["DETECTION_MIN_CONFIDENCE"] == resumed.metrics.best_f1.threshold
     first, second = json.loads((run.folder / "history.json").read_text())["epochs"]
     assert second["val_mrcnn_class_loss"] == pytest.approx(first["val_mrcnn_class_loss"], rel=1e-3)
 

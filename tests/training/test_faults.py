@@ -12,7 +12,7 @@ import pytest
 
 from mrcnn.model import MaskRCNN
 from mrcnn.weights.h5 import read_training_state
-from tests.support import TRAINED, finish, tiny_config, update_error, weights_in, weights_of
+from tests.support import TRAINED, finish, tiny_config, training_step, update_error, weights_in, weights_of
 from tests.training.scripted import complete, final_weights, start, wait_for
 
 pytestmark = pytest.mark.slow
@@ -167,3 +167,9 @@ def test_machines_that_do_not_see_the_same_checkpoint_are_refused(tmp_path, clus
     for code, output in map(finish, cluster([TRAINED.parents[1], tmp_path])):
         assert code == 1
         assert "disagree on the step to resume from: [402.0, 0.0]" in output
+
+
+@pytest.mark.parametrize("rule", ["sgd", "muon"])
+def test_a_step_has_no_empty_variable_whose_broadcast_would_crash_a_machine(rule):
+    step = training_step(MaskRCNN("training", tiny_config(OPTIMIZER=rule), None))
+    assert all(variable.shape.num_elements() for variable in step.variables)
