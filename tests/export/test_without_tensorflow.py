@@ -85,7 +85,7 @@ print(*sys.modules)
 """
     status, output = finish(start_python("-c", code))
     assert status == 0, output
-    assert not {"tensorflow", "matplotlib", "scipy", "skimage", "h5py", "onnx", "networkx"} & set(output.split())
+    assert not {"tensorflow", "matplotlib", "scipy", "skimage", "h5py", "onnx"} & set(output.split())
 
 
 @pytest.fixture(scope="module")

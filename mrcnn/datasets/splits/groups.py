@@ -5,6 +5,7 @@ names, so it stays the same when other images are added.
 """
 
 import hashlib
+import itertools
 import math
 import os
 import stat
@@ -122,15 +123,13 @@ class Group(NamedTuple):
 
 def find_groups(dataset: Dataset, whole_shots: bool = False) -> list[Group]:
     """Put each entry of `image_info` in one group. A long shot is cut into stretches, unless `whole_shots`."""
-    from networkx.utils import UnionFind  # late, as it is slow to import
-
     infos = dataset.image_info
     names, every = list(map(name_of, infos)), range(len(infos))
     stems = _distinctive_stems(names)
     # Each image proposes a split hash for its group, as the last item of its claim. The group's least claim wins, and a
     # sequence's claim is less than any single image's.
     claims = [(1, len(stem), stem, _split_hash(stem)) for stem in stems]
-    order, sequences, joined = list(every), [], UnionFind(every)
+    order, sequences, related = list(every), [], copies(dataset, names)
     stacks = sets_by(lambda x: _stack_of(names[x], file_of(infos[x]), infos[x].get("photo")), every)
     for ids in stacks:
         ids.sort(key=lambda image_id: names[image_id].page or 0)
@@ -143,16 +142,27 @@ def find_groups(dataset: Dataset, whole_shots: bool = False) -> list[Group]:
         prefix = f"{_folder_name(first)}_" if first.stem in shared else ""
         sequences += _stretches(shot._replace(before=prefix + shot.before), prefix + first.stem)
         if whole_shots:
-            joined.union(*(image_id for frame in shot.frames for image_id in frame.image_ids))
+            related.append([image_id for frame in shot.frames for image_id in frame.image_ids])
     for ids, stem, split_hash in sequences:
         for place, image_id in enumerate(ids):
             claims[image_id], order[image_id] = (0, len(stem), stem, split_hash), place
-    for ids in [ids for ids, _, _ in sequences] + copies(dataset, names):
-        joined.union(*ids)
-    members = (sorted(ids, key=lambda x: (order[x], x)) for ids in sorted(joined.to_sets(), key=min))
+        related.append(ids)
+    members = (sorted(ids, key=lambda x: (order[x], x)) for ids in _components(len(infos), related))
     # Among copies the shortest name counts, as it is most likely the original's.
     best = ((ids, min(claims[image_id] for image_id in ids)) for ids in members)
     return [Group(ids, claim[-1], claim[0] == 0) for ids, claim in best]
+
+
+def _components(count: int, sets: Iterable[Sequence[int]]) -> list[list[int]]:
+    """Divide the ids below `count` into groups, so that each of `sets` lies in one. They come by their least id."""
+    group_of = [[image_id] for image_id in range(count)]
+    for first, second in (pair for ids in sets for pair in itertools.pairwise(ids)):
+        smaller, larger = sorted((group_of[first], group_of[second]), key=len)
+        if smaller is not larger:
+            larger += smaller
+            for image_id in smaller:
+                group_of[image_id] = larger
+    return list({id(group): group for group in group_of}.values())
 
 
 def _stack_of(name: ImageName, file: str | None, photo: object) -> str | None:
