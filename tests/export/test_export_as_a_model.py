@@ -71,6 +71,7 @@ def test_evaluate_gives_the_checkpoints_scores(path, checkpoint):
         assert mrcnn.evaluate(source, Data()).mask == pytest.approx(expected.mask, abs=2e-3)
 
 
+@pytest.mark.full
 def test_keypoints_and_the_models_own_tiles_with_matterports_heads_and_no_masks(tmp_path):
     trained = MaskRCNN.from_checkpoint(TRAINED, DEVICE="cpu")
     config = trained.config

@@ -229,7 +229,7 @@ def test_only_an_image_whose_objects_vanish_is_remarked_on():
     model(mosaic)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["saved", "model.onnx"])
 def test_an_export_agrees(name, tmp_path):
     if name.endswith(".onnx"):

@@ -192,7 +192,7 @@ def test_a_saved_model_takes_16_bits_and_floats(model, plain, tmp_path):
         plain.export(tmp_path / "other", input_type="uint16")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flags", "image"),
     [

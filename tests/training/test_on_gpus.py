@@ -85,7 +85,7 @@ def signalling_at_the_fourth_step(record):
     return lambda loop, result: record(loop, result) or (result.position == 3 and os.kill(os.getpid(), signal.SIGTERM))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_short_epochs_go_without_a_checkpoint_and_scores_and_end_in_the_same_weights(gpu_forms, tmp_path, monkeypatch):
     every = train(tmp_path / "every", callbacks=[keras.callbacks.Callback()])
     assert scored_epochs(every) == ([1, 2, 3, 4], 4)
