@@ -1,6 +1,5 @@
 """Several models' scores on the same images, and whether their differences are more than noise."""
 
-import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,8 +8,7 @@ import numpy as np
 
 from mrcnn.evaluation.counts import ALL, count_errors
 from mrcnn.evaluation.intervals import Interval, difference_interval, mean_intervals
-from mrcnn.evaluation.result import Evaluation, interval_text, too_few
-from mrcnn.io import markup
+from mrcnn.evaluation.result import Evaluation, interval_text, summary_html, summary_text, too_few
 
 COUNT_ERROR = "count error"
 
@@ -105,12 +103,10 @@ class Comparison:
         return f"In {score}, {model} is {word} than {first} by {abs(value):.3f}, which is more than noise."
 
     def __str__(self) -> str:
-        tables = (f"{title}\n{textwrap.indent(markup.text_table(rows), '  ')}" for title, rows in self.tables().items())
-        return "\n\n".join([*tables, "\n".join(self.remarks())])
+        return summary_text(self.tables(), ["\n".join(self.remarks())])
 
     def __repr__(self) -> str:
         return f"<Comparison of {', '.join(self.evaluations)} on {self._first.images} images>"
 
     def _repr_html_(self) -> str:
-        tables = (markup.paragraph(title) + markup.table(rows) for title, rows in self.tables().items())
-        return "".join([*tables, *map(markup.paragraph, self.remarks())])
+        return summary_html(self.tables(), self.remarks())

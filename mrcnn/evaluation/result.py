@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -211,19 +211,25 @@ class Evaluation:
         return self.tables() | ({title: [["kind", "errors", "cost"], *rows]} if rows else {})
 
     def __str__(self) -> str:
-        tables = (
-            f"{title}\n{textwrap.indent(markup.text_table(rows), '  ')}"
-            for title, rows in self._tables_with_costs().items()
-        )
-        return "\n\n".join([*tables, *self.remarks()])
+        return summary_text(self._tables_with_costs(), self.remarks())
 
     def __repr__(self) -> str:
         scores = ", ".join(f"{kind} AP {markup.cell_text(getattr(self, kind)['AP'])}" for kind in self.kinds)
         return f"<Evaluation: {scores} on {self.images} images>"
 
     def _repr_html_(self) -> str:
-        tables = (markup.paragraph(title) + markup.table(rows) for title, rows in self._tables_with_costs().items())
-        return "".join([*tables, *map(markup.paragraph, self.remarks())])
+        return summary_html(self._tables_with_costs(), self.remarks())
+
+
+def summary_text(tables: Mapping[str, list[list[object]]], paragraphs: Sequence[str]) -> str:
+    """Return each table under its title, and then the paragraphs."""
+    titled = (f"{title}\n{textwrap.indent(markup.text_table(rows), '  ')}" for title, rows in tables.items())
+    return "\n\n".join([*titled, *paragraphs])
+
+
+def summary_html(tables: Mapping[str, list[list[object]]], paragraphs: Sequence[str]) -> str:
+    titled = (markup.paragraph(title) + markup.table(rows) for title, rows in tables.items())
+    return "".join([*titled, *map(markup.paragraph, paragraphs)])
 
 
 def interval_text(ends: Interval | None) -> str | None:
