@@ -141,7 +141,7 @@ def _decoded(container: "av.container.InputContainer", stream: "av.VideoStream",
             frames: list[av.VideoFrame] = []
             if packet.size:
                 heard = time.perf_counter()
-            if packet.stream.index == stream.index:
+            if packet.stream is stream:
                 with contextlib.suppress(av.FFmpegError):  # The picture recovers at the next keyframe.
                     frames = stream.decode(packet)
             for frame in frames:

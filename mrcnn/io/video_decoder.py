@@ -23,7 +23,7 @@ def moving_streams(container: av.container.InputContainer) -> list[av.VideoStrea
     streams = [each for each in streams if not each.disposition & av.stream.Disposition.attached_pic]
     if len(streams) < 2:
         return streams
-    packets = Counter(packet.stream.index for packet in Decoder(container, streams[0], 1).packets() if packet.size)
+    packets = Counter(packet.stream_index for packet in Decoder(container, streams[0], 1).packets() if packet.size)
     moving = [each for each in streams if packets[each.index] > 1] or streams[:1]
     return sorted(moving, key=lambda each: (-area_of(each), -packets[each.index]))
 
@@ -58,7 +58,7 @@ class Decoder:
     def frames(self) -> Iterator[av.VideoFrame]:
         count, last_dts = 0, None
         for packet in self.packets():
-            is_own = packet.stream.index == self._stream.index and packet.size > 0
+            is_own = packet.stream is self._stream and packet.size > 0
             count += is_own
             self.reached = max(self.reached, count, self._frames_until(packet, is_own))
             if not is_own:
