@@ -41,7 +41,7 @@ def coco_metrics(dataset: Dataset, detect: Detect, *, per_class: bool = False) -
         per_class: add "AP/<class name>" for each class.
     """
     names = list(dataset.class_names)
-    records, metrics = gather(dataset, detect, np.arange(len(names))), {}
+    (records,), metrics = gather(dataset, [detect], np.arange(len(names))), {}
     for kind in ("box", "mask"):
         scores = CocoScores(match_images(records, kind), len(names), kind)
         metrics[kind] = scores.metrics()

@@ -52,6 +52,17 @@ def collect(
     observe: Observe | None = None,
 ) -> Collected:
     """Run `detect` on every image, and keep the labels and the detections. The arguments are those of `score`."""
+    return collect_each(dataset, [detect], class_names, keypoint_layout, observe)[0]
+
+
+def collect_each(
+    dataset: Dataset,
+    detectors: Sequence[Detect],
+    class_names: Sequence[str] | None,
+    keypoint_layout: KeypointLayout | None,
+    observe: Observe | None,
+) -> list[Collected]:
+    """Do what `collect` does for several ways of running one model. `observe` gets the last one's results."""
     names, class_map = _common_classes(list(dataset.class_names), class_names)
     layout, with_masks = keypoint_layout if has_keypoints(dataset) else None, True
     if layout and (own := getattr(dataset, "keypoint_layout", None)):
@@ -68,7 +79,8 @@ def collect(
         if observe:
             observe(found)
 
-    records = gather(dataset, detect, class_map, layout.count if layout else 0, strict=False, observe=note_masks)
+    gathered = gather(dataset, detectors, class_map, layout.count if layout else 0, strict=False, observe=note_masks)
+    records = gathered[0]
     if faults := [f"image {each['name']}: {each['fault']}" for each in records.images if "fault" in each]:
         message = f"{len(faults)} image(s) cannot be scored, so their objects count as missed: {some(faults, 3)}"
         warnings.warn(message, stacklevel=2)
@@ -78,7 +90,7 @@ def collect(
     lost = (each for each in getattr(dataset, "problems", ()) if each.kind in _LEFT_OUT)
     left_out = [f"{each.source}: {_LEFT_OUT[each.kind].format(each.detail.rstrip('.'))}." for each in lost]
     by_masks = with_masks and true_mask_share(dataset) > 0
-    return Collected(records, distinct(names), by_masks, layout, with_masks, left_out)
+    return [Collected(each, distinct(names), by_masks, layout, with_masks, left_out) for each in gathered]
 
 
 def _common_classes(of_data: list[str], of_model: Sequence[str] | None) -> tuple[list[str], np.ndarray]:

@@ -1,7 +1,6 @@
 """Findings: what a detector found on a dataset, once for AP and once as its users run it."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -13,7 +12,7 @@ from mrcnn.config import Config
 from mrcnn.datasets.dataset import Dataset
 from mrcnn.detections import Detections
 from mrcnn.drawing import sheets
-from mrcnn.evaluation.collecting import Collected, collect
+from mrcnn.evaluation.collecting import Collected, collect_each
 from mrcnn.evaluation.ground_truth import Record, group_numbers
 from mrcnn.evaluation.matching import count_labels, match_images
 from mrcnn.evaluation.records import Detect, Records
@@ -73,12 +72,10 @@ def find(
             pictures.append(sheets.tile(np.asarray(drawn.plot())))
 
     layout = layout_of(config, dataset) if config else keypoint_layout
-    for_ap = used = collect(dataset, detect, class_names, layout, None if as_used else note)
+    collected = collect_each(dataset, [detect, as_used] if as_used else [detect], class_names, layout, note)
+    for_ap, used = collected[0], collected[-1]
     floor = (config.DETECTION_MIN_CONFIDENCE if config else 0) or 0
     if as_used:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The first pass has given the same warnings.
-            used = collect(dataset, as_used, class_names, observe=note)
         # A fixed limit cuts the detections off alike at every threshold. Any other is raised only from `min_score`.
         full = 0 if any(capped) else _score_that_fills(as_used.config.DETECTION_MAX_INSTANCES, for_ap.records)
         floor = max(as_used.config.DETECTION_MIN_CONFIDENCE or 0, min(full, min_score))

@@ -44,28 +44,30 @@ class Records(NamedTuple):
 
 def gather(
     dataset: Dataset,
-    detect: Detect,
+    detectors: Sequence[Detect],
     class_map: np.ndarray,
     keypoints: int = 0,
     *,
     strict: bool = True,
     observe: Observe | None = None,
-) -> Records:
-    """Run `detect` on every image. `class_map` has the dataset's class id for each of the detector's.
+) -> list[Records]:
+    """Return the Records of each of the `detectors`. Every image and its labels are read once for all of them.
 
-    With a number of `keypoints`, the records get those too. An image that cannot be read, that `detect` refuses or
-    that does not fit into memory raises an error that names it. Without `strict` it gets a "fault" instead, so that
-    its objects count as missed, unless nothing says what objects it has.
+    `class_map` has the dataset's class id for each of the detectors'. With a number of `keypoints`, the records get
+    those too. An image that cannot be read, that a detector refuses or that does not fit into memory raises an error
+    that names it. Without `strict` it gets a "fault" instead, so that its objects count as missed, unless nothing says
+    what objects it has.
 
-    A `detect` with a `concurrency`, as a Model has, is called on that many threads. The dataset and `observe` are
-    called on the caller's thread, in the images' order.
+    Detectors with a `concurrency`, as a Model has, are called on that many threads. The dataset is called on the
+    caller's thread, in the images' order, and so is `observe`, which gets the last detector's results.
     """
     if not len(dataset.image_ids):
         raise ValueError("dataset: expected at least one image, received none. Add images, then call prepare().")
-    records, first_error = Records([], [], []), None
+    gathered, first_error = [Records([], [], []) for _ in detectors], None
     pairs = zip(dataset.image_ids, list_images(dataset), strict=True)
     images = (_read(dataset, image_id, listed, keypoints) for image_id, listed in pairs)
-    search, threads = functools.partial(_searched, detect, len(class_map)), getattr(detect, "concurrency", 1)
+    search = functools.partial(_searched, detectors, len(class_map))
+    threads = min(getattr(each, "concurrency", 1) for each in detectors)
     for listed, size, objects, _, error, detections, found in map_in_order(search, images, threads):
         if observe and detections is not None:
             observe(detections)
@@ -74,14 +76,15 @@ def gather(
             if strict:
                 raise first_error from error
             listed["fault"] = _cause(error)
-        records.images.append({**listed, "height": size[0], "width": size[1]})
-        records.objects.extend(each | {"image_id": listed["id"]} for each in objects)
-        for each in found:
-            class_id = int(class_map[each["category_id"]])
-            records.detections.append(each | {"image_id": listed["id"], "category_id": class_id})
-    if first_error and all("fault" in each for each in records.images):
+        for records, own in zip(gathered, found or [()] * len(gathered), strict=True):
+            records.images.append({**listed, "height": size[0], "width": size[1]})
+            records.objects.extend(each | {"image_id": listed["id"]} for each in objects)
+            for each in own:
+                class_id = int(class_map[each["category_id"]])
+                records.detections.append(each | {"image_id": listed["id"], "category_id": class_id})
+    if first_error and all("fault" in each for each in gathered[0].images):
         raise first_error
-    return records
+    return gathered
 
 
 def distinct(names: Sequence[str]) -> list[str]:
@@ -91,7 +94,10 @@ def distinct(names: Sequence[str]) -> list[str]:
 
 
 class _Image(NamedTuple):
-    """One image on its way to being scored. `error` is whatever kept it from being read or searched."""
+    """One image on its way to being scored. `error` is whatever kept it from being read or searched.
+
+    `found` has each detector's records, and `detections` is the last detector's result.
+    """
 
     listed: Record
     size: Size
@@ -99,7 +105,7 @@ class _Image(NamedTuple):
     pixels: np.ndarray | None
     error: Exception | None
     detections: Detections | None = None
-    found: Sequence[Record] = ()
+    found: Sequence[Sequence[Record]] = ()
 
 
 def _read(dataset: Dataset, image_id: int, listed: Record, keypoints: int) -> _Image:
@@ -119,19 +125,20 @@ def _read(dataset: Dataset, image_id: int, listed: Record, keypoints: int) -> _I
     return _Image(listed, size, objects, image, fault)
 
 
-def _searched(detect: Detect, num_classes: int, image: _Image) -> _Image:
+def _searched(detectors: Sequence[Detect], num_classes: int, image: _Image) -> _Image:
     if image.pixels is None:
         return image
     try:
-        result = detect(image.pixels)
+        results = [detect(image.pixels) for detect in detectors]
     except Exception as error:
         # TensorFlow's error for a full device is known by its name, because this package does not import TensorFlow.
         if not isinstance(error, ValueError | MemoryError) and type(error).__name__ != "ResourceExhaustedError":
             raise
         return image._replace(error=error)
     with _blaming(f"{image.listed['name']}: detect on image {image.listed['dataset_id']}"):
-        detections = as_detections(result, image.pixels)
-        return image._replace(detections=detections, found=_detection_records(detections, num_classes, image.size))
+        detections = [as_detections(result, image.pixels) for result in results]
+        found = [_detection_records(each, num_classes, image.size) for each in detections]
+    return image._replace(detections=detections[-1], found=found)
 
 
 def _cause(error: Exception) -> str:

@@ -177,7 +177,7 @@ def write_pages(out: OutputFolder, title: str, result: Evaluation, analysis: Ana
     with out.writing(REPORT_FILE) as path:
         write_report(path, title, result, analysis, findings.load_image)
     with out.writing(PICTURE_FILES[0]) as path:
-        sheets.contact_sheet(findings.pictures).save(path)
+        sheets.contact_sheet(findings.pictures).save(path, compress_level=3)
     plots = precision_recall_curves, confusion_matrix, found_against_true
     for name, plot in zip(PICTURE_FILES[1:], plots, strict=True):
         with out.writing(name) as path:

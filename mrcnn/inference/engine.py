@@ -35,6 +35,21 @@ def prediction_of(outputs: dict[str, np.ndarray]) -> Prediction:
     return Prediction(outputs.pop("detections"), outputs.pop("masks", None), outputs, capped)
 
 
+def network_inputs(batch: Sequence[Molded]) -> dict[str, np.ndarray]:
+    """Return the network's inputs that describe a `batch` of images of one size."""
+    rows = zip(*((each.image, each.meta, each.frame) for each in batch), strict=True)
+    return {name: np.array(x, np.float32) for name, x in zip(("images", "metas", "frames"), rows, strict=True)}
+
+
+def thresholds(config: Config, rules: Rules | None) -> dict[str, np.ndarray]:
+    """Return the network's inputs that are no part of an image."""
+    return {
+        "min_score": np.array(config.DETECTION_MIN_CONFIDENCE or 0, np.float32),
+        "every_class": np.array(config.DETECTION_CLASSES != "best"),
+        "room_score": np.array(rules.min_score if rules else 0, np.float32),
+    }
+
+
 class Engine(Protocol):
     """A network with its weights. Several threads may use one engine at the same time."""
 

@@ -20,7 +20,7 @@ from mrcnn.inference.onnx_engine import OnnxEngine
 from mrcnn.inference.provenance import trained_on, without_seen
 from mrcnn.inference.scoring_model import SCORING, as_detect_runs, scoring_model, threshold_of
 from mrcnn.io.outputs.folder import OutputFolder
-from mrcnn.weights.sources import open_weights
+from mrcnn.weights.sources import settings_in
 from mrcnn.weights.stored_config import config_to_json, pixel_defaults
 
 # These settings change what the same weights detect.
@@ -128,7 +128,7 @@ def _notes_on_settings(model: Model) -> list[str]:
         stored = model.engine.description.config
     elif os.path.isfile(checkpoint := model.checkpoint or ""):
         with contextlib.suppress(OSError, ValueError):  # The file may have been replaced since.
-            stored = open_weights(checkpoint).config or {}
+            stored = settings_in(checkpoint)
     usual, own = stored | detection_defaults(stored) | SCORING, config_to_json(model.config)
     if stored:  # A checkpoint from before these settings existed uses none of them.
         usual = UNREFINED | dict.fromkeys(PRUNING_NAMES, 0) | usual

@@ -11,7 +11,7 @@ import numpy as np
 from mrcnn.compatibility import FULL_INSTALL, has_tensorflow, needing
 from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, Config
 from mrcnn.inference.counting import Rules
-from mrcnn.inference.engine import Prediction, prediction_of
+from mrcnn.inference.engine import Prediction, network_inputs, prediction_of, thresholds
 from mrcnn.inference.molding import Molded
 from mrcnn.inference.onnx_file import INPUT, OUTPUT, Description
 from mrcnn.structures.anchors import normalised_anchors
@@ -26,15 +26,6 @@ _OPEN_NAMES |= {"DEVICE", "IMAGES_PER_GPU", "TRAIN_CROP_DIM"}
 # ONNX Runtime checks the whole graph again after each pass that changes it. These passes take a quarter of the time to
 # open an export, and make it no faster.
 _IDLE_PASSES = {"GatherSliceToSplitFusion", "MatmulTransposeFusion", "MatMulAddFusion", "GemmActivationFusion"}
-
-
-def thresholds(config: Config, rules: Rules | None) -> dict[str, np.ndarray]:
-    """Return the network's inputs that are no part of an image."""
-    return {
-        "min_score": np.array(config.DETECTION_MIN_CONFIDENCE or 0, np.float32),
-        "every_class": np.array(config.DETECTION_CLASSES != "best"),
-        "room_score": np.array(rules.min_score if rules else 0, np.float32),
-    }
 
 
 class OnnxEngine:
@@ -75,8 +66,7 @@ class OnnxEngine:
         return [self._search(image, rules) for image in images]
 
     def inputs_for(self, molded: Molded, rules: Rules | None) -> dict[str, np.ndarray]:
-        of_image = {"images": molded.image, "metas": molded.meta, "frames": molded.frame}
-        inputs = {name: np.asarray(value, np.float32)[None] for name, value in of_image.items()}
+        inputs = network_inputs([molded])
         inputs |= {"anchors": self._anchors(molded.image.shape[:2]), **thresholds(self.config, rules)}
         return {INPUT + name: value for name, value in inputs.items()}
 

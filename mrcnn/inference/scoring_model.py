@@ -14,7 +14,7 @@ from mrcnn.inference.model import Model, as_model
 from mrcnn.inference.onnx_engine import OnnxEngine
 from mrcnn.inference.onnx_file import is_onnx, read_export
 from mrcnn.loader.placement import tile_side
-from mrcnn.weights.sources import open_weights
+from mrcnn.weights.sources import settings_in
 from mrcnn.weights.stored_config import config_to_json, pixel_defaults, replaced_resizing
 
 # AP needs the unsure detections too. These are Detectron's and torchvision's rules.
@@ -69,15 +69,15 @@ def threshold_of(source: object, settings: Mapping[str, object]) -> tuple[float,
 
     A model that keeps every score has no threshold of its own, and gets 0.5.
     """
-    own = stored_settings(source) if isinstance(source, str | os.PathLike) else as_model(source).config.to_dict()
+    own = _stored_settings(source) if isinstance(source, str | os.PathLike) else as_model(source).config.to_dict()
     min_score, classes = ({**own, **settings}.get(name, getattr(Config, name)) for name in SCORING)
     return float(str(min_score or 0)) or 0.5, str(classes)
 
 
-def stored_settings(checkpoint: FilePath) -> Mapping[str, object]:
+def _stored_settings(checkpoint: FilePath) -> Mapping[str, object]:
     """Return the settings in a checkpoint or an export. A file of matterport's code has none."""
     path = os.path.expanduser(checkpoint)
-    return read_export(Path(path))[1].config if is_onnx(Path(path)) else open_weights(path).config or {}
+    return read_export(Path(path))[1].config if is_onnx(Path(path)) else settings_in(path)
 
 
 def as_detect_runs(scorer: Model, min_score: float, classes: str, *, exact: bool = True) -> Model:

@@ -5,7 +5,7 @@ import copy
 import functools
 import threading
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from mrcnn.config import Config, validate
 from mrcnn.inference.counting import Rules
-from mrcnn.inference.engine import Engine, Prediction, prediction_of
+from mrcnn.inference.engine import Engine, Prediction, network_inputs, prediction_of, thresholds
 from mrcnn.inference.molding import Molded
 from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.io.threads import map_in_order
@@ -21,28 +21,30 @@ from mrcnn.network.compat import all_variables
 from mrcnn.network.crowds import Outputs, Room, predict_crowded, predict_within_limits
 from mrcnn.network.distribute.replicas import local_replicas, place_on
 from mrcnn.network.model import NetworkModel, build_network
-from mrcnn.network.ops.detections import THRESHOLD, Threshold
+from mrcnn.network.ops.detections import Threshold, replacing_threshold
 from mrcnn.network.rcnn import RCNN
 from mrcnn.network.replica_sums import SummingContext
 from mrcnn.structures.image_meta import CROWDED
 from mrcnn.weights.stored import Provenance
 
-Traced = Callable[..., Outputs]
-_Traces = dict[tuple[Rules | None, bool], list[Traced]]
+Tensors = Mapping[str, tf.Tensor]
+Traced = Callable[[Tensors], Outputs]
 Arrays = dict[str, np.ndarray]
 # Reading, resizing and pasting an image take several times as long as a GPU's work on it.
 THREADS_FOR_A_GPU = 4
 
 
-def predict(network: RCNN, rules: Rules | None, *inputs: tf.Tensor, crowded: bool) -> Outputs:
-    """Return `RCNN.predict`'s outputs for its `inputs`.
+def predict(network: RCNN, rules: Rules | None, inputs: Tensors, *, crowded: bool) -> Outputs:
+    """Return `RCNN.predict`'s outputs. `inputs` has its four arguments by name, and the three `thresholds`.
 
-    With `rules` they also have CAPPED, and CROWDED unless this is the search of a `crowded` image.
+    With `rules` the outputs also have CAPPED, and CROWDED unless this is the search of one `crowded` image.
     """
-    if rules is None:
-        return network.predict(*inputs)
-    search = predict_crowded if crowded else predict_within_limits
-    return search(network, Room(rules.free, rules.min_score), *inputs)
+    tensors = (inputs[name] for name in ("images", "metas", "anchors", "frames"))
+    with replacing_threshold(network.config, Threshold(inputs["min_score"], inputs["every_class"])):
+        if rules is None:
+            return network.predict(*tensors)
+        search = predict_crowded if crowded else predict_within_limits
+        return search(network, Room(rules.free, inputs["room_score"]), *tensors)
 
 
 class _Alone(SummingContext):
@@ -53,7 +55,7 @@ class _Alone(SummingContext):
 
 
 class TensorFlowEngine:
-    """Runs the network of `weights` on its replicas. One trace serves images of all sizes, and all devices.
+    """Runs the network of `weights` on its replicas. One trace serves all image sizes, thresholds and devices.
 
     The devices do not wait for each other: each batch goes to the one that has least to do. A crowded image is searched
     again by a second function, which is traced when the first such image comes.
@@ -64,11 +66,9 @@ class TensorFlowEngine:
     def __init__(self, weights: NetworkModel) -> None:
         self.weights, self.network, self.replicas = weights, weights.network, weights.replicas
         self.config = self.network.config
-        self._threshold: Threshold | None = None
-        self._traced_by_threshold = defaultdict[Threshold, _Traces](dict)
         self._anchors = functools.lru_cache(8 * self.replicas.count)(self._placed_anchors)
         self._lock = threading.Lock()
-        self._traced: _Traces = {}
+        self._traced: dict[tuple[frozenset[str] | None, bool], list[Traced]] = {}
         self._calls_under_way = [0] * len(self.replicas.devices)
         self._turns = [threading.Lock() for _ in self.replicas.devices]
         # A known batch size spares a GPU the loops over the images, in each turn of which it waits for the host.
@@ -83,8 +83,8 @@ class TensorFlowEngine:
         return cls(weights)
 
     def with_threshold(self, config: Config) -> "TensorFlowEngine":
-        engine, threshold = copy.copy(self), Threshold.of(config)
-        engine.config, engine._threshold, engine._traced = config, threshold, self._traced_by_threshold[threshold]
+        engine = copy.copy(self)
+        engine.config = config
         return engine
 
     @property
@@ -108,29 +108,32 @@ class TensorFlowEngine:
 
     def traced(self, rules: Rules | None = None, crowded: bool = False) -> list[Traced]:
         """Return `predict` as a graph function for each device."""
+        key = rules.free if rules else None, crowded
         with self._lock:
-            if (rules, crowded) not in self._traced:
-                token = THRESHOLD.set(self._threshold)
-                try:
-                    self._traced[rules, crowded] = self._trace(rules, crowded)
-                finally:
-                    THRESHOLD.reset(token)
-        return self._traced[rules, crowded]
+            if key not in self._traced:
+                self._traced[key] = self._trace(rules, crowded)
+        return self._traced[key]
 
     def _trace(self, rules: Rules | None, crowded: bool) -> list[Traced]:
         config, devices, batch = self.config, self.replicas.devices, 1 if crowded else self._batch
-        shapes = [batch, None, None, config.IMAGE_CHANNEL_COUNT], [batch, config.IMAGE_META_SIZE], [None, 4], [batch, 8]
+        specs = {
+            "images": tf.TensorSpec([batch, None, None, config.IMAGE_CHANNEL_COUNT]),
+            "metas": tf.TensorSpec([batch, config.IMAGE_META_SIZE]),
+            "anchors": tf.TensorSpec([None, 4]),
+            "frames": tf.TensorSpec([batch, 8]),
+            **{name: tf.TensorSpec([], value.dtype) for name, value in thresholds(config, rules).items()},
+        }
 
         def trace_on(device: str, function: Traced) -> tf.types.experimental.ConcreteFunction:
-            def placed(*inputs: tf.Tensor) -> Outputs:
+            def placed(inputs: Tensors) -> Outputs:
                 with tf.device(device):
-                    return function(*inputs)
+                    return function(inputs)
 
-            return tf.function(placed, autograph=False).get_concrete_function(*map(tf.TensorSpec, shapes))
+            return tf.function(placed, autograph=False).get_concrete_function(specs)
 
-        def as_replica(index: int, *inputs: tf.Tensor) -> Outputs:
+        def as_replica(index: int, inputs: Tensors) -> Outputs:
             with _Alone(self.replicas.strategy, index) if len(devices) > 1 else contextlib.nullcontext():
-                return predict(self.network, rules, *inputs, crowded=crowded)
+                return predict(self.network, rules, inputs, crowded=crowded)
 
         shared = trace_on("", functools.partial(as_replica, 0)) if len(devices) > 1 else None
         if not shared or not (captures := self.replicas.captures_of(shared, all_variables(self.weights))):
@@ -159,14 +162,13 @@ class TensorFlowEngine:
     def _call(self, batch: Sequence[Molded], rules: Rules | None, crowded: bool) -> list[Arrays]:
         """Run the network on images of one size, and return each one's outputs."""
         functions = self.traced(rules, crowded)
-        inputs = [np.array(rows, np.float32) for rows in zip(*((x.image, x.meta, x.frame) for x in batch), strict=True)]
+        inputs = network_inputs(batch) | thresholds(self.config, rules)
         with self._least_busy_device() as index:
             device = self.replicas.devices[index]
-            pixels, metas, placed_frames = place_on(device, inputs)
-            anchors = self._anchors(batch[0].image.shape[:2], device)
+            placed = place_on(device, inputs) | {"anchors": self._anchors(batch[0].image.shape[:2], device)}
             # A GPU takes one batch at a time, so that whether a batch fits in its memory does not depend on the others.
             with self._turns[index] if self.network.target == "gpu" else contextlib.nullcontext():
-                outputs = functions[index](pixels, metas, anchors, placed_frames)
+                outputs = functions[index](placed)
                 arrays = {name: values.numpy() for name, values in outputs.items()}
         return [{name: values[row] for name, values in arrays.items()} for row in range(len(batch))]
 

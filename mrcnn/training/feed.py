@@ -56,11 +56,7 @@ class Uploader:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def start(self, batches: Sequence[Batch]) -> Upload:
-        # All replicas get images of one dtype, so that there are two signatures at most.
-        floats = any(example.image.dtype != np.uint8 for batch in batches for example in batch.examples)
-        each = len(batches[0].examples) // len(self.devices)
-        if floats not in self._signatures:
-            self._signatures[floats] = self._signature(batches[0].examples[:each], batches[0].canvas, floats)
+        floats, each = _has_floats(batches), len(batches[0].examples) // len(self.devices)
         shards = [
             [
                 self._threads.submit(self._place, device, batch.examples[at : at + each], batch.canvas, floats)
@@ -68,7 +64,13 @@ class Uploader:
             ]
             for batch in batches
         ]
-        return Upload(shards, self._signatures[floats])
+        return Upload(shards, self.signature_of(batches))
+
+    def signature_of(self, batches: Sequence[Batch]) -> Signature:
+        floats, each = _has_floats(batches), len(batches[0].examples) // len(self.devices)
+        if floats not in self._signatures:
+            self._signatures[floats] = self._signature(batches[0].examples[:each], batches[0].canvas, floats)
+        return self._signatures[floats]
 
     def _arrays(self, examples: Sequence[Example], canvas: Size, floats: bool) -> dict[str, np.ndarray]:
         padded = [padded_to(example, canvas, self.config) for example in examples]
@@ -90,6 +92,11 @@ class Uploader:
             name: tf.TensorSpec([None if i in open_axes.get(name, ()) else n for i, n in enumerate(x.shape)], x.dtype)
             for name, x in arrays.items()
         }
+
+
+def _has_floats(batches: Sequence[Batch]) -> bool:
+    """All replicas get images of one dtype, so that there are two signatures at most."""
+    return any(example.image.dtype != np.uint8 for batch in batches for example in batch.examples)
 
 
 class Control(NamedTuple):
@@ -150,6 +157,11 @@ class Feed:
         self._running: deque[_Running] = deque()
         self._finished_at = 0.0
         self._failed = False
+        self._untraced_validation: Batch | None = None
+
+    def trace_validation_early(self, batch: Batch) -> None:
+        """Have the validation of batches like this one traced while TensorFlow optimises the first step's graph."""
+        self._untraced_validation = batch
 
     def close(self) -> None:
         """Stop the threads without waiting, since a step may be stuck in an all-reduce with a lost machine."""
@@ -188,6 +200,10 @@ class Feed:
                 ticket, status = loader.status()
                 outcome = self._submit(compiled, fetched, control, status)
                 self._running.append(_Running(index, outcome, fetched, ticket, control.activity, extra_seconds))
+                if self._untraced_validation:
+                    self.replicas.note(control.activity, float("inf"))
+                    self.step.validation(self._uploader.signature_of([self._untraced_validation]))
+                    self._untraced_validation = None
                 upcoming = self._fetch(loader, batches) if self.prefetch and index != indices[-1] else None
                 if len(self._running) > self.queue_depth and finish(self._collect(loader, record)):
                     break

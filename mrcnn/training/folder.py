@@ -21,7 +21,7 @@ from mrcnn.training.results import BEST_FILE, CURVES_FILE, RESULT_FILE, Run, rea
 from mrcnn.training.run_config import CONFIG_FILE, read_config, write_config
 from mrcnn.training.run_record import RECORD_FILE, RunRecord, read_record, record_from_checkpoint, write_record
 from mrcnn.training.state import TrainingState
-from mrcnn.weights.h5 import copy_with_config, read_h5, write_h5
+from mrcnn.weights.h5 import copy_with_config, read_h5, read_settings, write_h5
 
 if TYPE_CHECKING:
     from mrcnn.network.distribute.replicas import Replicas
@@ -221,7 +221,7 @@ class RunFolder:
 
     def store_settings(self, checkpoint: Path, settings: Mapping[str, object]) -> None:
         """Replace `checkpoint` by a file with these settings, and with the same weights and training state."""
-        stored = read_h5(checkpoint).config
+        stored = read_settings(checkpoint)
         if stored and stored != (config := stored | dict(settings)):
             is_result = checkpoint.name == BEST_FILE
             with self.results.writing(BEST_FILE) if is_result else contextlib.nullcontext(checkpoint) as path:

@@ -126,9 +126,8 @@ class TrainingLoop:
         size, canvases = config.BATCH_SIZE, self.model.network.target == "gpu" or isinstance(state.cursor, list) or None
         self._loader = Loader(training, pool, size, state.cursor, share, canvases=canvases)
         self._validation = Loader(validation, pool, size, 0, share, canvases=canvases) if validation else None
-        if self._validation:
-            # A validation set that cannot work should fail now, not after the first epoch.
-            self._validation.next_batch()
+        # A validation set that cannot work should fail now, not after the first epoch.
+        validation_batch = self._validation.next_batch() if self._validation else None
         self.folder.claim(runs.run_name(config), replicas)
         self._build_step(epochs, pool, training)
         # All machines must queue equally many steps ahead, or a request to stop would end them at different steps.
@@ -136,6 +135,8 @@ class TrainingLoop:
         # Without loader processes, a callback's change to the dataset reaches the very next batch.
         prefetch = not self._lock_step or pool.count > 0 or replicas.machines > 1
         self.feed = stack.enter_context(contextlib.closing(Feed(self.step, 0 if self._lock_step else 1, prefetch)))
+        if validation_batch and config.VALIDATION_STEPS:
+            self.feed.trace_validation_early(validation_batch)
         devices = ", ".join(device.split("device:")[-1] for device in replicas.devices)
         self._say(f"Starting at epoch {state.epoch} on {devices}. Checkpoints: {self.folder.checkpoint_path}")
         self._set_callbacks(callbacks, epochs)

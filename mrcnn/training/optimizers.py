@@ -231,7 +231,8 @@ class Optimizer:
 
     def _assign_weights(self, arrays: Mapping[str, np.ndarray]) -> None:
         for key, variable in self.weights.items():
-            variable.assign(arrays[key].reshape(variable.shape))
+            # An array would be converted again for each replica.
+            variable.assign(tf.constant(arrays[key], variable.dtype, variable.shape))
 
     def restore(self, state: OptimizerState) -> None:
         """Take over the moments of `state`."""

@@ -118,6 +118,14 @@ def read_h5(path: str | os.PathLike[str]) -> StoredWeights:
     return StoredWeights(source, groups, config, class_names, backbone, provenance=provenance)
 
 
+def read_settings(path: str | os.PathLike[str]) -> dict[str, object] | None:
+    """Return the `config` that `read_h5` gives, without reading the weights."""
+    with _opened(path) as file:
+        config = _read_json(file, _CONFIG)
+    _check_metadata(os.fspath(path), config, None, None)
+    return config
+
+
 def read_training_state(path: str | os.PathLike[str]) -> tuple[dict[str, Any], np.ndarray] | None:
     """Return the JSON object and the float32 vector [N] given to `write_h5`, or None if the file has none."""
     with _opened(path) as file:

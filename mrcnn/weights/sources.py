@@ -82,3 +82,11 @@ def open_weights(
         stored = convert_backbone(file.arrays, name, file.author, family)
     stored.dropped += file.others
     return stored
+
+
+def settings_in(source: str | os.PathLike[str]) -> dict[str, object]:
+    """Return the settings that `open_weights` finds, quickly if the file is a checkpoint. matterport's have none."""
+    from mrcnn.weights.h5 import read_settings
+
+    is_checkpoint = sniff(path := locate_weights(source)) not in TENSOR_FILES
+    return (read_settings(path) if is_checkpoint else open_weights(source).config) or {}

@@ -44,7 +44,7 @@ def by_pycocotools(records, kind, **params):
 def test_our_matching_gives_pycocotools_metrics_with_crowds_ties_and_keypoints(seed, monkeypatch):
     monkeypatch.setattr(matching, "_ROWS_AT_ONCE", 2)
     data, rng = Rectangles(random_images(seed, 25, classes=2)), np.random.default_rng(seed)
-    records = gather(data, data.detect, np.arange(3))
+    (records,) = gather(data, [data.detect], np.arange(3))
     for each in records.objects + records.detections:
         x, y, width, height = each["bbox"]
         visible = rng.integers(0, 2, 2) * 2
@@ -68,7 +68,7 @@ def test_in_a_crowded_image_every_detection_counts():
     data = Rectangles([([(box, 1) for box in boxes], found), *random_images(0, 3, classes=2)])
     result = data.evaluated()
     for kind in ("box", "mask"):
-        theirs = by_pycocotools(gather(data, data.detect, np.arange(3)), kind, maxDets=[100, 1000], areaRng=[[0, 1e10]])
+        theirs = by_pycocotools(collect(data, data.detect).records, kind, maxDets=[100, 1000], areaRng=[[0, 1e10]])
         capped, table = np.moveaxis(theirs.eval["precision"], -1, 0)
         expected = {"AP": table.mean(), "AP50": table[0].mean(), "AP75": table[5].mean()}
         assert {name: getattr(result, kind)[name] for name in expected} == pytest.approx(expected)

@@ -153,7 +153,7 @@ def test_ordinary_images_keep_their_results(model, plain):
     for got, want in zip(model(images), plain.detect(images), strict=True):
         np.testing.assert_array_equal(got.scores, want["scores"])
         np.testing.assert_array_equal(got.masks[:, 2:-2, 2:-2], want["masks"].transpose(2, 0, 1)[:, 2:-2, 2:-2])
-    assert list(model.engine._traced) == [(model.rules, False)]
+    assert len(model.engine._traced) == 1
 
 
 def test_an_object_between_two_classes_is_returned_once(model, plain):

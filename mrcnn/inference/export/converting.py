@@ -7,11 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from mrcnn.inference.counting import Rules
-from mrcnn.inference.export.graph import Tensors, drops_repeats, molded_inputs, network_outputs, unmolded
+from mrcnn.inference.engine import thresholds
+from mrcnn.inference.export.graph import Tensors, drops_repeats, molded_inputs, unmolded
 from mrcnn.inference.export.intensity import scale_in_graph
 from mrcnn.inference.export.simplifying import simplify
-from mrcnn.inference.onnx_engine import thresholds
 from mrcnn.inference.onnx_file import INPUT, OUTPUT, rename
+from mrcnn.inference.tensorflow_engine import predict
 from mrcnn.io.pixels.settings import scaling_of
 from mrcnn.network.rcnn import RCNN
 
@@ -31,7 +32,7 @@ def converted_parts(network: RCNN, rules: Rules | None, masks: str | None, input
         return _prefixed(INPUT, molded_inputs(scale_in_graph(tensors["image"], scaling_of(config)), config))
 
     def searching(tensors: Tensors) -> Tensors:
-        outputs = dict(network_outputs(network, rules, _with_prefix(INPUT, tensors)))
+        outputs = predict(network, rules, _with_prefix(INPUT, tensors), crowded=True)
         if masks is None and not drops_repeats(config, rules):
             outputs.pop("masks", None)
         return _prefixed(OUTPUT, outputs)

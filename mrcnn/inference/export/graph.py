@@ -8,12 +8,10 @@ from mrcnn.config import Config
 from mrcnn.conventions import conventions_of
 from mrcnn.inference.counting import Rules
 from mrcnn.inference.export.molding import anchors_for, mold
-from mrcnn.network.crowds import Room, predict_crowded
 from mrcnn.network.ops.bilinear import blending
 from mrcnn.network.ops.coordinates import coordinates_for
-from mrcnn.network.ops.detections import THRESHOLD, Threshold, repeats
+from mrcnn.network.ops.detections import repeats
 from mrcnn.network.ops.tensors import parse_image_meta_graph
-from mrcnn.network.rcnn import RCNN
 from mrcnn.structures.borders import BOX_REACH, BOX_SHARE, MASK_REACH
 from mrcnn.structures.image_meta import CAPPED
 
@@ -82,18 +80,6 @@ def molded_inputs(image: tf.Tensor, config: Config) -> Tensors:
     frame = tf.cast(tf.concat([molded.window, tf.shape(image)[:2], [0, 0]], 0), tf.float32)
     anchors = anchors_for(tf.shape(molded.image)[:2], config)
     return {"images": molded.image[None], "metas": molded.meta[None], "anchors": anchors, "frames": frame[None]}
-
-
-def network_outputs(network: RCNN, rules: Rules | None, inputs: Tensors) -> Tensors:
-    """Search a batch of one image, with as many slots as it needs. `inputs` also has the three `thresholds`."""
-    tensors = (inputs[name] for name in ("images", "metas", "anchors", "frames"))
-    token = THRESHOLD.set(Threshold(inputs["min_score"], inputs["every_class"]))
-    try:
-        if rules is None:
-            return network.predict(*tensors)
-        return predict_crowded(network, Room(rules.free, inputs["room_score"]), *tensors)
-    finally:
-        THRESHOLD.reset(token)
 
 
 def drops_repeats(config: Config, rules: Rules | None) -> bool:

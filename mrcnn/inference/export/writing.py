@@ -12,11 +12,12 @@ import tensorflow as tf
 
 from mrcnn.config import REFINING_NAMES, RESIZING_NAMES, Config
 from mrcnn.inference.counting import LIMITS, Rules
+from mrcnn.inference.engine import thresholds
 from mrcnn.inference.export.converting import converted_parts
-from mrcnn.inference.export.graph import Tensors, molded_inputs, network_outputs, unmolded
+from mrcnn.inference.export.graph import Tensors, molded_inputs, unmolded
 from mrcnn.inference.export.intensity import scale_in_graph
-from mrcnn.inference.onnx_engine import thresholds
 from mrcnn.inference.onnx_file import INPUT, Description, is_onnx, joined
+from mrcnn.inference.tensorflow_engine import predict
 from mrcnn.io.outputs.folder import OutputFolder, check_file, output_file
 from mrcnn.io.outputs.manifest import EXPORT
 from mrcnn.io.pixels.settings import scaling_of
@@ -154,7 +155,7 @@ def _export_saved_model(
     @tf.function(input_signature=[specs["uint8"]], autograph=False)
     def detect(image: tf.Tensor) -> Tensors:
         inputs = {**molded_inputs(image, config), **tf.nest.map_structure(tf.constant, thresholds(config, rules))}
-        return unmolded(config, rules, masks, inputs, network_outputs(network, rules, inputs))
+        return unmolded(config, rules, masks, inputs, predict(network, rules, inputs, crowded=True))
 
     if not scaling:
         return _write_saved_model(path, detect, {"serving_default": detect}, variables, names)

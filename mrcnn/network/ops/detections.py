@@ -3,9 +3,10 @@
 Boxes are normalised.
 """
 
+import contextlib
 import contextvars
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,12 +48,25 @@ class Threshold(NamedTuple):
         return cls(config.DETECTION_MIN_CONFIDENCE or 0, config.DETECTION_CLASSES != "best")
 
 
-# While this is set, a trace takes it in place of the config's. An export thus makes its threshold an input.
-THRESHOLD: contextvars.ContextVar[Threshold | None] = contextvars.ContextVar("threshold", default=None)
+_replaced = contextvars.ContextVar[tuple[Threshold, Threshold] | None]("threshold", default=None)
+
+
+@contextlib.contextmanager
+def replacing_threshold(config: Config, threshold: Threshold) -> Iterator[None]:
+    """Trace with `threshold` in place of that of `config`, so that the threshold can be an input of the graph.
+
+    A custom part that selects by a threshold of its own keeps it.
+    """
+    token = _replaced.set((Threshold.of(config), threshold))
+    try:
+        yield
+    finally:
+        _replaced.reset(token)
 
 
 def _threshold(config: Config) -> Threshold:
-    return THRESHOLD.get() or Threshold.of(config)
+    own, replaced = Threshold.of(config), _replaced.get()
+    return replaced[1] if replaced and replaced[0] == own else own
 
 
 def refine_detections_graph(
