@@ -24,6 +24,8 @@ _SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "tcp", "ud
 _ADDRESS = re.compile(r"\s*([a-z][a-z0-9+]+)://?(.*)", re.IGNORECASE | re.DOTALL)
 # This finds no host if an "@" follows it, since the supposed host may then be a part of a password.
 _HOST = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::\d+)?)(?:[/?#][^@]*)?")
+# What is left of an address with a password when its beginning is mistyped or missing.
+_PASSWORD = re.compile(r":[^\\/].*@|\b(?:password|passwd|pwd)=", re.IGNORECASE | re.DOTALL)
 # Prefer TCP, because UDP loses packets on a busy machine. Look at one second of the stream to learn its format.
 _OPTIONS = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000"}
 _HIGHEST_RATE = 1000  # A stream that states no rate may give its clock's ticks a second in place of one.
@@ -61,6 +63,11 @@ def feed_for(source: str | os.PathLike[str]) -> Feed | None:
     if isinstance(source, str) and re.fullmatch("[0-9]{1,3}", text):
         return camera_feed(int(text))
     if not (address := _ADDRESS.fullmatch(text)):
+        if _PASSWORD.search(text):
+            raise FileNotFoundError(
+                "The source is neither a file nor an address, and is not shown because it seems to hold a password. "
+                "Write an address as rtsp://name:password@host/path."
+            )
         return None
     scheme, rest = address[1].lower(), address[2]
     # Cameras also take passwords in the path and in the query, so only the host is ever shown.

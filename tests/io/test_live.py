@@ -96,6 +96,21 @@ def test_an_unknown_scheme_is_refused_without_its_password():
         open_source("rstp://me:secret@cam.invalid/a")
 
 
+@pytest.mark.parametrize(
+    "address",
+    ["rtsp//me:secret@cam.invalid/a", "rtsp:me:secret@cam.invalid", "me:sec/ret@cam.invalid", "cam.invalid?pwd=secret"],
+)
+def test_a_mistyped_address_is_refused_without_its_password(address):
+    with pytest.raises(FileNotFoundError, match="Write an address as") as refusal:
+        open_source(address)
+    assert "sec" not in str(refusal.value)
+
+
+def test_a_missing_file_with_an_at_sign_is_named():
+    with pytest.raises(FileNotFoundError, match=r"There is no .*photo@2x\.png"):
+        open_source("photo@2x.png")
+
+
 def test_a_wrong_password_is_explained_and_not_shown():
     with Camera(numbered, login="me:right") as camera:
         address = camera.address.replace("right", "hunter2")
