@@ -80,8 +80,15 @@ def assert_agrees(model, exported, images):
     return counts
 
 
-@pytest.mark.parametrize("checkpoint", [TRAINED, TRAINED_BY_RECIPE], ids=["matterport", "recipe"])
-@pytest.mark.parametrize("name", ["model", ONNX])
+@pytest.mark.parametrize(
+    ("name", "checkpoint"),
+    [
+        pytest.param("model", TRAINED, id="saved_model-matterport"),
+        pytest.param("model", TRAINED_BY_RECIPE, id="saved_model-recipe"),
+        pytest.param("model.onnx", TRAINED, id="onnx-matterport", marks=pytest.mark.full),
+        pytest.param("model.onnx", TRAINED_BY_RECIPE, id="onnx-recipe", marks=pytest.mark.slow),
+    ],
+)
 def test_an_export_runs_without_mrcnn_and_agrees_with_detect(tmp_path, name, checkpoint):
     assert main(["export", str(checkpoint), str(tmp_path / name), "--min-score", "0.5"]) == 0
     exported = run_elsewhere(tmp_path / name, IMAGES | BLANK)

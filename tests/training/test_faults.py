@@ -127,7 +127,7 @@ def test_two_machines_equal_one_and_only_the_chief_writes(tmp_path, cluster, err
     assert not (tmp_path / "other").exists()
 
 
-@pytest.mark.parametrize("fault", ["killed", "stalled"])
+@pytest.mark.parametrize("fault", ["killed", pytest.param("stalled", marks=pytest.mark.full)])
 def test_a_lost_machine_ends_the_other_and_a_restart_resumes(tmp_path, cluster, error_of, fault):
     chief, other = cluster([tmp_path] * 2, second={"pause_at": 4}, CLUSTER_TIMEOUT=20)
     wait_for(other, "paused")

@@ -208,7 +208,7 @@ def test_the_channels_that_a_file_declares_are_kept_and_scaled_one_by_one(tmp_pa
     assert choice(dataset) == (count, PER_CHANNEL)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_five_deep_channels_train_from_rgb_weights_and_detect_draw_and_export(tmp_path, capsys):
     import tensorflow as tf
 

@@ -36,6 +36,7 @@ def accurate(monkeypatch):
     return OPTIONS | {"model": "accurate", "epochs": 1}
 
 
+@pytest.mark.full
 def test_the_stored_size_is_the_one_with_the_best_ap_and_a_resumed_run_trains_at_its_own(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(recipe.scale, "_MOST_ENLARGEMENT", 3)
     training, validation, sizes = Others(4), Data(20), []
