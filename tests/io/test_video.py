@@ -95,7 +95,12 @@ SHOW = """async ([source, time]) => {
     if (time === null) { video.play(); await event("ended"); } else { video.currentTime = time; await event("seeked"); }
     const canvas = document.createElement("canvas");
     [canvas.width, canvas.height] = [video.videoWidth, video.videoHeight];
-    canvas.getContext("2d").drawImage(video, 0, 0);
+    const context = canvas.getContext("2d");
+    // On a busy machine, "seeked" can come before there is a frame to draw. The canvas then stays transparent.
+    for (let tries = 0; tries < 500 && !context.getImageData(0, 0, 1, 1).data[3]; tries++) {
+        await new Promise(done => setTimeout(done, 10));
+        context.drawImage(video, 0, 0);
+    }
     return canvas.toDataURL().split(",")[1];
 }"""
 
